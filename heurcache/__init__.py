@@ -1,0 +1,48 @@
+"""Rank GPU kernels in microseconds, from a thread-safe cache of small ONNX models."""
+
+import os
+
+from heurcache.cache.default import default_cache, get_model, get_model_async, rank, rank_many
+from heurcache.cache.model_cache import ModelCache
+from heurcache.conv.problem import ConvProblem
+from heurcache.errors import (
+    DeadlineExceeded,
+    HeurcacheError,
+    InvalidInput,
+    InvalidProblem,
+    ModelCorrupt,
+    ModelNotFound,
+)
+from heurcache.model.model import Model
+from heurcache.model.ranking import Ranking
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConvProblem",
+    "DeadlineExceeded",
+    "HeurcacheError",
+    "InvalidInput",
+    "InvalidProblem",
+    "Model",
+    "ModelCache",
+    "ModelCorrupt",
+    "ModelNotFound",
+    "Ranking",
+    "default_cache",
+    "get_model",
+    "get_model_async",
+    "rank",
+    "rank_many",
+    "read_problems",
+]
+
+
+def read_problems(path: str | os.PathLike[str]) -> list[ConvProblem]:
+    """Return the distinct convolutions in a log or list, in order of first sight.
+
+    `-` is standard input. Raises `InvalidProblem`, naming the line where one is at fault.
+    """
+    from heurcache.conv.logs import read_log  # Ranking alone should not pay for the parsers.
+
+    return read_log(path).problems

@@ -1,0 +1,3 @@
+from heurcache.cli import main
+
+main()

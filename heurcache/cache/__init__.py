@@ -1,0 +1,1 @@
+"""Finding models, loading each once, and holding them."""

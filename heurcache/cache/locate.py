@@ -1,0 +1,109 @@
+"""Finding a model's files in a list of folders."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from heurcache.arch import Arch
+from heurcache.errors import ModelCorrupt, ModelNotFound
+from heurcache.model.package import file_name
+
+_TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
+_ARCH = r"[a-z0-9][a-z0-9_-]*"
+_NAME_PATTERNS = (
+    rf"({_ARCH})(?:@([1-9][0-9]*))?(?:\.(.+))?\.hcm",
+    rf"([a-z0-9]+)()_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)})\.tn\.model",
+    r"([a-z0-9]+)()(?:_metadata)?()\.tn\.model",
+)
+
+
+class Key(NamedTuple):
+    """One model. The arch has compute units only for a model made for that count."""
+
+    arch: Arch
+    solver: str | None
+
+    def __str__(self) -> str:
+        return f"the {self.arch} {self.solver or 'solver'} model"
+
+
+def exists(folders: Sequence[Path], key: Key) -> bool:
+    """Say whether any file of the model is there, sound or not."""
+    return any(_present(path) for paths in _places(folders, key) for path in paths)
+
+
+def locate(folders: Sequence[Path], key: Key) -> tuple[Path, ...]:
+    """Return the model's file, or MIOpen's set of files, from the first folder that has any."""
+    for paths in _places(folders, key):
+        missing = [path.name for path in paths if not _present(path)]
+        if not missing:
+            return paths
+        if len(missing) < len(paths):
+            raise ModelNotFound(
+                f"{paths[0].parent}: MIOpen's set of files for {key} is incomplete; "
+                f"missing: {', '.join(missing)}"
+            )
+    raise _not_found(folders, key)
+
+
+def available(folders: Sequence[Path]) -> list[Key]:
+    """Return the models that the folders hold, going by the files' names."""
+    keys = set()
+    for name in (name for folder in folders for name in _listing(folder)):
+        match = next(filter(None, (re.fullmatch(one, name) for one in _NAME_PATTERNS)), None)
+        if match:
+            keys.add(Key(Arch(match[1], int(match[2]) if match[2] else None), match[3] or None))
+    return sorted(keys, key=lambda key: (str(key.arch), key.solver or ""))
+
+
+def describe_archs(folders: Sequence[Path]) -> str:
+    """Name the archs that have a model."""
+    return ", ".join(dict.fromkeys(str(key.arch) for key in available(folders))) or "none"
+
+
+def _places(folders: Sequence[Path], key: Key) -> Iterator[tuple[Path, ...]]:
+    packed, arch = file_name(*key), key.arch.name
+    for folder in folders:
+        yield (folder / packed,)
+        if key.arch.compute_units is not None:
+            continue
+        if key.solver is None:
+            yield (folder / f"{arch}.tn.model", folder / f"{arch}_metadata.tn.model")
+        else:
+            yield tuple(folder / f"{arch}_{key.solver}_{p}.tn.model" for p in _TWO_TOWER_PARTS)
+
+
+def _present(path: Path) -> bool:
+    # Passing over a folder that we may not read would let another model answer silently.
+    try:
+        os.lstat(path)
+    except PermissionError as error:
+        raise ModelCorrupt(f"{path}: it cannot be read: {error.strerror}") from error
+    except OSError:
+        return False
+    return True
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _not_found(folders: Sequence[Path], key: Key) -> ModelNotFound:
+    lines = [f"cannot find {key}. Tried:"]
+    for folder in folders:
+        note = "" if os.path.isdir(folder) else " (not a folder)"
+        lines += [f"  {path}{note}" for paths in _places([folder], key) for path in paths]
+    lines.append(f"Archs with models: {describe_archs(folders)}.")
+    others = [one.solver or "(no solver)" for one in available(folders) if one.arch == key.arch]
+    if others:
+        lines.append(f"Models for {key.arch}: {', '.join(others)}.")
+    prefix = f"{key.arch.name}_"
+    names = [name for folder in folders for name in _listing(folder) if name.startswith(prefix)]
+    if key.solver is not None and any(name.endswith(".ktn.model") for name in names):
+        lines.append("The .ktn.model files there are KernelTuningNet, which is not supported.")
+    return ModelNotFound("\n".join(lines))

@@ -1,0 +1,272 @@
+"""`ModelCache`: models by arch and solver, and the rankings that they give."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from heurcache.arch import Arch, parse_arch
+from heurcache.cache.background import Watcher, in_own_thread
+from heurcache.cache.desk import Desk, Held
+from heurcache.cache.errata_file import ErrataFile
+from heurcache.cache.load_once import Entry, LoadOnce, Stats
+from heurcache.cache.locate import Key, available, describe_archs, exists
+from heurcache.cache.settings import Settings, StrPath
+from heurcache.cache.source import Source
+from heurcache.conv.problem import ConvProblem
+from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
+from heurcache.model.catalog import remember
+from heurcache.model.metadata import Candidate
+from heurcache.model.model import Model, metadata_of
+from heurcache.model.package import check_solver_name
+from heurcache.model.ranking import Ranking
+from heurcache.text import brief
+
+DEFAULT_MAX_BYTES = 2**28
+_MOST_SHORTCUTS = 4096
+
+
+class Refreshed(NamedTuple):
+    """The files that `refresh` took up, and why it could not take up others."""
+
+    swapped: tuple[Path, ...]
+    errors: tuple[HeurcacheError, ...]
+
+
+class ModelCache:
+    """The models in `folders`, loaded once each and shared by any number of threads.
+
+    Earlier folders win. `max_bytes` bounds the models held, counted as their files' content.
+    `errata` is a TOML file of known-bad picks. With `refresh_interval` (seconds), a daemon thread
+    calls `refresh` from the first use on.
+
+    Calls that need a model block while it loads, for at most `timeout` seconds if that is given.
+    They raise `ModelNotFound`, `ModelCorrupt` or `DeadlineExceeded`. Where `arch` has no model,
+    that of the arch `borrow` answers, and its rankings are never `in_domain`.
+    """
+
+    _settings_type = Settings
+
+    def __init__(
+        self,
+        folders: StrPath | Iterable[StrPath],
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        *,
+        errata: StrPath | None = None,
+        refresh_interval: float | None = None,
+    ) -> None:
+        _check_number("max_bytes", max_bytes)
+        self._settings = settings = self._settings_type(folders, errata)
+        self._errata = ErrataFile(settings)
+        self._store: LoadOnce[Key, Held] = LoadOnce(
+            lambda key: Held(Source(settings.folders(), key)),
+            lambda held: held.source.model._size_bytes,
+            max_bytes,
+        )
+        self._tick = self._store.tick
+        self._watcher = None
+        if refresh_interval is not None:
+            _check_number("refresh_interval", refresh_interval, least=0.001)
+            self._watcher = Watcher(self.refresh, refresh_interval)
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """Where it looks, in order."""
+        return self._settings.folders()
+
+    def get_model(
+        self,
+        arch: str,
+        solver: str | None = None,
+        *,
+        timeout: float | None = None,
+        borrow: str | None = None,
+    ) -> Model:
+        """Return the model that ranks `arch`'s solvers, or one solver's configurations."""
+        return self._desk(arch, solver, timeout, borrow).ranker.model
+
+    async def get_model_async(
+        self,
+        arch: str,
+        solver: str | None = None,
+        *,
+        timeout: float | None = None,
+        borrow: str | None = None,
+    ) -> Model:
+        """Like `get_model`, without blocking the event loop. Cancelling leaves the load running."""
+        desk = self._ready_desk(_request(arch, solver, borrow))
+        if desk is None:
+            desk = await in_own_thread(partial(self._desk, arch, solver, timeout, borrow))
+        return desk.ranker.model
+
+    def rank(
+        self,
+        arch: str,
+        problem: Any,
+        solver: str | None = None,
+        candidates: Iterable[Candidate] | None = None,
+        *,
+        timeout: float | None = None,
+        borrow: str | None = None,
+    ) -> Ranking:
+        """Rank `candidates`, or else those of the model's own that can serve `problem`.
+
+        Raises `InvalidProblem` if the model cannot read the problem or there is nothing to rank.
+        """
+        # `_request` and `_ready_desk`, written out: two calls would double the cost of a hit.
+        request = arch if solver is None and borrow is None else (arch, solver, borrow)
+        desk: Desk
+        try:
+            entry, desk = self._store.shortcuts[request]
+        except (KeyError, TypeError):
+            entry = None
+        if entry is None:
+            desk = self._open_desk(arch, solver, timeout, borrow)
+        else:
+            entry.used = self._tick()
+        if candidates is not None or type(problem) is not ConvProblem:
+            return desk.ranker.rank(problem, candidates)
+        return desk.remembered.get(problem._token) or remember(
+            desk.remembered, problem._token, desk.ranker.rank(problem), desk.limit
+        )
+
+    def rank_many(
+        self,
+        arch: str,
+        problems: Iterable[Any],
+        solver: str | None = None,
+        candidates: Iterable[Candidate] | None = None,
+        *,
+        timeout: float | None = None,
+        borrow: str | None = None,
+    ) -> Sequence[Ranking]:
+        """Like `rank` for each problem, all by one model, and several times as fast."""
+        return self._desk(arch, solver, timeout, borrow).ranker.rank_many(problems, candidates)
+
+    def preload(self, arch: str, *, timeout: float | None = None) -> list[Model]:
+        """Load all of an arch's models, waiting at most `timeout` seconds for each."""
+        device, folders = parse_arch(arch), self.folders
+        keys = [key for key in available(folders) if key.arch in (device, Arch(device.name))]
+        if not keys:
+            raise ModelNotFound(
+                f"no model for {device} in {', '.join(map(str, folders))}. "
+                f"Archs with models: {describe_archs(folders)}."
+            )
+        solvers = dict.fromkeys(key.solver for key in keys)
+        return [self.get_model(arch, solver, timeout=timeout) for solver in solvers]
+
+    def invalidate(self, arch: str, solver: str | None = None) -> None:
+        """Drop the one model that `get_model` names so, even if it is still loading."""
+        device = parse_arch(arch)
+        self._store.invalidate(Key(device, solver))
+        if device.compute_units is not None:
+            self._store.invalidate(self._key_for(device, solver))
+
+    def clear(self) -> None:
+        """Drop every model, even those still loading, and the errata. Counters run on."""
+        self._errata.clear()
+        self._store.clear()
+
+    def refresh(self) -> Refreshed:
+        """Take up model and errata files that changed on disk. Blocks while they load.
+
+        Other threads are served by the old model until the new one is whole. A bad or missing file
+        leaves the old one serving; it is logged and returned, not raised.
+        """
+        folders = self.folders
+        swapped: list[Path] = []
+        errors: list[HeurcacheError] = []
+        try:
+            if self._errata.refresh():
+                swapped += filter(None, [self._settings.errata()])
+        except HeurcacheError as error:
+            errors.append(error)
+        self._store.reconsider()
+        for key in self._store.keys():  # noqa: SIM118 - it is no dict
+            try:
+                new = self._store.refresh(key, lambda held: held.source.has_changed(folders))
+            except HeurcacheError as error:
+                errors.append(error)
+            else:
+                swapped += [new.value.source.model.path] if new else []
+        return Refreshed(tuple(swapped), tuple(errors))
+
+    def stats(self) -> Stats:
+        """Return exact counts since the cache was made, and the bytes that it holds now."""
+        return self._store.stats()
+
+    def _desk(
+        self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
+    ) -> Desk:
+        desk = self._ready_desk(_request(arch, solver, borrow))
+        return desk or self._open_desk(arch, solver, timeout, borrow)
+
+    def _ready_desk(self, request: Hashable) -> Desk | None:
+        with contextlib.suppress(KeyError, TypeError):
+            found: tuple[Entry[Held], Desk] = self._store.shortcuts[request]
+            found[0].used = self._tick()
+            return found[1]
+        return None
+
+    def _open_desk(
+        self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
+    ) -> Desk:
+        shortcuts = self._store.shortcuts  # Taken first: see `LoadOnce`.
+        if timeout is not None:
+            _check_number("timeout", timeout)
+        if self._watcher is not None:
+            self._watcher.ensure_running()
+        device = parse_arch(arch)
+        check_solver_name(solver)
+        key = self._key_for(device, solver)
+        if borrow is not None and not exists(self.folders, key):
+            key = self._key_for(parse_arch(borrow), solver)
+        errata = self._errata.for_arch(device)
+        entry = self._store.get(key, timeout)
+        caveats = _caveats(device, key, entry.value.source.model)
+        desk = entry.value.desk(device, caveats, errata)
+        remember(shortcuts, _request(arch, solver, borrow), (entry, desk), _MOST_SHORTCUTS)
+        return desk
+
+    def _key_for(self, device: Arch, solver: str | None) -> Key:
+        """A model made for the device's compute units wins over the arch's general one."""
+        exact = Key(device, solver)
+        if device.compute_units is None or exists(self.folders, exact):
+            return exact
+        return Key(Arch(device.name), solver)
+
+
+def ruled_out(
+    cache: ModelCache, arch: str, problem: ConvProblem, kernels: Sequence[str]
+) -> dict[str, str]:
+    """Return the kernels that errata forbid, with the reason, for callers that have no model."""
+    found: dict[int, str] = {}
+    for erratum in cache._errata.for_arch(parse_arch(arch)):
+        found = erratum.rules_out(problem, problem.facts(), None, kernels) | found
+    return {kernels[position]: reason for position, reason in found.items()}
+
+
+def _request(arch: str, solver: str | None, borrow: str | None) -> Hashable:
+    return arch if solver is None and borrow is None else (arch, solver, borrow)
+
+
+def _caveats(device: Arch, key: Key, model: Model) -> tuple[str, ...]:
+    if key.arch not in (device, Arch(device.name)):
+        return (f"{device} has no model of its own, and borrows that of {key.arch}",)
+    trained = metadata_of(model).trained_compute_units
+    if trained and device.compute_units not in (None, key.arch.compute_units, *trained):
+        return (
+            f"the device has {device.compute_units} compute units, and the model learnt from "
+            f"{' and '.join(map(str, trained))}",
+        )
+    return ()
+
+
+def _check_number(name: str, value: Any, least: float = 0) -> None:
+    with contextlib.suppress(TypeError):
+        if value >= least:
+            return
+    raise InvalidInput(f"{name} must be a number, at least {least:g}, not {brief(value)}")

@@ -1,0 +1,1 @@
+"""Convolution problems and their text forms."""

@@ -1,0 +1,1 @@
+"""MIOpen's databases and model files."""

@@ -1,0 +1,133 @@
+"""What a model file says about its model. docs/model-format.md describes each field."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from heurcache.conditions import Conditions, check_conditions
+from heurcache.errors import InvalidInput, ModelCorrupt
+from heurcache.text import brief
+
+Candidate = str | Mapping[str, Any]
+
+MAX_CANDIDATES = 100_000
+
+
+class FrozenDict(dict[str, Any]):
+    """A dict that threads can share, and that still prints, pickles and dumps as a dict."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("this mapping belongs to a shared model; change a copy of it")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+_NOTHING = FrozenDict()
+
+
+class Side(NamedTuple):
+    """How a problem, or a candidate, becomes a row of raw values named `params`."""
+
+    recipe: str
+    params: Sequence[str]
+    options: Mapping[str, Any] = _NOTHING
+
+
+class Known(NamedTuple):
+    """A candidate that the model holds.
+
+    It cannot serve a problem that breaks `requires`. `seen` says what it served in training: each
+    of those facts narrows a ranking in turn, unless that would leave nothing.
+    """
+
+    name: Candidate
+    requires: Conditions = _NOTHING
+    seen: Conditions = _NOTHING
+
+
+class Metadata(NamedTuple):
+    """A problem is in the model's domain if it meets all conditions of any one of `domain`."""
+
+    arch: str
+    solver: str | None
+    input: Side
+    config: Side
+    candidates: Sequence[Known] = ()
+    domain: Sequence[Conditions] = (_NOTHING,)
+    compute_units: int | None = None
+    trained_compute_units: Sequence[int] = ()
+    provenance: Mapping[str, Any] = _NOTHING
+    held_out: Sequence[Mapping[str, Any]] = ()
+    checks: Sequence[Mapping[str, Any]] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "input": self.input._asdict(),
+            "config": self.config._asdict(),
+            "candidates": [known._asdict() for known in self.candidates],
+        }
+
+
+def metadata_from_json(document: object) -> Metadata:
+    """Check every field's type, or raise `ModelCorrupt` naming the field."""
+    top = _expect("the top level", document, dict)
+    listed = _list(top, "candidates", dict)
+    if len(listed) > MAX_CANDIDATES:
+        raise ModelCorrupt(f"metadata: it lists more than {MAX_CANDIDATES} candidates")
+    return Metadata(
+        arch=_expect("arch", top.get("arch"), str),
+        solver=_expect("solver", top.get("solver"), str, type(None)),
+        input=_side("input", top.get("input")),
+        config=_side("config", top.get("config")),
+        candidates=tuple(map(_known, listed)),
+        domain=tuple(_conditions("domain", one) for one in _list({"domain": [{}]} | top, "domain")),
+        compute_units=_expect("compute_units", top.get("compute_units"), int, type(None)),
+        trained_compute_units=_list(top, "trained_compute_units", int),
+        provenance=FrozenDict(_expect("provenance", top.get("provenance", {}), dict)),
+        held_out=_list(top, "held_out", dict),
+        checks=_list(top, "checks", dict),
+    )
+
+
+def _side(field: str, value: object) -> Side:
+    side = _expect(field, value, dict)
+    return Side(
+        _expect(f"{field}.recipe", side.get("recipe"), str),
+        _list(side, "params", str),
+        FrozenDict(_expect(f"{field}.options", side.get("options", {}), dict)),
+    )
+
+
+def _known(entry: dict[str, Any]) -> Known:
+    name = _expect("a candidate's name", entry.get("name"), str, dict)
+    if isinstance(name, dict):
+        for value in name.values():
+            _expect("a candidate's value", value, str, int, float, bool, type(None))
+        name = FrozenDict(name)
+    return Known(
+        name,
+        _conditions("requires", entry.get("requires", {})),
+        _conditions("seen", entry.get("seen", {})),
+    )
+
+
+def _conditions(field: str, value: object) -> Conditions:
+    try:
+        return FrozenDict(check_conditions(value))
+    except InvalidInput as error:
+        raise ModelCorrupt(f"metadata: {field}: {error}") from error
+
+
+def _list(parent: dict[str, Any], field: str, kind: type = dict) -> tuple[Any, ...]:
+    items = _expect(field, parent.get(field, []), list)
+    return tuple(_expect(f"an item of {field}", item, kind) for item in items)
+
+
+def _expect(field: str, value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        expected = " or ".join("null" if kind is type(None) else kind.__name__ for kind in kinds)
+        raise ModelCorrupt(f"metadata: {field} must be {expected}, not {brief(value)}")
+    return value

@@ -1,0 +1,171 @@
+"""A model's graphs, checked against each other, and the scores that they give."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from heurcache.errors import ModelCorrupt
+from heurcache.model import gate
+from heurcache.model.graph import Floats, vet, with_head
+from heurcache.model.package import CONFIG_ENCODER, ENCODINGS, INPUT_ENCODER, SCORER, TIME_ENCODINGS
+from heurcache.model.session import Session
+
+# Bounds the scorer's input, however many problems and candidates there are.
+_PAIRS_AT_ONCE = 4096
+
+
+class Encodings(NamedTuple):
+    """Candidates' encodings, one row each: for the score, and for the log of the time."""
+
+    score: Floats
+    time: Floats | None = None
+
+    def take(self, rows: list[int]) -> "Encodings":
+        return Encodings(self.score[rows], None if self.time is None else self.time[rows])
+
+
+class Network:
+    """Fully checked once built, and never changed.
+
+    Its "values" for n candidates are a row of their n scores followed, where `has_times`, by the
+    natural logs of their n times in milliseconds.
+    """
+
+    def __init__(
+        self, members: Mapping[str, bytes], count: int, probes: tuple[Floats, Floats], name: str
+    ) -> None:
+        """`count` candidates are known; `probes` are two rows of features for each encoder."""
+        self._name = name
+        self._config = open_graph(members, CONFIG_ENCODER, name)
+        configs = self._probe(self._config, CONFIG_ENCODER, probes[1])
+        self.known = Encodings(
+            self._stored(members, ENCODINGS, count, configs[0].shape[1]),
+            self._stored(members, TIME_ENCODINGS, count, configs[1].shape[1])
+            if len(configs) > 1
+            else None,
+        )
+        self._outputs = _vet(members, INPUT_ENCODER, name)
+        self._scorer = open_graph(members, SCORER, name) if SCORER in members else None
+        # With the known candidates' dot products in the graph, one run gives all their values.
+        self.has_head = self._scorer is None and count > 0
+        try:
+            graph = self._with_head(members[INPUT_ENCODER])
+            self.input = Session(graph, f"{name}: {INPUT_ENCODER}")
+            self._check_fit(probes[0], configs)
+        except ModelCorrupt:
+            # Look again without the head, whose failure would hide the cause.
+            self.input = Session(members[INPUT_ENCODER], f"{name}: {INPUT_ENCODER}")
+            self._check_fit(probes[0], configs)
+            raise
+        self.known_width = count * (1 + self.has_times)
+
+    def encode_inputs(self, features: Floats) -> list[Floats]:
+        return self.input.run(features, outputs=self._outputs)
+
+    def encode_configs(self, features: Floats) -> Encodings:
+        return Encodings(*self._config.run(features))
+
+    def known_values(self, features: Floats) -> Floats:
+        """Return each problem's values for the known candidates."""
+        if self.has_head:
+            return self.input.run(features, outputs=self.input.outputs[-1:])[0]
+        return self.values(features, self.known)
+
+    def values(self, features: Floats, configs: Encodings) -> Floats:
+        """Return each problem's values for these candidates."""
+        inputs = self.encode_inputs(features)
+        # numpy's BLAS has locks that a fork must not catch held, too.
+        with gate.Pass(), np.errstate(all="ignore"):
+            if self._scorer is None:
+                parts = [inputs[0] @ configs.score.T]
+            else:
+                parts = _score_pairs(self._scorer, inputs[0], configs.score)
+            if len(parts) == 1 and configs.time is not None:
+                parts.append(inputs[-1] @ configs.time.T)
+        return np.concatenate(parts, axis=1)
+
+    def _with_head(self, graph: bytes) -> bytes:
+        if not self.has_head:
+            return graph
+        known = [matrix for matrix in self.known if matrix is not None]
+        if len(self._outputs) == 1:
+            if known[0].shape != known[-1].shape:
+                return graph  # `_check_fit` reports it.
+            known = [np.concatenate(known)]
+        return with_head(graph, [(o, m.T) for o, m in zip(self._outputs, known, strict=False)])
+
+    def _check_fit(self, probe: Floats, configs: list[Floats]) -> None:
+        inputs = self._probe(self.input, INPUT_ENCODER, probe, outputs=self._outputs)
+        scored = 0
+        if self._scorer is not None:
+            pairs = self._probe(self._scorer, SCORER, inputs[0], configs[0])
+            if any(output.shape[1] != 1 for output in pairs):
+                raise ModelCorrupt(f"{self._name}: {SCORER} must give one value a pair")
+            scored = len(pairs)
+        for ours, theirs in list(zip((inputs[0], inputs[-1]), configs, strict=False))[scored:]:
+            if ours.shape != theirs.shape:
+                raise ModelCorrupt(
+                    f"{self._name}: the encoders' widths disagree: {ours.shape[1]} for a problem, "
+                    f"{theirs.shape[1]} for a candidate. Pack both from one training run."
+                )
+        self.has_times = max(scored, len(configs)) == 2
+
+    def _probe(
+        self, session: Session, member: str, *rows: Floats, outputs: list[str] | None = None
+    ) -> list[Floats]:
+        where = f"{self._name}: {member}"
+        if len(session.inputs) != len(rows):
+            raise ModelCorrupt(f"{where} has {len(session.inputs)} inputs, not {len(rows)}")
+        for shape, given in zip(session.input_shapes, rows, strict=True):
+            if len(shape) == 2 and isinstance(shape[0], int):
+                raise ModelCorrupt(f"{where} takes a fixed number of rows; export it with any")
+            if len(shape) == 2 and isinstance(shape[1], int) and shape[1] != given.shape[1]:
+                raise ModelCorrupt(
+                    f"{where} takes a width of {shape[1]}, but is given {given.shape[1]}"
+                )
+        results = session.run(*rows, outputs=outputs)
+        if len(results) > 2 or not all(
+            getattr(one, "dtype", None) == np.float32 and one.ndim == 2 and len(one) == len(rows[0])
+            for one in results
+        ):
+            raise ModelCorrupt(f"{where} must give one or two float32 matrices, a row an item")
+        if not all(one.shape[1] for one in results):
+            raise ModelCorrupt(f"{where} gives an empty encoding")
+        return results
+
+    def _stored(self, members: Mapping[str, bytes], member: str, count: int, width: int) -> Floats:
+        data = members.get(member, b"")
+        if len(data) != 4 * count * width:
+            raise ModelCorrupt(
+                f"{self._name}: widths disagree: {member} holds {len(data) // 4} values, not "
+                f"{width} for each of {count} candidates"
+            )
+        matrix = np.frombuffer(data, "<f4").reshape(count, width)
+        if not np.isfinite(matrix).all():
+            raise ModelCorrupt(f"{self._name}: {member} holds values that are NaN or infinite")
+        return matrix
+
+
+def open_graph(members: Mapping[str, bytes], member: str, name: str) -> Session:
+    """Vet one member and open it. `name` is the model's, for messages."""
+    _vet(members, member, name)
+    return Session(members[member], f"{name}: {member}")
+
+
+def _vet(members: Mapping[str, bytes], member: str, name: str) -> list[str]:
+    try:
+        return vet(members[member])
+    except ModelCorrupt as error:
+        raise ModelCorrupt(f"{name}: {member}: {error}") from None
+
+
+def _score_pairs(scorer: Session, inputs: Floats, configs: Floats) -> list[Floats]:
+    total = len(inputs) * len(configs)
+    results = np.empty((len(scorer.outputs), total), np.float32)
+    for start in range(0, total, _PAIRS_AT_ONCE):
+        stop = min(total, start + _PAIRS_AT_ONCE)
+        problem, config = np.divmod(np.arange(start, stop), len(configs))
+        for row, output in zip(results, scorer.run(inputs[problem], configs[config]), strict=True):
+            row[start:stop] = output[:, 0]
+    return list(results.reshape(len(results), len(inputs), len(configs)))
