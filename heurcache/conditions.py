@@ -46,7 +46,7 @@ def holds(condition: Any, value: Any) -> bool:
     if value is None or ("not" in condition and holds(condition["not"], value)):
         return False
     if not isinstance(value, (int, float, Real)):
-        return condition.keys() <= {"not"}
+        return bool(condition.keys() <= {"not"})
     return bool(
         condition.get("min", value) <= value <= condition.get("max", value)
         and ("multiple_of" not in condition or value % condition["multiple_of"] == 0)
