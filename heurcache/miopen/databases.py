@@ -1,0 +1,167 @@
+"""Reading MIOpen's find-dbs (solvers' times) and perf-dbs (tuned configurations)."""
+
+import io
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from heurcache.arch import Arch, arch_of_database
+from heurcache.conv.keys import _FIND_KEY, parse_find_key
+from heurcache.conv.perf_keys import is_perf_key, parse_perf_key
+from heurcache.conv.problem import ConvProblem
+from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.files import StrPath, label, open_bytes
+from heurcache.miopen.sqlite import SQLITE_MAGIC, read_sqlite
+from heurcache.records import Record
+
+# A record with every solver that MIOpen has takes some 10,000 characters.
+MAX_LINE = 2**20
+
+_DAMAGED_LINE = "damaged line"
+_DAMAGED_ITEM = "damaged item"
+_NO_TIME = "time of zero or less"
+_IMPOSSIBLE = "impossible shape"
+_REPEATED_KEY = "repeated key"
+_REPEATED_SOLVER = "repeated solver"
+
+
+@dataclass(frozen=True)
+class Database:
+    """The sound records of one file, and a count of what was left out, by cause.
+
+    A find-db gives one record a problem, with solvers and times in the file's order. A perf-db
+    gives one a problem and solver, which holds only the tuned configuration.
+    """
+
+    name: str
+    records: list[Record]
+    device: Arch | None
+    skipped: Counter[str]
+
+    def summary(self) -> str:
+        """Say in one line what was read and what was skipped."""
+        read = f"{self.name}: {_count(len(self.records), 'record')}"
+        causes = ", ".join(_count(count, cause) for cause, count in self.skipped.most_common())
+        return f"{read}; skipped {causes}" if causes else read
+
+
+def read_database(path: StrPath) -> Database:
+    """Read a find-db or a perf-db, text or SQLite, compressed or not. Its content tells which.
+
+    Raises `InvalidInput` if the file cannot be read or holds no sound record.
+    """
+    reader = _Reader()
+    with open_bytes(path) as stream:
+        head = stream.peek(len(SQLITE_MAGIC))
+        if head.startswith(SQLITE_MAGIC):
+            for key, items in read_sqlite(path, stream):
+                reader.add(key, items)
+        else:
+            utf16 = head.startswith((b"\xff\xfe", b"\xfe\xff"))
+            text = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", "replace")
+            try:
+                for line in _lines(text):
+                    key, _, value = line.partition("=")
+                    reader.add(key.strip().lstrip("\ufeff"), value.split(";"))
+            finally:
+                text.detach()
+    database = Database(label(path), reader.records, arch_of_database(path), reader.skipped)
+    if not database.records:
+        raise InvalidInput(
+            f"{database.summary()}. Expected a MIOpen find-db or perf-db: "
+            "lines of key=solver:values, or SQLite."
+        )
+    return database
+
+
+class _Reader:
+    """Collects records. As in MIOpen, the first of a repeated key or solver counts."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.skipped: Counter[str] = Counter()
+        self._timed: set[ConvProblem] = set()
+        self._tuned: set[ConvProblem] = set()
+
+    def add(self, key: str, items: list[str]) -> None:
+        timed = "-" in key
+        try:
+            problem = parse_find_key(key) if timed else parse_perf_key(key)
+        except InvalidProblem:
+            well_spelt = _FIND_KEY.fullmatch(key) or is_perf_key(key)
+            self.skipped[_IMPOSSIBLE if well_spelt else _DAMAGED_LINE] += 1
+            return
+        seen = self._timed if timed else self._tuned
+        if problem in seen:
+            self.skipped[_REPEATED_KEY] += 1
+            return
+        items = [item for item in map(str.strip, items) if item]
+        if not items:
+            self.skipped[_DAMAGED_LINE] += 1
+        elif timed and (times := self._times(items)):
+            self.records.append(Record(problem, tuple(times), tuple(times.values())))
+            seen.add(problem)
+        elif not timed and (winners := self._winners(items)):
+            self.records += (Record(problem, (one,), None, by) for by, one in winners.items())
+            seen.add(problem)
+
+    def _times(self, items: Iterable[str]) -> dict[str, float]:
+        times: dict[str, float] = {}
+        for item in items:
+            solver, _, values = item.partition(":")
+            fields = values.split(",")
+            if solver.startswith("miopenConvolution"):  # The old form, keyed by algorithm.
+                solver = fields.pop(0)
+            try:
+                # With fewer fields the line was cut short, perhaps inside the time. A second
+                # field that is no number, or a third that is one, tells of a decimal comma.
+                sound = fields[1].strip().isdigit() and not fields[2].strip().isdigit()
+                time_ms = float(fields[0]) if sound else math.nan
+            except (ValueError, IndexError):
+                time_ms = math.nan
+            solver = sys.intern(solver.strip())
+            if not (math.isfinite(time_ms) and _is_name(solver)):
+                self.skipped[_DAMAGED_ITEM] += 1
+            elif time_ms <= 0:
+                self.skipped[_NO_TIME] += 1
+            elif solver in times:
+                self.skipped[_REPEATED_SOLVER] += 1
+            else:
+                times[solver] = time_ms
+        return times
+
+    def _winners(self, items: Iterable[str]) -> dict[str, str]:
+        winners: dict[str, str] = {}
+        for item in items:
+            solver, _, configuration = (part.strip() for part in item.partition(":"))
+            cut_short = "<" in configuration and ">" not in configuration
+            if cut_short or not (_is_name(solver) and _is_name(configuration)):
+                self.skipped[_DAMAGED_ITEM] += 1
+            elif solver in winners:
+                self.skipped[_REPEATED_SOLVER] += 1
+            else:
+                winners[sys.intern(solver)] = sys.intern(configuration)
+        return winners
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    """Yield the lines that are not blank. One that is too long comes as a line with no key."""
+    while line := text.readline(MAX_LINE):
+        if len(line) == MAX_LINE and not line.endswith("\n"):
+            while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
+                pass
+            yield "="
+        elif not line.isspace():
+            yield line
+
+
+def _is_name(text: str) -> bool:
+    return bool(text) and text.isascii() and text.isprintable()
+
+
+def _count(number: int, noun: str) -> str:
+    head, of, tail = noun.partition(" of ")
+    return f"{number:,} {head}{'' if number == 1 else 's'}{of}{tail}"
