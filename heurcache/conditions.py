@@ -17,6 +17,7 @@ Conditions = Mapping[str, Any]
 
 _SCALARS = (str, int, float)
 _MOST_LISTED = 8
+_HUGE = 2**63
 
 
 def check_conditions(conditions: object) -> Conditions:
@@ -32,7 +33,9 @@ def check_conditions(conditions: object) -> Conditions:
                 _check_values(fact, bound)
             elif test not in ("min", "max", "multiple_of"):
                 raise InvalidInput(f"{fact}: {brief(test)} is not min, max, multiple_of or not")
-            elif type(bound) not in (int, float) or (test == "multiple_of" and bound <= 0):
+            elif type(bound) not in (int, float) or not (
+                0 < bound < _HUGE if test == "multiple_of" else bound == bound  # Not NaN.
+            ):
                 raise InvalidInput(f"{fact}: {test} cannot be {brief(bound)}")
     return conditions
 

@@ -7,6 +7,7 @@ import io
 import lzma
 import os
 import secrets
+import shutil
 import sys
 import zlib
 from collections.abc import Iterator
@@ -75,12 +76,16 @@ def atomic_writer(path: StrPath, *, replace: bool = True) -> Iterator[IO[bytes]]
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
+        if target.exists() and not target.is_file():  # A rename would replace /dev/null too.
+            raise InvalidInput(f"{path}: cannot write it: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "xb") as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
+            if target.is_file():
+                shutil.copymode(target, partial)
             (os.replace if replace else os.link)(partial, target)
         finally:
             partial.unlink(missing_ok=True)

@@ -22,7 +22,8 @@ SUFFIX = ".hcm"
 
 # Of the file, and of its members once inflated. Shipped models are under 1 MB.
 MAX_BYTES = 64 * 2**20
-MAX_METADATA_BYTES = 16 * 2**20
+MAX_METADATA_BYTES = 8 * 2**20
+MAX_NESTING = 32
 _MAX_DIRECTORY_BYTES = 4096
 
 METADATA = "metadata.json"
@@ -97,6 +98,7 @@ def unpack(data: bytes) -> Package:
     if METADATA not in members:
         raise ModelCorrupt(f"it has no {METADATA}")
     document = parse_json(members.pop(METADATA))
+    _check_nesting(document)
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise ModelCorrupt(f"{METADATA} has no valid format version")
@@ -171,6 +173,20 @@ def _inflate(data: bytes) -> dict[str, bytes]:
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
         raise ModelCorrupt(f"its zip data is damaged: {error or 'it ends early'}") from error
     return members
+
+
+def _check_nesting(document: object) -> None:
+    level: list[Any] = [[document]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return
+    raise ModelCorrupt(f"its JSON is nested too deeply; the limit is {MAX_NESTING} levels")
 
 
 def _refuse_constant(name: str) -> NoReturn:
