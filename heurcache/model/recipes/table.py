@@ -1,0 +1,164 @@
+"""`table-1`: a mapping of numbers, booleans and text, as in a row of a table.
+
+A number is one param. Text is several: a flag for each value and word that training saw, and each
+number embedded in it, so that `t32x64_v3` is close to `t32x128_v3`. The graphs derive the rest.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from heurcache.conditions import Facts
+from heurcache.errors import HeurcacheError, InvalidProblem
+from heurcache.model.graph import Floats
+from heurcache.model.metadata import Candidate, Side
+from heurcache.model.recipes import ConfigRecipe, InputRecipe, Recipe, Unencodable
+from heurcache.tables.values import Value, element_bits, folded, meaning, plain
+from heurcache.text import brief
+
+RECIPE = "table-1"
+
+_LARGEST = 2**63
+_LONGEST_TEXT = 4096
+_WORD = re.compile(r"[^\W_]+")
+_DIGITS = re.compile(r"[0-9]{1,18}")
+
+
+def parts_of(value: Value) -> Iterator[tuple[str, float]]:
+    """Name each part of a text column's value, with its amount.
+
+    `t32x64_v3` has `=t32x64_v3`, the words `~t32x64` and `~v3`, their forms `~t#x#` and `~v#`,
+    and the numbers `:t#x#.0`, `:t#x#.1` and `:v#.0`. A repeated form gets `@2`, `@3` and so on.
+    """
+    meant = meaning(value)
+    yield f"={meant}", 1
+    if bits := element_bits(value):
+        yield ":bits", bits
+    forms: Counter[str] = Counter()
+    for word in _WORD.findall(str(meant)[:_LONGEST_TEXT].casefold()):
+        form = _DIGITS.sub("#", word)
+        forms[form] += 1
+        repeat = f"@{forms[form]}" if forms[form] > 1 else ""
+        yield f"~{form}{repeat}", 1
+        if form != word:
+            yield f"~{word}{repeat}", 1
+            for place, digits in enumerate(_DIGITS.findall(word)):
+                yield f":{form}{repeat}.{place}", int(digits)
+
+
+class Field:
+    """One column. `parts` is `None` for numbers; `texts` are the spellings that training saw.
+
+    An `optional` column may be absent or `None`. Among numbers, a second param then says so.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        optional: bool = False,
+        parts: Sequence[str] | None = None,
+        texts: Sequence[Value] = (),
+    ) -> None:
+        self.name, self.optional = name, optional
+        self.lower_name = name.casefold()
+        self.places = None if parts is None else {part: i for i, part in enumerate(parts)}
+        suffixes = ["", "=None"][: 1 + optional] if parts is None else parts
+        self.params = [name + suffix for suffix in suffixes]
+        self._spellings = {folded(text): text for text in texts} | {meaning(t): t for t in texts}
+
+    def read(self, given: object, error: type[HeurcacheError]) -> Value:
+        """Return the value as training spelt it, or raise `error`."""
+        value = plain(given)
+        if isinstance(value, (int, float)) and abs(value) > _LARGEST:
+            raise error(f"{self.name} is {brief(given)}, beyond the limit of 2^63")
+        if self.places is not None:
+            return self._spellings.get(meaning(value), self._spellings.get(folded(value), value))
+        if isinstance(value, (int, float)):
+            return value
+        if self.optional and meaning(value) is None:
+            return None
+        raise error(f"{self.name} must be a finite number, not {brief(given)}")
+
+    def row(self, value: Any) -> list[float]:
+        if self.places is None:
+            return [value or 0, value is None] if self.optional else [value]
+        row = [0.0] * len(self.places)
+        for part, amount in parts_of(value):
+            if part in self.places:
+                row[self.places[part]] = amount
+        return row
+
+    def knows(self, value: Value) -> bool:
+        """Say whether training saw this text, or any part of it."""
+        places = self.places
+        if places is None or meaning(value) in self._spellings:
+            return True
+        return any(part in places for part, _ in parts_of(value))
+
+
+class _TableRecipe(Recipe):
+    def __init__(self, side: Side) -> None:
+        super().__init__(side)
+        self.fields = [Field(**column) for column in side.options["columns"]]
+        if self.params != tuple(param for field in self.fields for param in field.params):
+            raise ValueError("the params are not those of the columns")
+
+    def read(self, given: object, error: type[HeurcacheError]) -> dict[str, Value]:
+        """Return the columns' values. A key's case matters only where two would match."""
+        if not isinstance(given, (dict, Mapping)):
+            raise error(f"expected a mapping with {self._names()}, not {brief(given)}")
+        values: dict[str, Value] = {}
+        missing = []
+        for field in self.fields:
+            keys = [field.name] if field.name in given else self._alike(field, given)
+            if len(keys) == 1 or (field.optional and not keys):
+                values[field.name] = field.read(given[keys[0]] if keys else None, error)
+            else:
+                missing.append(field.name)
+        if missing:
+            raise error(f"no value for {', '.join(missing)}; the model reads {self._names()}")
+        return values
+
+    def row_of(self, values: Mapping[str, Value]) -> list[float]:
+        return [number for field in self.fields for number in field.row(values[field.name])]
+
+    def _alike(self, field: Field, given: Mapping[Any, Any]) -> list[Any]:
+        taken = {other.name for other in self.fields}
+        return [k for k in given if str(k).casefold() == field.lower_name and k not in taken]
+
+    def _names(self) -> str:
+        return ", ".join(field.name for field in self.fields)
+
+
+class TableInput(_TableRecipe, InputRecipe):
+    def accept(self, problem: object) -> dict[str, Value]:
+        return self.read(problem, InvalidProblem)
+
+    def rows(self, problems: Sequence[Mapping[str, Value]]) -> Floats:
+        return np.array([self.row_of(problem) for problem in problems], np.float32)
+
+    def facts(self, problem: Mapping[str, Value]) -> Facts:
+        return {name: fact_of(value) for name, value in problem.items()}
+
+
+class TableConfig(_TableRecipe, ConfigRecipe):
+    def row(self, candidate: Candidate) -> list[float]:
+        if isinstance(candidate, str) and len(self.fields) == 1:
+            candidate = {self.fields[0].name: candidate}
+        values = self.read(candidate, Unencodable)
+        for field in self.fields:
+            if not field.knows(value := values[field.name]):
+                raise Unencodable(f"{field.name} is {brief(value)}, like nothing in training")
+        return self.row_of(values)
+
+
+def fact_of(value: Value) -> bool | int | float | str:
+    """Return `value` as conditions test it. They cannot name `None`."""
+    return "None" if value is None else value
+
+
+def is_table_model(model: Any) -> bool:
+    return isinstance(model._input, TableInput)
