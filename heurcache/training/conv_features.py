@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from heurcache.conv.form import FLAG_FIELDS
 from heurcache.conv.problem import ROW_FIELDS, SIZE_FIELDS
 from heurcache.model.graph import Floats
-from heurcache.training.onnx_graph import GraphBuilder
+from heurcache.model.onnx_graph import GraphBuilder
 
 Doubles = NDArray[np.float64]
 

@@ -4,11 +4,11 @@ import pytest
 from heurcache import ConvProblem
 from heurcache.conditions import all_hold
 from heurcache.conv.problem import ROW_FIELDS
+from heurcache.model.onnx_graph import GraphBuilder, constants_of
 from heurcache.model.recipes.conv import conv_rows
 from heurcache.model.session import Session
 from heurcache.training.conv_features import WIDTH, ConvFeatures
 from heurcache.training.domain import conv_domain
-from heurcache.training.onnx_graph import GraphBuilder, constants_of
 
 
 def conv(n=8, c=64, k=64, size=28, **options):
