@@ -58,7 +58,7 @@ def _app(wanted: str | None) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["--help"], "max_content_width": 100},
     )
-    app.callback(help=_HELP)(_options)
+    app.callback(help=_HELP)(_top_level)
     names = [one.name for one in pkgutil.iter_modules(__path__) if not one.name.startswith("_")]
     for name in [wanted] if wanted in names else names:
         module = importlib.import_module(f"{__name__}.{name}")
@@ -72,7 +72,7 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _options(
+def _top_level(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),

@@ -1,0 +1,93 @@
+"""Options that several commands share, and the caches and models that they name."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from heurcache.arch import parse_arch
+from heurcache.cache.default import default_cache
+from heurcache.cache.locate import describe_archs
+from heurcache.cache.model_cache import ModelCache
+from heurcache.cli._output import complain
+from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.model.model import Model
+
+ArchOption = Annotated[
+    str | None,
+    typer.Option("--arch", metavar="A", help="Such as gfx942 or MI300X. Default: the local GPU."),
+]
+SolverOption = Annotated[
+    str | None,
+    typer.Option("--solver", metavar="S", help="Use the model of this solver's configurations."),
+]
+BorrowOption = Annotated[
+    str | None,
+    typer.Option("--borrow", metavar="A", help="The arch that answers if --arch has no model."),
+]
+ModelsOption = Annotated[
+    list[Path] | None,
+    typer.Option("--models", metavar="DIR", help="Look in this folder first. May be repeated."),
+]
+ErrataOption = Annotated[
+    Path | None,
+    typer.Option("--errata", metavar="FILE", help="Known-bad picks. Default: $HEURCACHE_ERRATA."),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="TEST", help="Keep a table's rows that pass, as in 'err<5'."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+
+def open_cache(folders: list[Path] | None, errata: Path | None = None) -> ModelCache:
+    """Return a fresh cache of `folders`, then of wherever the default cache looks."""
+    for folder in folders or ():
+        if not os.path.isdir(folder):
+            raise InvalidInput(f"--models: {folder} is not a folder")
+    default = default_cache()
+    return ModelCache(
+        [*(folders or ()), *default.folders], errata=errata or default._settings.errata()
+    )
+
+
+def choose_arch(arch: str | None, cache: ModelCache) -> str:
+    """Return `arch`, or else the local GPU's."""
+    if arch is not None:
+        return arch
+    from heurcache.miopen.devices import detect
+
+    device = detect()
+    if device is None:
+        archs = describe_archs(cache.folders)
+        raise InvalidInput(f"no GPU was detected, so give --arch. Archs with models: {archs}.")
+    complain(f"note: ranking for the local GPU, {device}")
+    return str(device)
+
+
+def is_model_file(name: str) -> bool:
+    return name.lower().endswith((".hcm", ".tn.model", ".ktn.model"))
+
+
+def open_model(name: str, solver: str | None, cache: ModelCache) -> Model:
+    """Return the model that `name` means: a file, or an arch whose model the cache finds."""
+    if is_model_file(name) or os.path.isfile(name) or os.sep in name:
+        if not os.path.lexists(name):
+            raise ModelNotFound(f"{name}: no such file")
+        from heurcache.miopen.models import load_any
+
+        return load_any(Path(name))
+    return cache.get_model(str(parse_arch(name)), solver)
+
+
+def check_comparable(models: Sequence[Model]) -> None:
+    """Refuse models that answer different questions."""
+    first, *others = models
+    for other in others:
+        if other.solver != first.solver:
+            raise InvalidInput(
+                f"{first.path} ranks {first.solver or 'solvers'} and {other.path} ranks "
+                f"{other.solver or 'solvers'}, so they cannot be compared; see --solver"
+            )

@@ -1,0 +1,35 @@
+"""`heurcache explain`."""
+
+from heurcache.cli import _options, _problems
+from heurcache.cli._output import say
+from heurcache.errors import InvalidInput
+
+CONTEXT = _problems.PASTE_CONTEXT
+
+
+def command(
+    problem: _problems.ProblemArgument = None,
+    arch: _options.ArchOption = None,
+    solver: _options.SolverOption = None,
+    candidate: _problems.CandidateOption = None,
+    candidates: _problems.CandidatesOption = None,
+    borrow: _options.BorrowOption = None,
+    models: _options.ModelsOption = None,
+    errata: _options.ErrataOption = None,
+) -> None:
+    """Say which model answers for a problem, what it drops, and why.
+
+    \b
+    Example:
+      heurcache explain --arch gfx942 --errata errata.toml "conv -n 20 -c 64 -k 64 -F 1"
+    """
+    if not problem:
+        raise InvalidInput("give a PROBLEM; see --help for an example")
+    _problems.check_words(problem)
+    cache = _options.open_cache(models, errata)
+    arch = _options.choose_arch(arch, cache)
+    model = cache.get_model(arch, solver, borrow=borrow)
+    given = _problems.candidates_from(candidate, candidates, model)
+    problems = _problems.problems_from_words(problem, _problems.ranks_convolutions(model))
+    rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow)
+    say("\n\n".join(ranking.explain() for ranking in rankings))

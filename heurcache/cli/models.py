@@ -1,0 +1,74 @@
+"""`heurcache models`."""
+
+from itertools import zip_longest
+from typing import Annotated, Any
+
+import typer
+
+from heurcache.arch import parse_arch
+from heurcache.cache.locate import Key, available, describe_archs, locate
+from heurcache.cache.model_cache import ModelCache
+from heurcache.cli import _options
+from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
+from heurcache.errors import HeurcacheError, ModelNotFound
+from heurcache.model.model import metadata_of
+
+
+def command(
+    arch: Annotated[str | None, typer.Option(metavar="A", help="Only this arch's.")] = None,
+    as_json: _options.JsonOption = False,
+    models: _options.ModelsOption = None,
+) -> None:
+    """List the models that would answer, with their data and held-out scores.
+
+    \b
+    Example:
+      heurcache models --arch gfx942
+    """
+    cache = _options.open_cache(models)
+    wanted = None if arch is None else parse_arch(arch).name
+    keys = [key for key in available(cache.folders) if wanted in (None, key.arch.name)]
+    if not keys:
+        archs = describe_archs(cache.folders)
+        raise ModelNotFound(f"no model for {wanted or 'any arch'}. Archs with models: {archs}.")
+    found = []
+    for key in keys:
+        try:
+            found.append(_describe(cache, key))
+        except HeurcacheError as error:
+            complain(f"error: {error}")
+    if as_json:
+        for document in found:
+            say_json(document)
+    else:
+        header = ("arch", "solver", "size", "source data", "held-out score")
+        say_table(header, [row for one in found for row in _rows(one)], right=("size",))
+    if len(found) < len(keys):
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _describe(cache: ModelCache, key: Key) -> dict[str, Any]:
+    model = cache.get_model(str(key.arch), key.solver)
+    metadata = metadata_of(model)
+    return {
+        "arch": str(key.arch),
+        "solver": key.solver,
+        "path": str(model.path),
+        "bytes": sum(path.stat().st_size for path in locate(cache.folders, key)),
+        "digest": model.digest,
+        "candidates": len(model.candidates),
+        "provenance": metadata.provenance,
+        "held_out": metadata.held_out,
+    }
+
+
+def _rows(model: dict[str, Any]) -> list[tuple[object, ...]]:
+    """One row for each source of data; the model is named on the first."""
+    scores = [(str(one.get("data", "")), one.get("summary", "")) for one in model["held_out"]]
+    listed = model["provenance"].get("data")
+    for source in map(str, listed if isinstance(listed, list) else ()):
+        if not any(source in label for label, _ in scores):
+            scores.append((source, ""))
+    name = (model["arch"], model["solver"] or "-", f"{model['bytes'] / 1000:.0f} kB")
+    pairs = zip_longest([name], scores or [("-", "-")], fillvalue=("", "", ""))
+    return [(*left, *right) for left, right in pairs]

@@ -1,0 +1,205 @@
+"""`heurcache rank`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from heurcache.arch import Arch, parse_arch
+from heurcache.cache.locate import available
+from heurcache.cache.model_cache import ModelCache
+from heurcache.cli import _options, _problems
+from heurcache.cli._output import complain, say, say_json, say_table
+from heurcache.conv.problem import ConvProblem
+from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound
+from heurcache.files import write_atomically
+from heurcache.model.explanation import candidate_text
+from heurcache.model.ranking import Ranking
+from heurcache.records import Candidate, Problem
+
+CONTEXT = _problems.PASTE_CONTEXT
+
+_TABLE_ROWS = 10
+_CK_PREFIX = "ConvHipImplicitGemm"
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    PERF_DB = "perf-db"
+
+
+def command(
+    problem: _problems.ProblemArgument = None,
+    arch: _options.ArchOption = None,
+    solver: _options.SolverOption = None,
+    file: Annotated[
+        str | None,
+        typer.Option("--file", metavar="F", help="Rank every problem in a log; - is stdin."),
+    ] = None,
+    top: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Show the first N. Default: 10; in JSON, all."),
+    ] = None,
+    as_json: _options.JsonOption = False,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", help="perf-db gives the CK picks as MIOpen's user perf-db lines."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the perf-db lines to this new file."),
+    ] = None,
+    candidate: _problems.CandidateOption = None,
+    candidates: _problems.CandidatesOption = None,
+    borrow: _options.BorrowOption = None,
+    models: _options.ModelsOption = None,
+    errata: _options.ErrataOption = None,
+) -> None:
+    """Rank the solvers, or one solver's configurations, for a problem.
+
+    \b
+    Examples:
+      heurcache rank --arch MI300X "convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -p 1 -q 1 -F 1"
+      heurcache rank --arch gfx950 --solver ConvHipImplicitGemmGroupFwdXdlops --file run.log --json
+    """
+    _problems.check_words(problem or ())
+    if bool(problem) == (file is not None):
+        raise InvalidInput("give either a PROBLEM or --file; see --help for an example")
+    if as_json and form not in (None, Format.JSON):
+        raise InvalidInput(f"--json and --format {form} contradict each other")
+    if output is not None and form != Format.PERF_DB:
+        raise InvalidInput("--output goes with --format perf-db")
+    cache = _options.open_cache(models, errata)
+    arch = _options.choose_arch(arch, cache)
+    solvers = [solver]
+    if form == Format.PERF_DB and solver is None:
+        solvers = list(_ck_solvers(cache, arch, borrow))
+    model = cache.get_model(arch, solvers[0], borrow=borrow)
+    convolutions = _problems.ranks_convolutions(model)
+    given = _problems.candidates_from(candidate, candidates, model)
+    if file is None:
+        problems = _problems.problems_from_words(problem or (), convolutions)
+    else:
+        problems = _problems.problems_from_file(file, convolutions)
+    ranked = _rank_all(cache, arch, solvers, problems, given, borrow)
+    if form == Format.PERF_DB:
+        _write_perf_db(ranked, output)
+        return
+    for number, (one, _, ranking) in enumerate(ranked):
+        if as_json or form == Format.JSON:
+            say_json(_document(one, parse_arch(arch), solver, ranking, top))
+            continue
+        if number:
+            say()
+        say(f"{_problems.problem_text(one)} on {parse_arch(arch)}, by {model.path.name}")
+        _say_ranking(ranking, top or _TABLE_ROWS)
+
+
+_Ranked = Iterator[tuple[Problem, str | None, Ranking]]
+
+
+def _rank_all(
+    cache: ModelCache,
+    arch: str,
+    solvers: Sequence[str | None],
+    problems: Sequence[Problem],
+    given: list[Candidate] | None,
+    borrow: str | None,
+) -> _Ranked:
+    """A workload mixes directions, so a convolution with nothing to rank is only counted."""
+    passed_over, first_cause = 0, None
+    for problem in problems:
+        served = False
+        for solver in solvers:
+            try:
+                ranking = cache.rank(arch, problem, solver, given, borrow=borrow)
+            except InvalidProblem as error:
+                if not isinstance(problem, ConvProblem):
+                    raise
+                cause = error
+            else:
+                served = True
+                yield problem, solver, ranking
+        if not served:
+            passed_over, first_cause = passed_over + 1, first_cause or cause
+    if passed_over == len(problems):
+        raise first_cause or InvalidProblem("there is no problem to rank")
+    if passed_over:
+        complain(f"note: passed over {passed_over} of {len(problems)} problems, as: {first_cause}")
+
+
+def _rows(ranking: Ranking, top: int | None) -> list[tuple[Any, float, float | None, str | None]]:
+    names = ranking.names
+    times = ranking.times_ms or [None] * len(names)
+    return list(zip(names, ranking.scores, times, ranking.reasons, strict=True))[:top]
+
+
+def _document(
+    problem: Problem, arch: Arch, solver: str | None, ranking: Ranking, top: int | None
+) -> dict[str, Any]:
+    caveats = ranking.caveats
+    return {
+        "problem": problem.key if isinstance(problem, ConvProblem) else problem,
+        "arch": arch.name,
+        "solver": solver,
+        "model": ranking.model,
+        "in_domain": not caveats,
+        **({"caveats": caveats} if caveats else {}),
+        "candidates": [
+            {"name": name, "score": score if math.isfinite(score) else None, "time_ms": time_ms}
+            | ({"reason": reason} if reason else {})
+            for name, score, time_ms, reason in _rows(ranking, top)
+        ],
+    }
+
+
+def _say_ranking(ranking: Ranking, top: int) -> None:
+    caveats = ranking.caveats
+    say(f"in domain: {'no; ' + '; '.join(caveats) if caveats else 'yes'}")
+    rows = [
+        (
+            place,
+            f"{score:.2f}",
+            "-" if time_ms is None else f"{time_ms:.4f}",
+            candidate_text(name) + (f"  ({reason})" if reason else ""),
+        )
+        for place, (name, score, time_ms, reason) in enumerate(_rows(ranking, top), 1)
+    ]
+    say_table(("#", "score", "time ms", "candidate"), rows, right=("#", "score", "time ms"))
+    if (more := len(ranking.order) - len(rows)) > 0:
+        say(f"and {more} more; see --top")
+
+
+def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:
+    keys = [key for key in available(cache.folders) if (key.solver or "").startswith(_CK_PREFIX)]
+    for device in map(parse_arch, filter(None, (arch, borrow))):
+        solvers = {str(key.solver) for key in keys if key.arch in (device, Arch(device.name))}
+        if solvers:
+            return sorted(solvers)
+    archs = ", ".join(dict.fromkeys(str(key.arch) for key in keys)) or "none"
+    raise ModelNotFound(f"{parse_arch(arch)} has no model of CK configurations. These do: {archs}.")
+
+
+def _write_perf_db(ranked: _Ranked, output: Path | None) -> None:
+    from heurcache.miopen.export import perf_db_lines
+
+    picks, doubtful = [], 0
+    for problem, solver, ranking in ranked:
+        if not (isinstance(problem, ConvProblem) and solver and isinstance(ranking.best, str)):
+            raise InvalidInput("--format perf-db needs a model of a MIOpen solver's configurations")
+        if ranking.reasons[0] is None:
+            picks.append((problem, solver, ranking.best))
+            doubtful += not ranking.in_domain
+        else:
+            complain(f"note: no line for {problem}: {ranking.reasons[0]}")
+    text = "".join(line.rstrip("\n") + "\n" for line in perf_db_lines(picks))
+    if output is None:
+        print(text, end="")
+    else:
+        write_atomically(output, text, replace=False)
+    if doubtful:
+        complain(f"note: {doubtful} of {len(picks)} picks are outside their model's domain")

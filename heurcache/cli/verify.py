@@ -1,0 +1,56 @@
+"""`heurcache verify`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from heurcache.cache.locate import available
+from heurcache.cache.model_cache import ModelCache
+from heurcache.cli import _options
+from heurcache.cli._output import CHECK_FAILED, complain, say
+from heurcache.errors import ModelCorrupt, ModelNotFound
+from heurcache.model.build import verify
+
+
+def command(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="Model files, folders or archs. Default: every model that would answer.",
+            show_default=False,
+        ),
+    ] = None,
+    solver: _options.SolverOption = None,
+    models: _options.ModelsOption = None,
+) -> None:
+    """Check models' checksums, widths, stored encodings and test vectors.
+
+    \b
+    Example:
+      heurcache verify my-models/gfx942.hcm
+    """
+    cache = _options.open_cache(models)
+    wanted = [] if names else _everything(cache)
+    for name in names or ():
+        is_folder = os.path.isdir(name) and not _options.is_model_file(name)
+        wanted += _everything(ModelCache([Path(name)])) if is_folder else [(name, solver, cache)]
+    failed = False
+    for request in wanted:
+        try:
+            model = _options.open_model(*request)
+            say(f"{model.path}: ok, {verify(model)} test vectors, {model.digest[:12]}")
+        except ModelCorrupt as error:
+            complain(f"failed: {error}")
+            failed = True
+    if failed:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _everything(cache: ModelCache) -> list[tuple[str, str | None, ModelCache]]:
+    keys = available(cache.folders)
+    if not keys:
+        raise ModelNotFound(f"no model in {', '.join(map(str, cache.folders))}")
+    return [(str(key.arch), key.solver, cache) for key in keys]

@@ -1,0 +1,155 @@
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import heurcache as hc
+from heurcache.model.build import assemble, save
+from heurcache.model.metadata import Known, Metadata, Side
+from tests import toy
+
+LINE = "convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -p 1 -q 1"
+KEY = toy.PROBLEM.key
+CK = "ConvHipImplicitGemmGroupFwdXdlops"
+
+
+@pytest.fixture
+def rank(cli, tmp_path):
+    toy.write(tmp_path, "toy", domain=[{"dtype": "fp16"}])
+    return lambda *arguments: cli("rank", "--models", tmp_path, "--arch", "toy", *arguments)
+
+
+def documents(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_the_table_shows_the_ranking(rank):
+    assert rank(KEY, "--top", 2) == (
+        0,
+        f"{KEY} on toy, by toy.hcm\n"
+        "in domain: yes\n"
+        "#  score  time ms  candidate\n"
+        "1   4.72   0.2371  FwdB\n"
+        "2   1.04   0.0131  FwdA\n"
+        "and 1 more; see --top\n",
+        "",
+    )
+    assert (
+        "in domain: no; unlike the training data: dtype is bf16" in rank(KEY.replace("FP", "BF"))[1]
+    )
+
+
+def test_json_has_the_promised_fields(rank, tmp_path):
+    status, out, _ = rank("--json", KEY, "--candidate", "new", "--candidate", "FwdA")
+    expected = hc.ModelCache([tmp_path]).rank("toy", toy.PROBLEM, candidates=["FwdA"])
+    (document,) = documents(out)
+    first, second = document.pop("candidates")
+    assert status == 0
+    assert document == {
+        "problem": KEY,
+        "arch": "toy",
+        "solver": None,
+        "model": expected.model,
+        "in_domain": True,
+    }
+    assert first == {"name": "FwdA", "score": expected.scores[0], "time_ms": expected.times_ms[0]}
+    assert (second["name"], second["score"], second["time_ms"]) == ("new", None, None)
+
+
+def test_a_driver_line_needs_no_quotes(rank):
+    assert rank("./bin/MIOpenDriver", *LINE.split(), "--forw", "1", "--json") == rank(KEY, "--json")
+
+
+def test_stdin_gives_each_problem_once_and_counts_what_nothing_serves(rank, monkeypatch):
+    log = f"noise\nMIOpenDriver {LINE}\nMIOpenDriver {LINE} -F 1\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(log.encode())))
+    status, out, err = rank("--file", "-", "--json")
+    assert (status, [one["problem"][-1] for one in documents(out)]) == (0, ["F", "B"])
+    assert "passed over 1 of 3 problems" in err
+
+
+def test_candidates_from_a_file(rank, tmp_path):
+    (tmp_path / "names").write_bytes("# mine\r\nWino \r\n\r\nFwdA\r\n".encode("utf-8-sig"))
+    (document,) = documents(rank(KEY, "--json", "--candidates", tmp_path / "names")[1])
+    assert [one["name"] for one in document["candidates"]] == ["FwdA", "Wino"]
+
+
+@pytest.mark.parametrize("problem", [["m=3,n=4"], ["m=3", "n=4"], ['{"m": 3, "n": 4}']])
+def test_mappings_as_problem_and_candidates(rank, tmp_path, problem):
+    sides = Side("fields-1", ["m", "n"]), Side("fields-1", ["a", "b"])
+    metadata = Metadata("toy", "mm", *sides, [Known({"a": 1, "b": 0})])
+    save(assemble(metadata, toy.linear(np.eye(2)), toy.linear(np.eye(2))), tmp_path)
+    (tmp_path / "configs.csv").write_text("a,b\n1,0\n2,2\n")
+    given = ["--candidates", tmp_path / "configs.csv", "--candidate", "a=0, b=1"]
+    (document,) = documents(rank("--solver", "mm", "--json", *given, *problem)[1])
+    assert document["problem"] == {"m": 3, "n": 4}
+    ranked = [(one["name"], one["score"]) for one in document["candidates"]]
+    assert ranked == [({"a": 2, "b": 2}, 14), ({"a": 0, "b": 1}, 4), ({"a": 1, "b": 0}, 3)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "either a PROBLEM or --file"),
+        ([KEY, "--file", "log"], "either a PROBLEM or --file"),
+        (["--file", "absent.log"], "absent.log"),
+        ([KEY, "--jsn"], "no such option: '--jsn'"),
+        (["conv -c 30 -k 64 -g 4"], "group"),
+        ([f"{LINE} -F 4"], "nothing to rank"),
+        ([KEY, "--solver", "Absent"], "toy.Absent.hcm"),
+        ([KEY, "--arch", "../toy"], "arch"),
+        ([KEY, "--top", "0"], "--top"),
+        ([KEY, "--format", "perf-db"], "no model of CK configurations"),
+    ],
+)
+def test_bad_input_is_one_message_and_status_2(rank, arguments, message):
+    status, out, err = rank(*arguments)
+    assert (status, out) == (2, "")
+    assert message in err
+    assert err.lower().count("error:") == 1
+
+
+def test_users_text_cannot_drive_the_terminal(rank):
+    assert "\\x1b[2J[bold]" in rank(KEY, "--candidate", "\x1b[2J[bold]")[1]
+
+
+def test_without_an_arch_the_local_gpu_is_used_or_the_archs_are_listed(cli, monkeypatch):
+    monkeypatch.setattr("heurcache.miopen.devices.detect", lambda: None)
+    status, _, err = cli("rank", KEY)
+    assert (status, "--arch" in err, "gfx942" in err) == (2, True, True)
+    monkeypatch.setattr("heurcache.miopen.devices.detect", lambda: hc.arch.Arch("gfx942", 80))
+    (document,) = documents(cli("rank", KEY, "--json")[1])
+    assert (document["arch"], document["in_domain"]) == ("gfx942", False)
+
+
+def test_perf_db_lines_hold_the_ck_pick_and_replace_no_file(cli, tmp_path):
+    arguments = ["rank", "--arch", "gfx950", f"{LINE} -F 1", "--format", "perf-db"]
+    key = "2x64x56x56x1x3x3x1x64x128x1x1x0x1x1x0x1x1x0x0x1xNCHWxFP16xF"
+    line = f"{key}={CK}:{hc.rank('gfx950', toy.PROBLEM, CK).best}\n"
+    assert cli(*arguments)[:2] == (0, line)
+    assert cli(*arguments, "--output", tmp_path / "new")[:2] == (0, "")
+    assert (tmp_path / "new").read_text() == line
+    (tmp_path / "mine").write_text("mine")
+    assert cli(*arguments, "--output", tmp_path / "mine")[0] == 2
+    assert (tmp_path / "mine").read_text() == "mine"
+
+
+def test_explain_shows_errata(cli, tmp_path):
+    toy.write(tmp_path, "toy")
+    (tmp_path / "bad.toml").write_text('[[erratum]]\narch="toy"\nkernel="FwdB"\nreason="hangs"')
+    options = ["--arch", "toy", "--models", tmp_path, "--errata", tmp_path / "bad.toml"]
+    status, out, _ = cli("explain", KEY, *options)
+    assert (status, "3. FwdB: errata: hangs" in out, "toy.hcm" in out) == (0, True, True)
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(tmp_path):
+    (tmp_path / "log").write_text("".join(f"{LINE} -F 1 -n {n}\n" for n in range(1, 900)))
+    command = [sys.executable, "-m", "heurcache", "rank", "--arch", "gfx942", "--file", "log"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        assert b"gfx942" in process.stdout.readline()
+        process.stdout.close()
+        assert process.stderr.read() == b""
