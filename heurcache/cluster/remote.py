@@ -1,0 +1,172 @@
+"""A pool of one process beside each worker of a Dask cluster.
+
+Dask runs a task again when its worker is lost, even a finished one whose result was not yet
+fetched. Each batch has one future, read once, so no result is lost or delivered twice.
+"""
+
+import itertools
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import distributed
+
+from heurcache.cluster.tasks import Done, Setup, TaskFailed
+from heurcache.cluster.worker import Worker
+from heurcache.errors import InvalidInput
+from heurcache.text import brief
+
+_CONNECT_S = 10.0
+# How long a cluster may have no worker, at the start or in mid-run, before the run gives up.
+_NO_WORKER_S = 300.0
+_POLL_S = 2.0
+# Batches submitted at once. It bounds the scheduler's memory, and the work lost with a client.
+_IN_FLIGHT = 1024
+
+_log = logging.getLogger("heurcache")
+# Dask's client is only partly annotated.
+_dask: Any = distributed
+
+
+class DaskPool:
+    def __init__(self, setup: Setup, address: str) -> None:
+        self._setup = setup
+        self._address = address
+        self._run_id = uuid.uuid4().hex
+        if not address.strip():  # Dask would start a cluster of its own.
+            raise InvalidInput("the scheduler's address is empty; it looks like tcp://host:8786")
+        try:
+            self._client = _dask.Client(address, timeout=_CONNECT_S, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise InvalidInput(f"no Dask scheduler answers at {brief(address)}: {error}") from error
+
+    def survey(self) -> list[Any]:
+        self._await_a_worker()
+        addresses = list(self._client.nthreads())
+        if len({address.rpartition(":")[0] for address in addresses}) < len(addresses):
+            _log.warning("several Dask workers share a machine, so they will slow each other")
+        # Each prefers its own worker, but moves if that one is lost.
+        submit = partial(self._client.submit, pure=False, allow_other_workers=True)
+        start = partial(_start, self._run_id, self._setup)
+        futures = {submit(start, workers=[address]): address for address in addresses}
+        return [self._result(future) for future in self._finishing(futures)]
+
+    def run(
+        self, function: Callable[[Any], Any], batches: Sequence[Sequence[Any]]
+    ) -> Iterator[Done]:
+        waiting = iter(batches)
+        futures: dict[Any, Sequence[Any]] = {}
+
+        def submit(count: int) -> None:
+            for batch in itertools.islice(waiting, count):
+                # As arguments, Dask would look into the items and rebuild their tuples and lists.
+                task = partial(_run_batch, self._run_id, self._setup, function, batch)
+                key = f"heurcache-{uuid.uuid4().hex}"
+                futures[self._client.submit(task, key=key)] = batch
+
+        submit(_IN_FLIGHT)
+        for future in self._finishing(futures):
+            try:
+                results = self._result(future)
+            except _dask.KilledWorker:
+                lost = TaskFailed("every Dask worker that ran it died", "lost")
+                results = [Done(item, None, lost) for item in futures[future]]
+            yield from (
+                done._replace(item=item)
+                for done, item in zip(results, futures[future], strict=True)
+            )
+            submit(1)
+
+    def close(self) -> None:
+        # A worker that cannot be told ends its process at the next run, or when it exits.
+        with suppress(Exception):
+            if self._client.status == "running":
+                self._client.run(_end, self._run_id, on_error="ignore")
+        self._client.close()
+
+    def _finishing(self, futures: dict[Any, Any]) -> Iterator[Any]:
+        """Yield each future as it ends, and then drop it. More may be added meanwhile."""
+        while futures:
+            try:
+                ended = _dask.wait(list(futures), _POLL_S, "FIRST_COMPLETED").done
+            except TimeoutError:
+                self._await_a_worker()
+                continue
+            except (OSError, CancelledError) as error:
+                raise self._lost(error) from error
+            for future in ended:
+                if future.status != "lost":
+                    yield future
+                    del futures[future]
+
+    def _result(self, future: Any) -> Any:
+        while True:
+            try:
+                return future.result(_POLL_S)
+            except TimeoutError:  # Its worker has just died, so it is being run again.
+                self._await_a_worker()
+            except ImportError as error:
+                raise InvalidInput(f"a Dask worker lacks a package: {error}") from error
+            except (OSError, CancelledError) as error:
+                raise self._lost(error) from error
+
+    def _await_a_worker(self) -> None:
+        deadline = None
+        while True:
+            try:
+                if self._client.status != "running":
+                    raise OSError("the connection is closed")
+                if self._client.nthreads():
+                    return
+            except OSError as error:
+                raise self._lost(error) from error
+            if deadline is None:
+                _log.warning("the Dask cluster at %s has no worker; waiting", self._address)
+                deadline = time.monotonic() + _NO_WORKER_S
+            if time.monotonic() > deadline:
+                raise TaskFailed(
+                    f"the Dask cluster at {self._address} had no worker for {_NO_WORKER_S:g} s",
+                    "lost",
+                )
+            time.sleep(0.2)
+
+    def _lost(self, error: BaseException) -> TaskFailed:
+        return TaskFailed(f"lost the Dask scheduler at {self._address}: {error}", "lost")
+
+
+# The rest runs on Dask's workers. `_turn` lets one of a worker's threads work at a time, so that
+# timings never overlap. `_workers` holds the process of the latest run, and changes under `_turn`.
+_turn = threading.Lock()
+_workers: dict[str, Worker] = {}
+
+
+def _worker(run_id: str, setup: Setup) -> Worker:
+    if run_id not in _workers:
+        while _workers:
+            _workers.popitem()[1].close()
+        _workers[run_id] = Worker(setup)
+    return _workers[run_id]
+
+
+def _start(run_id: str, setup: Setup) -> Any:
+    with _turn:
+        return _worker(run_id, setup).start()
+
+
+def _run_batch(
+    run_id: str, setup: Setup, function: Callable[[Any], Any], batch: Sequence[Any]
+) -> list[Done]:
+    with _turn:
+        worker = _worker(run_id, setup)
+        return [worker.run(function, item)._replace(item=None) for item in batch]
+
+
+def _end(run_id: str) -> None:
+    if (worker := _workers.get(run_id)) is not None:
+        worker.close()

@@ -1,0 +1,115 @@
+"""`Worker`: one child process, killed when a call overruns and replaced at the next."""
+
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any
+
+from heurcache.cluster.child import receive, send
+from heurcache.cluster.tasks import Done, Setup, TaskFailed
+
+# For starting Python and importing torch from a slow shared disk.
+_START_S = 600.0
+# A process that is stuck in a driver may not die even of SIGKILL.
+_KILL_S = 10.0
+# Unlike multiprocessing, this imports nothing of the caller's main script, and a daemonic process,
+# as Dask's workers are, may start it.
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from heurcache.cluster.child import main; main()"
+
+
+class Worker:
+    """One thread at a time may `run` or `start`. Any thread may `close`.
+
+    `_lock` guards changes to `_process` and `_closed`, so that no process is started after `close`.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+        self._answers: SimpleQueue[bytes | None] = SimpleQueue()
+        self._machine: Any = None
+
+    def start(self) -> Any:
+        """Have a prepared process, and return what preparing it gave."""
+        if (process := self._process) is not None and process.poll() is None:
+            return self._machine
+        self._kill()
+        with self._lock:
+            if self._closed:
+                raise TaskFailed("the pool is closed", "lost")
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+        self._answers = SimpleQueue()
+        threading.Thread(target=_relay, args=(process.stdout, self._answers), daemon=True).start()
+        try:
+            self._machine = self._call(self._setup.prepare or _nothing, (), _START_S)
+        except TaskFailed as error:
+            self._kill()
+            raise TaskFailed(f"a worker process could not start: {error}", error.kind) from error
+        return self._machine
+
+    def run(self, function: Callable[[Any], Any], item: Any) -> Done:
+        """Raises only if no process can be started; the item's own failure is in the result."""
+        machine = self.start()
+        try:
+            return Done(item, self._call(function, (item,), self._setup.timeout), None, machine)
+        except TaskFailed as error:
+            return Done(item, None, error.with_traceback(None), machine)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._kill()
+
+    def _call(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float | None
+    ) -> Any:
+        call, process = pickle.dumps((function, arguments, timeout)), self._process
+        if process is None or process.stdin is None:
+            raise TaskFailed("the pool is closed", "lost")
+        with suppress(OSError, ValueError):  # It has died, which `_relay` reports.
+            send(process.stdin, call)
+        try:
+            answer = self._answers.get(timeout=timeout)
+        except Empty:
+            self._kill()
+            raise TaskFailed(f"still running after {timeout:g} s, so killed", "timeout") from None
+        if answer is None:
+            self._kill()
+            status = process.returncode or 0
+            how = f"of signal {-status}" if status < 0 else f"with status {status}"
+            raise TaskFailed(f"its process died {how}", "lost" if self._closed else "crash")
+        value, failure = pickle.loads(answer)
+        if failure is not None:
+            raise TaskFailed(failure)
+        return value
+
+    def _kill(self) -> None:
+        with self._lock:
+            process, self._process = self._process, None
+        if process is not None and process.stdin is not None:
+            process.kill()
+            with suppress(OSError):
+                process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_KILL_S)
+
+
+def _relay(stream: IO[bytes], answers: SimpleQueue[bytes | None]) -> None:
+    with stream:
+        while (answer := receive(stream)) is not None:
+            answers.put(answer)
+    answers.put(None)
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Timing kernels on a workload, and the table that holds the results."""
