@@ -41,7 +41,9 @@ class Measurements(NamedTuple):
 
     def of_problems(self, chosen: NDArray[np.bool_]) -> "Measurements":
         """Return the chosen problems, with only the configurations that they name."""
-        pairs = chosen[self.problem_of]
+        return self.of_pairs(chosen[self.problem_of])
+
+    def of_pairs(self, pairs: NDArray[np.bool_]) -> "Measurements":
         problems, problem_of = np.unique(self.problem_of[pairs], return_inverse=True)
         configs, config_of = np.unique(self.config_of[pairs], return_inverse=True)
         return Measurements(

@@ -76,7 +76,8 @@ def parse_filter(text: str) -> Filter:
         operand = operand[1:-1]
     if match[2] in _ORDERS and _number(operand) is None:
         raise InvalidInput(
-            f"--where {brief(text)}: {brief(operand)} is not a number. Give each test its own --where."
+            f"--where {brief(text)}: {brief(operand)} is not a number. "
+            "Give each test its own --where."
         )
     return Filter(match[1].strip(), match[2], operand)
 

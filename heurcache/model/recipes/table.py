@@ -75,12 +75,15 @@ class Field:
         if isinstance(value, (int, float)) and abs(value) > _LARGEST:
             raise error(f"{self.name} is {brief(given)}, beyond the limit of 2^63")
         if self.places is not None:
-            return self._spellings.get(meaning(value), self._spellings.get(folded(value), value))
+            return self.respelt(value)
         if isinstance(value, (int, float)):
             return value
         if self.optional and meaning(value) is None:
             return None
         raise error(f"{self.name} must be a finite number, not {brief(given)}")
+
+    def respelt(self, value: Value) -> Value:
+        return self._spellings.get(meaning(value), self._spellings.get(folded(value), value))
 
     def row(self, value: Any) -> list[float]:
         if self.places is None:
