@@ -1,4 +1,4 @@
-"""PyTorch is optional, and training with it must be repeatable."""
+"""What all trainers share: PyTorch is optional, and training with it must be repeatable."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from heurcache.errors import InvalidInput
 
 Progress = Callable[[int, int], None]  # Called with the steps done and the steps in all.
+
+
+class TooFewRecords(InvalidInput):
+    """There is not enough to learn one model from, though there may be for others."""
 
 
 def require_torch() -> None:

@@ -1,0 +1,35 @@
+"""One way in to both kinds of model that databases give: of solvers, and of configurations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from heurcache.arch import Arch
+from heurcache.model.package import Package
+from heurcache.records import Record
+
+
+def train_from_records(
+    sources: Mapping[str, Sequence[Record]],
+    *,
+    arch: Arch,
+    solver: str | None,
+    credit: str | None = None,
+    **options: Any,
+) -> Package:
+    """Train the model of `solver`'s configurations, or with `None` the solver model."""
+    fitting = {name: [r for r in part if r.solver == solver] for name, part in sources.items()}
+    fitting = {name: part for name, part in fitting.items() if part}
+    if solver is None:
+        from heurcache.training.solver import train_solver_model
+
+        package = train_solver_model(fitting, arch=arch, **options)
+    else:
+        from heurcache.training.config import train_config_model
+
+        package = train_config_model(fitting, arch=arch, solver=solver, **options)
+    if credit is None:
+        return package
+    # A model that started from another still owes that one's data its credit.
+    credits = dict.fromkeys(filter(None, [credit, package.metadata.provenance.get("credit")]))
+    provenance = {**package.metadata.provenance, "credit": "; ".join(credits)}
+    return package._replace(metadata=package.metadata._replace(provenance=provenance))
