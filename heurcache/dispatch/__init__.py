@@ -1,5 +1,10 @@
-"""A convolution dispatcher: it runs the model's pick, survives a hung kernel, and keeps a profile."""
+"""A convolution dispatcher that runs the model's pick and survives a hung kernel."""
 
+from heurcache.dispatch.call import NoKernel
+from heurcache.dispatch.deadlines import Deadlines
+from heurcache.dispatch.dispatcher import Dispatcher
 from heurcache.dispatch.kernel import Kernel
+from heurcache.dispatch.profile import Profile
+from heurcache.dispatch.quarantine_file import QuarantineEntry
 
-__all__ = ["Kernel"]
+__all__ = ["Deadlines", "Dispatcher", "Kernel", "NoKernel", "Profile", "QuarantineEntry"]

@@ -1,0 +1,188 @@
+"""`Dispatcher`: the public face of this package."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from heurcache.arch import parse_arch
+from heurcache.cache.default import default_cache
+from heurcache.cache.model_cache import ModelCache
+from heurcache.conv.keys import parse_find_key
+from heurcache.conv.problem import ConvProblem
+from heurcache.dispatch.arrays import Arrays, Operands
+from heurcache.dispatch.call import Call, Shared
+from heurcache.dispatch.deadlines import DEFAULTS, Deadlines
+from heurcache.dispatch.explanation import explain
+from heurcache.dispatch.faults import Faults
+from heurcache.dispatch.kernel import Kernel
+from heurcache.dispatch.kernels import builtin_kernels
+from heurcache.dispatch.planner import Planner
+from heurcache.dispatch.profile import Profile
+from heurcache.dispatch.quarantine import Quarantine
+from heurcache.dispatch.quarantine_file import QuarantineEntry
+from heurcache.dispatch.watchdog import Watchdog
+from heurcache.errors import InvalidInput
+from heurcache.files import StrPath
+from heurcache.text import brief
+
+_Axes = int | Sequence[int]
+
+
+class Dispatcher:
+    """Computes convolutions with the kernel that `arch`'s model picks, for any number of threads.
+
+    `kernels` are exactly those to choose from, in the order to try where the model has no view;
+    by default, the built-in ones. `reset()` recovers the device after a hang. With `state_dir` the
+    quarantine outlives the process and is shared with others. The model and the errata come from
+    `cache`. `winners` maps find-db keys to the kernel to try first, whatever the model says.
+    docs/dispatch.md has the rules and their limits.
+    """
+
+    def __init__(
+        self,
+        arch: str = "cpu",
+        kernels: Iterable[Kernel] | None = None,
+        deadlines: Deadlines | None = None,
+        reset: Callable[[], object] | None = None,
+        state_dir: StrPath | None = None,
+        *,
+        cache: ModelCache | None = None,
+        winners: Mapping[str, str] | None = None,
+    ) -> None:
+        self._arch = str(parse_arch(arch))
+        _check("deadlines", deadlines, isinstance(deadlines, Deadlines), "a Deadlines")
+        _check("reset", reset, callable(reset), "a function")
+        _check("cache", cache, isinstance(cache, ModelCache), "a ModelCache")
+        self._given = None if kernels is None else _listed(kernels)
+        self._winners = {} if winners is None else _by_problem(winners)
+        self._cache = cache or default_cache()
+        quarantine = Quarantine(state_dir)
+        self._shared = Shared(
+            deadlines or DEFAULTS,
+            Watchdog(reset, quarantine),
+            quarantine,
+            Faults(quarantine),
+            Profile(),
+        )
+        self._planner = self._new_planner(self._arch, self._given or builtin_kernels())
+        self._tensor_planners: dict[str, Planner] = {}  # By arch; it only grows.
+
+    @property
+    def arch(self) -> str:
+        return self._arch
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return self._shared.deadlines
+
+    @property
+    def profile(self) -> Profile:
+        return self._shared.profile
+
+    @property
+    def quarantined(self) -> frozenset[str]:
+        """The names of the kernels that are out, at this moment."""
+        return frozenset(entry.kernel for entry in self.quarantine_entries())
+
+    def conv(
+        self,
+        x: Any,
+        w: Any,
+        stride: _Axes = 1,
+        padding: _Axes = 0,
+        dilation: _Axes = 1,
+        groups: int = 1,
+    ) -> Any:
+        """Convolve `x` (N, C, [D,] H, W) with `w` (K, C / groups, [Z,] Y, X) into a new array.
+
+        Both are numpy arrays or both torch tensors. Blocks for at most the call deadline. Raises
+        `InvalidProblem`, `NoKernel` or `DeadlineExceeded`.
+        """
+        geometry = (stride, padding, dilation, groups)
+        operands: Operands
+        torch = sys.modules.get("torch")  # No tensor exists before someone has imported it.
+        if isinstance(x, getattr(torch, "Tensor", ())):
+            operands, planner = self._for_tensors(x, w, geometry)
+        else:
+            operands, planner = Arrays(x, w, geometry), self._planner
+        return Call(self._shared, planner, operands, perf_counter()).perform()
+
+    def explain(self, problem: ConvProblem | str, *, device: Any = None) -> str:
+        """Say which model answers for a problem, the order of kernels, and why others are dropped.
+
+        With a torch `device`, it answers for tensors there. It runs no kernel.
+        """
+        if isinstance(problem, str):
+            problem = ConvProblem.parse(problem)
+        if not isinstance(problem, ConvProblem):
+            raise InvalidInput(f"problem must be a ConvProblem or its text, not {brief(problem)}")
+        planner = self._planner if device is None else self._planner_for(device)
+        return explain(self._shared, planner, problem)
+
+    def quarantine_entries(self) -> list[QuarantineEntry]:
+        """Return why each kernel in `quarantined` is out, and the last calls before it."""
+        self._shared.faults.review()
+        self._shared.quarantine.sync()
+        archs = {one.family for one in (self._planner, *self._tensor_planners.copy().values())}
+        return [one for one in self._shared.quarantine.entries.values() if one.arch in archs]
+
+    def lift(self, kernel: str | None = None) -> list[str]:
+        """Lift the quarantine of one kernel, or of all, in `state_dir` too. Returns their names."""
+        _check("kernel", kernel, isinstance(kernel, str), "a kernel's name")
+        entries = [one for one in self.quarantine_entries() if kernel in (None, one.kernel)]
+        self._shared.quarantine.lift([(one.arch, one.kernel) for one in entries])
+        return [one.kernel for one in entries]
+
+    def _for_tensors(
+        self, x: Any, w: Any, geometry: tuple[Any, Any, Any, Any]
+    ) -> tuple[Operands, Planner]:
+        from heurcache.dispatch.tensors import Tensors
+
+        return Tensors(x, w, geometry), self._planner_for(x.device)
+
+    def _planner_for(self, device: Any) -> Planner:
+        """The default arch stands for wherever the tensors are."""
+        from heurcache.dispatch.tensors import arch_of
+
+        arch = arch_of(device) if self._arch == "cpu" else self._arch
+        planner = self._tensor_planners.get(arch)
+        if planner is None:
+            planner = self._planner
+            if self._given is None or arch != self._arch:
+                planner = self._new_planner(arch, self._given or builtin_kernels(gpu=True))
+            planner = self._tensor_planners.setdefault(arch, planner)
+        return planner
+
+    def _new_planner(self, arch: str, kernels: Sequence[Kernel]) -> Planner:
+        return Planner(arch, kernels, self._cache, self.deadlines, self.profile, self._winners)
+
+
+def _check(name: str, value: object, sound: bool, wanted: str) -> None:
+    if value is not None and not sound:
+        raise InvalidInput(f"{name} must be {wanted}, not {brief(value)}")
+
+
+def _by_problem(winners: object) -> dict[ConvProblem, str]:
+    if not isinstance(winners, Mapping) or not all(
+        isinstance(key, str) and isinstance(name, str) for key, name in winners.items()
+    ):
+        raise InvalidInput(f"winners must map find-db keys to kernels' names, not {brief(winners)}")
+    found = {}
+    for key, name in winners.items():
+        try:
+            found[parse_find_key(key)] = name
+        except InvalidInput as error:
+            raise InvalidInput(f"winners: {brief(key)}: {error}") from error
+    return found
+
+
+def _listed(kernels: object) -> list[Kernel]:
+    listed = list(kernels) if isinstance(kernels, Iterable) else []
+    if not listed or not all(isinstance(one, Kernel) for one in listed):
+        raise InvalidInput(f"kernels must be a list of one Kernel or more, not {brief(kernels)}")
+    name, count = Counter(one.name for one in listed).most_common(1)[0]
+    if count > 1:
+        raise InvalidInput(f"kernels: {count} are named {brief(name)}; each needs its own name")
+    return listed
