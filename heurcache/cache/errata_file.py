@@ -24,11 +24,12 @@ class ErrataFile:
             lambda _: _read(settings.errata()), lambda _: 1, max_bytes=1
         )
 
-    def for_arch(self, arch: Arch) -> tuple[Erratum, ...]:
+    def for_arch(self, arch: Arch, timeout: float | None = None) -> tuple[Erratum, ...]:
         """Return the errata that concern `arch`. A file that was never sound raises."""
         if self._settings.errata() is None:
             return ()
-        return tuple(one for one in self._store.get("the errata").value if one.concerns(arch))
+        errata = self._store.get("the errata", timeout).value
+        return tuple(one for one in errata if one.concerns(arch))
 
     def refresh(self) -> bool:
         """Take up a changed file, and say whether it had changed. A bad one raises."""

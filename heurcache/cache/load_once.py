@@ -9,6 +9,7 @@ It takes a loader and a clock, and knows nothing of models. A key is in one of t
 the callers who were already waiting for it, but is not stored. docs/cache.md lists the promises.
 """
 
+import contextlib
 import copy
 import itertools
 import logging
@@ -83,8 +84,8 @@ class _Store(cachetools.Cache[Any, Entry[Any]]):
 class LoadOnce(Generic[K, V]):
     """Values by key, shared between threads.
 
-    `_lock` guards `_ready`, `_loading`, `_failed` and `_counts`, reads included. No loader, wait,
-    log call or value's destructor runs under it.
+    `_lock` guards `_ready`, `_loading`, `_failed`, `_too_large` and `_counts`, reads included. No
+    loader, wait, log call or value's destructor runs under it.
 
     `shortcuts` lets the owner answer hits with no lock. It takes the dict *before* calling `get`,
     may put the entry there under any name, and counts a hit as `entry.used = tick()`. Whenever an
@@ -105,13 +106,14 @@ class LoadOnce(Generic[K, V]):
         self._lock = threading.Lock()
         self._counts = dict.fromkeys(("misses", "loads", "failures", "evictions", "peeks"), 0)
         self.tick = itertools.count().__next__
+        self._too_large: set[K] = set()
         self._forget_all()
         _instances.add(self)
 
     def get(self, key: K, timeout: float | None = None) -> Entry[V]:
         """Return the key's entry, loading it or waiting for its load as needed."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        first_try = True
+        first_try, in_background = True, deadline is not None
         while True:
             mine: _Flight[V] = _Flight()
             try:
@@ -126,7 +128,8 @@ class LoadOnce(Generic[K, V]):
                         raise _copy_of(failure)
                     flight = self._loading.setdefault(key, mine)
                 if flight is mine:
-                    self._start(key, mine, in_background=deadline is not None)
+                    self._start(key, mine, in_background=in_background)
+                    in_background = False  # Only at exit does a background load end unanswered.
             except BaseException:
                 self._abandon(key, mine)
                 raise
@@ -220,9 +223,13 @@ class LoadOnce(Generic[K, V]):
     def _start(self, key: K, flight: _Flight[V], *, in_background: bool) -> None:
         if in_background:  # So that the caller can leave at its timeout while the load goes on.
             name = f"heurcache load {key}"
-            threading.Thread(target=self._fly, args=(key, flight), name=name, daemon=True).start()
-        else:
-            self._fly(key, flight)
+            thread = threading.Thread(target=self._fly, args=(key, flight), name=name, daemon=True)
+            with contextlib.suppress(
+                RuntimeError
+            ):  # No thread to be had: late is better than never.
+                thread.start()
+                return
+        self._fly(key, flight)
 
     def _wait(self, key: K, flight: _Flight[V], deadline: float | None) -> None:
         if flight.owner == threading.get_ident() and not flight.done.is_set():
@@ -264,9 +271,12 @@ class LoadOnce(Generic[K, V]):
             self._counts["evictions"] += evicted
             if swapped or evicted or not fits:
                 self.shortcuts = {}
+            level = logging.INFO if key in self._too_large else logging.WARNING
+            if not fits:
+                self._too_large.add(key)
         del dropped
         if not fits:
-            return logging.WARNING, (
+            return level, (
                 f"loaded {key}, but its {entry.size} bytes exceed max_bytes, so every call will "
                 "load it again"
             )
@@ -310,9 +320,12 @@ class LoadOnce(Generic[K, V]):
 def _copy_of(error: Exception) -> Exception:
     """Threads that raised one exception object would garble each other's tracebacks."""
     try:
-        return copy.copy(error)
+        twin = copy.copy(error)
     except Exception:
         return HeurcacheError(f"{type(error).__name__}: {error}")
+    if hasattr(error, "__notes__"):
+        twin.__notes__ = list(error.__notes__)
+    return twin
 
 
 _instances: weakref.WeakSet[LoadOnce[Any, Any]] = weakref.WeakSet()

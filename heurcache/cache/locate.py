@@ -1,5 +1,7 @@
 """Finding a model's files in a list of folders."""
 
+import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +10,7 @@ from typing import NamedTuple
 
 from heurcache.arch import Arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
-from heurcache.model.package import file_name
+from heurcache.model.package import check_solver_name, file_name
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 _ARCH = r"[a-z0-9][a-z0-9_-]*"
@@ -17,6 +19,7 @@ _NAME_PATTERNS = (
     rf"([a-z0-9]+)()_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)})\.tn\.model",
     r"([a-z0-9]+)()(?:_metadata)?()\.tn\.model",
 )
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL)
 
 
 class Key(NamedTuple):
@@ -54,13 +57,25 @@ def available(folders: Sequence[Path]) -> list[Key]:
     for name in (name for folder in folders for name in _listing(folder)):
         match = next(filter(None, (re.fullmatch(one, name) for one in _NAME_PATTERNS)), None)
         if match:
-            keys.add(Key(Arch(match[1], int(match[2]) if match[2] else None), match[3] or None))
+            key = Key(Arch(match[1], int(match[2]) if match[2] else None), match[3] or None)
+            with contextlib.suppress(ModelNotFound):  # A stray copy, such as "gfx942.mm (1).hcm".
+                check_solver_name(key.solver)
+                keys.add(key)
     return sorted(keys, key=lambda key: (str(key.arch), key.solver or ""))
 
 
 def describe_archs(folders: Sequence[Path]) -> str:
     """Name the archs that have a model."""
     return ", ".join(dict.fromkeys(str(key.arch) for key in available(folders))) or "none"
+
+
+def describe_places(folders: Sequence[Path], key: Key) -> list[str]:
+    """Return an indented line for each file that could hold the model."""
+    lines = []
+    for folder in folders:
+        note = "" if os.path.isdir(folder) else " (not a folder)"
+        lines += [f"  {path}{note}" for paths in _places([folder], key) for path in paths]
+    return lines
 
 
 def _places(folders: Sequence[Path], key: Key) -> Iterator[tuple[Path, ...]]:
@@ -76,13 +91,13 @@ def _places(folders: Sequence[Path], key: Key) -> Iterator[tuple[Path, ...]]:
 
 
 def _present(path: Path) -> bool:
-    # Passing over a folder that we may not read would let another model answer silently.
+    # Passing over a folder that cannot be read would let another model answer silently.
     try:
         os.lstat(path)
-    except PermissionError as error:
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return False
         raise ModelCorrupt(f"{path}: it cannot be read: {error.strerror}") from error
-    except OSError:
-        return False
     return True
 
 
@@ -94,10 +109,7 @@ def _listing(folder: Path) -> list[str]:
 
 
 def _not_found(folders: Sequence[Path], key: Key) -> ModelNotFound:
-    lines = [f"cannot find {key}. Tried:"]
-    for folder in folders:
-        note = "" if os.path.isdir(folder) else " (not a folder)"
-        lines += [f"  {path}{note}" for paths in _places([folder], key) for path in paths]
+    lines = [f"cannot find {key}. Tried:", *describe_places(folders, key)]
     lines.append(f"Archs with models: {describe_archs(folders)}.")
     others = [one.solver or "(no solver)" for one in available(folders) if one.arch == key.arch]
     if others:

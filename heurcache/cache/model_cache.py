@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import time
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +16,7 @@ from heurcache.cache.background import Watcher, in_own_thread
 from heurcache.cache.desk import Desk, Held
 from heurcache.cache.errata_file import ErrataFile
 from heurcache.cache.load_once import Entry, LoadOnce, Stats
-from heurcache.cache.locate import Key, available, describe_archs, exists
+from heurcache.cache.locate import Key, available, describe_archs, describe_places, exists
 from heurcache.cache.settings import Settings, StrPath
 from heurcache.cache.source import Source
 from heurcache.conv.problem import ConvProblem
@@ -69,8 +72,8 @@ class ModelCache:
         self._tick = self._store.tick
         self._watcher = None
         if refresh_interval is not None:
-            _check_number("refresh_interval", refresh_interval, least=0.001)
-            self._watcher = Watcher(self.refresh, refresh_interval)
+            interval_s = _seconds("refresh_interval", refresh_interval, least=0.001)
+            self._watcher = Watcher(self.refresh, interval_s)
 
     @property
     def folders(self) -> tuple[Path, ...]:
@@ -147,23 +150,35 @@ class ModelCache:
         return self._desk(arch, solver, timeout, borrow).ranker.rank_many(problems, candidates)
 
     def preload(self, arch: str, *, timeout: float | None = None) -> list[Model]:
-        """Load all of an arch's models, waiting at most `timeout` seconds for each."""
+        """Load all of an arch's models, waiting at most `timeout` seconds for each.
+
+        An arch with compute units gets just the models that would answer it. If one fails, the
+        rest are still loaded before its error is raised.
+        """
         device, folders = parse_arch(arch), self.folders
-        keys = [key for key in available(folders) if key.arch in (device, Arch(device.name))]
+        keys = [key for key in available(folders) if key.arch.name == device.name]
+        if device.compute_units is not None:
+            keys = [Key(device, k.solver) for k in keys if k.arch in (device, Arch(device.name))]
         if not keys:
             raise ModelNotFound(
                 f"no model for {device} in {', '.join(map(str, folders))}. "
                 f"Archs with models: {describe_archs(folders)}."
             )
-        solvers = dict.fromkeys(key.solver for key in keys)
-        return [self.get_model(arch, solver, timeout=timeout) for solver in solvers]
+        models, errors = [], []
+        for key in dict.fromkeys(keys):
+            try:
+                models.append(self.get_model(str(key.arch), key.solver, timeout=timeout))
+            except HeurcacheError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return models
 
     def invalidate(self, arch: str, solver: str | None = None) -> None:
         """Drop the one model that `get_model` names so, even if it is still loading."""
-        device = parse_arch(arch)
-        self._store.invalidate(Key(device, solver))
-        if device.compute_units is not None:
-            self._store.invalidate(self._key_for(device, solver))
+        check_solver_name(solver)
+        for key in self._keys_tried([parse_arch(arch)], solver):
+            self._store.invalidate(key)
 
     def clear(self) -> None:
         """Drop every model, even those still loading, and the errata. Counters run on."""
@@ -215,28 +230,37 @@ class ModelCache:
         self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
     ) -> Desk:
         shortcuts = self._store.shortcuts  # Taken first: see `LoadOnce`.
-        if timeout is not None:
-            _check_number("timeout", timeout)
+        deadline = None if timeout is None else time.monotonic() + _seconds("timeout", timeout)
         if self._watcher is not None:
             self._watcher.ensure_running()
         device = parse_arch(arch)
         check_solver_name(solver)
-        key = self._key_for(device, solver)
-        if borrow is not None and not exists(self.folders, key):
-            key = self._key_for(parse_arch(borrow), solver)
-        errata = self._errata.for_arch(device)
-        entry = self._store.get(key, timeout)
+        lenders = [] if borrow is None else [parse_arch(borrow)]
+        *absent, key = self._keys_tried([device, *lenders], solver)
+        errata = self._errata.for_arch(device, _time_left(deadline))
+        try:
+            entry = self._store.get(key, _time_left(deadline))
+        except ModelNotFound as error:
+            places = [line for one in absent for line in describe_places(self.folders, one)]
+            if places:
+                raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
+            raise
         caveats = _caveats(device, key, entry.value.source.model)
         desk = entry.value.desk(device, caveats, errata)
         remember(shortcuts, _request(arch, solver, borrow), (entry, desk), _MOST_SHORTCUTS)
         return desk
 
-    def _key_for(self, device: Arch, solver: str | None) -> Key:
-        """A model made for the device's compute units wins over the arch's general one."""
-        exact = Key(device, solver)
-        if device.compute_units is None or exists(self.folders, exact):
-            return exact
-        return Key(Arch(device.name), solver)
+    def _keys_tried(self, devices: list[Arch], solver: str | None) -> list[Key]:
+        """Return the models that have no file, then the one that answers.
+
+        A model made for a device's compute units wins over the arch's general one.
+        """
+        archs = dict.fromkeys(arch for device in devices for arch in (device, Arch(device.name)))
+        keys = [Key(arch, solver) for arch in archs]
+        for count, key in enumerate(keys[:-1], 1):
+            if exists(self.folders, key):
+                return keys[:count]
+        return keys
 
 
 def ruled_out(
@@ -266,7 +290,15 @@ def _caveats(device: Arch, key: Key, model: Model) -> tuple[str, ...]:
 
 
 def _check_number(name: str, value: Any, least: float = 0) -> None:
-    with contextlib.suppress(TypeError):
-        if value >= least:
-            return
-    raise InvalidInput(f"{name} must be a number, at least {least:g}, not {brief(value)}")
+    number: Any = value
+    if not (isinstance(value, Real) and number >= least):
+        raise InvalidInput(f"{name} must be a number, at least {least:g}, not {brief(value)}")
+
+
+def _seconds(name: str, value: float, least: float = 0) -> float:
+    _check_number(name, value, least)
+    return float(min(value, threading.TIMEOUT_MAX))
+
+
+def _time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else deadline - time.monotonic()

@@ -45,4 +45,6 @@ class EnvironmentSettings(Settings):
 
 
 def _absolute(path: StrPath) -> Path:
+    if "\0" in os.fspath(path):
+        raise InvalidInput(f"{brief(path)} is not a path: it holds a NUL character")
     return Path(os.path.expanduser(path)).absolute()

@@ -25,9 +25,7 @@ class Source:
         self._key = key
         self._paths = paths = locate(folders, key)
         self._stamp = _stamp(paths)
-        # The pass covers the whole load, so that a fork catches no import half-way either.
-        with gate.Pass():
-            self.model = _load(paths, key)
+        self.model = build_model(paths, key)
         metadata = metadata_of(self.model)
         stated = Key(Arch(metadata.arch, metadata.compute_units), metadata.solver)
         if stated != key:
@@ -52,12 +50,16 @@ class Source:
         return False
 
 
-def _load(paths: tuple[Path, ...], key: Key) -> Model:
-    if paths[0].suffix == SUFFIX:
-        return load_model(paths[0])
-    from heurcache.miopen.models import load_miopen_model
+def build_model(paths: tuple[Path, ...], key: Key) -> Model:
+    """Make a model of the files that `locate` found."""
+    # A fork waits for a pass, and every encoder waits for the fork: keep slow disks outside it.
+    data = read_file(paths[0]) if paths[0].suffix == SUFFIX else None
+    with gate.Pass():  # Around the whole, so that a fork catches no import half-way either.
+        if data is not None:
+            return load_model(paths[0], data)
+        from heurcache.miopen.models import load_miopen_model
 
-    return load_miopen_model(paths, key.arch.name, key.solver)
+        return load_miopen_model(paths, key.arch.name, key.solver)
 
 
 def _stamp(paths: Sequence[Path]) -> _Stamp | None:

@@ -9,6 +9,7 @@ needs single dict operations to be atomic and ordered, which holds with and with
 """
 
 import atexit
+import importlib
 import logging
 import os
 import threading
@@ -18,12 +19,19 @@ from threading import get_ident
 # Far above any healthy load or inference. Past it, a stuck thread no longer holds up the process.
 DRAIN_S = 5.0
 
+# What ranking imports on first use, outside any pass. A child forked while another thread is
+# importing one of these would wait for that module's lock for ever.
+LATE_IMPORTS = (
+    *("conv.keys", "conv.pasted", "conv.shape"),
+    *("model.explanation", "model.recipes.fields"),
+)
+
 running: dict[object, int] = {}  # token -> thread
 closed = False
 
 _door = threading.Lock()  # Held from before a fork until after it.
 _closer: int | None = None
-_exiting = False
+_exiter: int | None = None  # The thread that runs the exit handlers. Later ones may still rank.
 _log = logging.getLogger("heurcache")
 
 
@@ -50,8 +58,10 @@ def wait_until_open(token: object) -> None:
     me = get_ident()
     # The closer may go on, and so may a thread that is already inside: it is being waited for.
     while closed and _closer != me and list(running.copy().values()).count(me) < 2:
+        if _exiter == me and _closer is None:
+            return
         running.pop(token, None)
-        if _exiting:
+        if _exiter not in (None, me):
             raise SystemExit
         with _door:
             pass
@@ -74,27 +84,36 @@ def _close() -> None:
 def _open() -> None:
     global closed, _closer
     if _closer == get_ident() and _door.locked():
-        if not _exiting:
-            closed, _closer = False, None
+        closed, _closer = _exiter is not None, None
         _door.release()
 
 
 def _open_in_child() -> None:
-    global closed, _closer, _door, _exiting
+    global closed, _closer, _door, _exiter
     me = get_ident()
     for token, thread in running.copy().items():
         if thread != me:
             del running[token]
-    closed, _closer, _door, _exiting = False, None, threading.Lock(), False
+    closed, _closer, _door, _exiter = False, None, threading.Lock(), None
+
+
+def _close_for_fork() -> None:
+    try:
+        for name in LATE_IMPORTS:
+            importlib.import_module(f"heurcache.{name}")
+    finally:
+        _close()
 
 
 def _close_for_good() -> None:
-    global _exiting
-    _exiting = True
+    global _exiter
+    _exiter = get_ident()
     _close()
     _open()
 
 
 atexit.register(_close_for_good)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_close, after_in_parent=_open, after_in_child=_open_in_child)
+    os.register_at_fork(
+        before=_close_for_fork, after_in_parent=_open, after_in_child=_open_in_child
+    )
