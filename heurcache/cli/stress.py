@@ -1,0 +1,165 @@
+"""`heurcache stress`."""
+
+from __future__ import annotations
+
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from heurcache.cli._options import ModelsOption, open_cache
+from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
+from heurcache.errors import InvalidInput
+from heurcache.stress.plan import DEFAULT_ROUNDS, SCENARIOS, Plan
+from heurcache.text import brief
+
+if TYPE_CHECKING:
+    from heurcache.stress.report import Report, Tally
+    from heurcache.stress.runner import Progress
+
+MAX_THREADS = 4096
+MAX_CALLS_A_ROUND = 10**7
+MAX_SECONDS = 30 * 86400
+_LOG_EVERY_S = 10
+
+
+def command(
+    archs: Annotated[
+        list[str] | None,
+        typer.Option("--arch", metavar="A", help="Test this arch's models. May be repeated."),
+    ] = None,
+    solver: Annotated[
+        str | None, typer.Option("--solver", metavar="S", help="Test only this solver's models.")
+    ] = None,
+    models: ModelsOption = None,
+    scenarios: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scenario",
+            metavar="NAME",
+            help=f"Only this: {', '.join(SCENARIOS)}. May be repeated.",
+        ),
+    ] = None,
+    threads: Annotated[int, typer.Option(metavar="N", help="Threads in a round.")] = 32,
+    iterations: Annotated[int, typer.Option(metavar="N", help="Calls a thread in a round.")] = 8,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help=f"Rounds a scenario. Default: {DEFAULT_ROUNDS}, or all of --duration."
+        ),
+    ] = None,
+    duration: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Time to share among the scenarios.")
+    ] = None,
+    deadline: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="When a round counts as hung. Default: 30 or more."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Repeat a run's choices. Default: a new one.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Try to break the cache with threads, swaps, damaged files, forks and exits.
+
+    It works on copies of the models: by default, those of ConvHipImplicitGemmGroupFwdXdlops for
+    gfx942 and gfx950. A finding gives exit status 1.
+
+    \b
+    Example:
+      heurcache stress --models my-models --arch gfx942 --threads 64 --duration 60
+    """
+    from heurcache.stress.runner import run
+    from heurcache.stress.stage import choose, with_company
+
+    _check_range("--threads", threads, 1, MAX_THREADS)
+    _check_range("--iterations", iterations, 1, MAX_CALLS_A_ROUND // threads)
+    _check_range("--rounds", rounds, 1, 10**9)
+    _check_range("--duration", duration, 0.001, MAX_SECONDS)
+    _check_range("--deadline", deadline, 0.001, MAX_SECONDS)
+    plan = Plan(
+        _scenarios(scenarios),
+        threads,
+        iterations,
+        rounds or (None if duration else DEFAULT_ROUNDS),
+        duration,
+        secrets.randbelow(10**6) if seed is None else seed,
+        deadline,
+    )
+    folders = open_cache(models).folders
+    chosen = choose(folders, archs or (), solver, own=folders[: len(models or ())])
+    if {"mixed", "churn"}.intersection(plan.scenarios):
+        chosen = with_company(chosen)
+    with _progress(plan) as progress:
+        report = run(plan, chosen, progress)
+    if as_json:
+        say_json(report.to_json())
+    else:
+        _show(report)
+    if report.findings:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _check_range(option: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise InvalidInput(f"{option} must be from {least} to {most}, not {brief(value)}")
+
+
+def _scenarios(given: list[str] | None) -> tuple[str, ...]:
+    names = [name.strip().lower() for one in given or SCENARIOS for name in one.split(",")]
+    for name in names:
+        if name not in SCENARIOS:
+            raise InvalidInput(f"--scenario {brief(name)} is not one of {', '.join(SCENARIOS)}")
+    return tuple(dict.fromkeys(names))
+
+
+@contextmanager
+def _progress(plan: Plan) -> Iterator[Progress]:
+    """Keep one line current on a terminal; in a log, add one now and then."""
+
+    def line(tally: Tally) -> str:
+        place = f"{plan.scenarios.index(tally.name) + 1}/{len(plan.scenarios)}"
+        state = f"round {tally.rounds}" if tally.rounds else SCENARIOS[tally.name]
+        return f"[{place}, seed {plan.seed}] {tally.name}: {state}"
+
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status("starting") as status:
+            yield lambda tally: status.update(Text(line(tally)))
+        return
+    due = 0.0
+
+    def log(tally: Tally) -> None:
+        nonlocal due
+        if not tally.rounds or time.monotonic() > due:
+            complain(line(tally))
+            due = time.monotonic() + _LOG_EVERY_S
+
+    yield log
+
+
+def _show(report: Report) -> None:
+    plan = report.plan
+    say(f"{plan.threads} threads, {plan.iterations} iterations, seed {plan.seed}")
+    for target in report.targets:
+        say(f"model: {target}, from {target.origin}")
+    say()
+    results = {one.scenario: one.kind.upper() for one in report.findings}
+    results["all"] = "FAILED" if report.findings else "ok"
+    numbers = ("rounds", "loads", "calls", "calls/s", "p50 us", "p99 us")
+    rows = []
+    for one in (*report.tallies, report.total()):
+        rates = (one.calls_per_s, one.percentile_us(50), one.percentile_us(99))
+        shown = ["-" if rate is None else f"{rate:.{int(rate < 100)}f}" for rate in rates]
+        result = f"skipped: {one.skipped}" if one.skipped else results.get(one.name, "ok")
+        rows.append([one.name, one.rounds, one.loads, one.calls, *shown, result])
+    say_table(("scenario", *numbers, "result"), rows, right=numbers)
+    for finding in report.findings:
+        say(f"\n{finding.scenario}, round {finding.round}: {finding.message}")
+        say(finding.stacks.rstrip())

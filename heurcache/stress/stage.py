@@ -1,0 +1,96 @@
+"""Choosing the models, and copying them to where the scenarios may swap and damage them.
+
+A stage has a folder for each of `VERSIONS`: the models as they are, and a twin of each to swap in.
+The user's own files are only ever read.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from heurcache.arch import Arch, parse_arch
+from heurcache.cache.locate import Key, available, describe_archs, exists, locate
+from heurcache.cache.settings import SHIPPED
+from heurcache.errors import ModelCorrupt, ModelNotFound
+from heurcache.files import write_atomically
+from heurcache.model import package as hcm
+from heurcache.stress.plan import Target
+
+VERSIONS = ("original", "twin")
+
+DEFAULT_SOLVER = "ConvHipImplicitGemmGroupFwdXdlops"
+DEFAULT_KEYS = (Key(Arch("gfx942"), DEFAULT_SOLVER), Key(Arch("gfx950"), DEFAULT_SOLVER))
+
+Located = dict[Key, tuple[Path, ...]]
+
+
+def choose(
+    folders: Sequence[Path], archs: Sequence[str], solver: str | None, own: Sequence[Path] = ()
+) -> Located:
+    """Find the models that the options mean. `own` are the folders that the user named."""
+    hcm.check_solver_name(solver)
+    if archs:
+        keys = [key for arch in archs for key in _of_arch(folders, parse_arch(arch), solver)]
+    elif solver is None and not own:
+        keys = list(DEFAULT_KEYS)
+    else:
+        keys = [key for key in available(own or folders) if solver in (None, key.solver)]
+        if not keys:
+            raise _nothing(f"for {solver}" if solver else "at all", own or folders)
+    return {key: locate(folders, key) for key in keys}
+
+
+def with_company(models: Located) -> Located:
+    """Add a shipped model to one that is alone, since mixing and eviction take two."""
+    if len(models) > 1:
+        return models
+    names = {key.arch.name for key in models}
+    others = [key for key in available([SHIPPED]) if key.arch.name not in names]
+    others.sort(key=lambda key: key not in DEFAULT_KEYS)
+    return models | {key: locate([SHIPPED], key) for key in others[:1]}
+
+
+def set_stage(stage: Path, models: Located) -> tuple[Target, ...]:
+    """Copy the models into `stage`, and make their twins."""
+    targets = []
+    for key, paths in models.items():
+        for path in paths:
+            data = hcm.read_file(path)
+            twin = _twin(path, data) if path == paths[-1] else data
+            for version, content in zip(VERSIONS, (data, twin), strict=True):
+                write_atomically(stage / version / path.name, content)
+        names = tuple(path.name for path in paths)
+        targets.append(Target(str(key.arch), key.solver, names, str(paths[0].parent)))
+    return tuple(targets)
+
+
+def _of_arch(folders: Sequence[Path], device: Arch, solver: str | None) -> list[Key]:
+    general = Arch(device.name)
+    solvers = [solver]
+    if solver is None:
+        solvers = [key.solver for key in available(folders) if key.arch in (device, general)]
+        if not solvers:
+            raise _nothing(f"for {device}", folders)
+    return [Key(device if exists(folders, Key(device, one)) else general, one) for one in solvers]
+
+
+def _nothing(which: str, folders: Sequence[Path]) -> ModelNotFound:
+    return ModelNotFound(
+        f"no model {which} in {', '.join(map(str, folders))}. "
+        f"Archs with models: {describe_archs(folders)}."
+    )
+
+
+def _twin(path: Path, data: bytes) -> bytes:
+    """Return a sound file with another digest and, for a packed model, other scores."""
+    if path.suffix != hcm.SUFFIX:
+        return data + b"\n"
+    try:
+        metadata, members = hcm.unpack(data)
+    except ModelCorrupt as error:
+        raise ModelCorrupt(f"{path}: {error}") from error
+    stored = members[hcm.ENCODINGS]
+    negated = -np.frombuffer(stored, "<f4", len(stored) // 4)
+    metadata = metadata._replace(provenance={"twin_of": hcm.digest_of(data)})
+    return hcm.pack(hcm.Package(metadata, {**members, hcm.ENCODINGS: negated.tobytes()}))
