@@ -39,6 +39,12 @@ WhereOption = Annotated[
     list[str] | None,
     typer.Option("--where", metavar="TEST", help="Keep a table's rows that pass, as in 'err<5'."),
 ]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device", metavar="TEXT", help="Of tune's timings, those of the device with this name."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 

@@ -10,18 +10,20 @@ from heurcache.model.model import Model
 from heurcache.records import Record
 
 
-def arch_of_files(paths: Sequence[str]) -> Arch | None:
+def arch_of_files(paths: Sequence[str], device: str | None) -> Arch | None:
     """Return the arch that measured the files, if they tell and agree."""
     from heurcache.tuning.timings import is_timings, read_timings
 
-    archs = {read_timings(p).arch if is_timings(p) else arch_of_database(p) for p in paths}
+    archs = {read_timings(p, device).arch if is_timings(p) else arch_of_database(p) for p in paths}
     names = {arch and arch.name for arch in archs}
     if len(names) != 1 or None in names:
         return None
     return archs.pop() if len(archs) == 1 else Arch(str(names.pop()))
 
 
-def read_records(model: Model, paths: Sequence[str], where: Sequence[str] | None) -> list[Record]:
+def read_records(
+    model: Model, paths: Sequence[str], where: Sequence[str] | None, device: str | None
+) -> list[Record]:
     """Return all records in the files, read as the kind that `model` learnt from."""
     if not ranks_convolutions(model):
         from heurcache.training.table import records_for
@@ -32,7 +34,7 @@ def read_records(model: Model, paths: Sequence[str], where: Sequence[str] | None
     from heurcache.miopen.databases import Database, read_database
     from heurcache.tuning.timings import Timings, check_one_device, is_timings, read_timings
 
-    timings = [read_timings(path) for path in paths if is_timings(path)]
+    timings = [read_timings(path, device) for path in paths if is_timings(path)]
     check_one_device(timings)
     databases = [read_database(path) for path in paths if not is_timings(path)]
     sources: list[Timings | Database] = [*timings, *databases]

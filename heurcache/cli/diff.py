@@ -14,6 +14,7 @@ from heurcache.model.explanation import candidate_text
 from heurcache.model.model import Model
 from heurcache.records import Problem, Record
 from heurcache.training.changes import Change, changes
+from heurcache.tuning.timings import is_timings
 
 
 def command(
@@ -28,6 +29,7 @@ def command(
     ] = None,
     solver: _options.SolverOption = None,
     where: _options.WhereOption = None,
+    device: _options.DeviceOption = None,
     top: Annotated[
         int, typer.Option(min=0, metavar="N", help="List N changes; JSON has all.")
     ] = 20,
@@ -46,7 +48,7 @@ def command(
     cache = _options.open_cache(models)
     before, after = (_options.open_model(name, solver, cache) for name in (old, new))
     _options.check_comparable([before, after])
-    changed, compared = changes(before, after, *_read(after, paths, where))
+    changed, compared = changes(before, after, *_read(after, paths, where, device))
     if not compared:
         raise InvalidInput("neither model has a candidate for any of these problems")
     if as_json:
@@ -70,7 +72,7 @@ def command(
 
 
 def _read(
-    model: Model, paths: list[str], where: list[str] | None
+    model: Model, paths: list[str], where: list[str] | None, device: str | None
 ) -> tuple[list[Problem], list[Record]]:
     problems: list[Problem] = []
     records: list[Record] = []
@@ -78,9 +80,9 @@ def _read(
     for path in paths:
         if path != "-":  # Standard input can be read only once, so it is taken as a workload.
             try:
-                found = _records.read_records(model, [path], where)
+                found = _records.read_records(model, [path], where, device)
             except InvalidInput:
-                if where:
+                if where or is_timings(path):
                     raise
             else:
                 records += [one for one in found if one.solver == model.solver]

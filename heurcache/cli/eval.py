@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from heurcache.arch import Arch
 from heurcache.cli import _options, _records
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
 from heurcache.errors import InvalidInput
@@ -32,6 +33,7 @@ def command(
         typer.Option(metavar="FILE", help="Score this model, ours or MIOpen's. May be repeated."),
     ] = None,
     where: _options.WhereOption = None,
+    device: _options.DeviceOption = None,
     worst: Annotated[int, typer.Option(min=0, metavar="N", help="List the N worst picks.")] = 10,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write an HTML page with plots.")
@@ -59,20 +61,20 @@ def command(
         require_matplotlib()
         if any(report.resolve() == Path(name).resolve() for name in (*paths, *names)):
             raise InvalidInput(f"--report would replace {report}, which is an input")
-    device = _records.arch_of_files(paths)
-    if not names and device is None:
+    measured = _records.arch_of_files(paths, device)
+    if not names and measured is None:
         raise InvalidInput("the files' names do not tell one arch, so give --arch or --model")
     cache = _options.open_cache(models)
-    scored = [_options.open_model(name, solver, cache) for name in names or [str(device)]]
+    scored = [_options.open_model(name, solver, cache) for name in names or [str(measured)]]
     _options.check_comparable(scored)
-    found = list(filter(is_usable, _records.read_records(scored[0], paths, where)))
+    found = list(filter(is_usable, _records.read_records(scored[0], paths, where, device)))
     records = [record for record in found if record.solver == scored[0].solver]
     if not records:
         kinds = sorted({f"--solver {one.solver}" if one.solver else "no --solver" for one in found})
         hint = f"there are records for {', '.join(kinds)}" if kinds else "one needs two times"
         raise InvalidInput(f"no record to score {scored[0].path.name} on: {hint}")
     evaluation = Evaluation(scored, records)
-    notes = [note for one in scored for note in _notes(one, paths, device.name if device else None)]
+    notes = [note for one in scored for note in _notes(one, paths, measured)]
     for note in notes:
         complain(f"note: {note}")
     (_say_json if as_json else _say_tables)(evaluation, worst)
@@ -93,7 +95,7 @@ def _percentage(text: str) -> float:
     return percent / 100
 
 
-def _notes(model: Model, paths: list[str], arch: str | None) -> list[str]:
+def _notes(model: Model, paths: list[str], arch: Arch | None) -> list[str]:
     notes = []
     data = metadata_of(model).provenance.get("data")
     sources = {_stem(str(one)) for one in data} if isinstance(data, list) else set()
@@ -102,7 +104,7 @@ def _notes(model: Model, paths: list[str], arch: str | None) -> list[str]:
             f"{model.path.name} was trained on a file named {', '.join(seen)}. If that is this "
             "one, these figures flatter it; `heurcache models` shows its held-out scores."
         )
-    if arch not in (None, model.arch):
+    if arch is not None and arch.name != model.arch:
         notes.append(
             f"{model.path.name} is a model of {model.arch}, but these are {arch}'s records."
         )

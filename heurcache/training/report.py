@@ -22,8 +22,8 @@ img { width: 100%; max-width: 34rem }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #ddd; text-align: left }
-td { overflow-wrap: anywhere }
-.number { text-align: right; white-space: nowrap }
+td { white-space: nowrap }
+.number { text-align: right }
 """
 _LEGEND = (
     "Slowdown is the geometric mean of picked time / best time, less 1, among the recorded "

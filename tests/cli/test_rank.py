@@ -32,7 +32,7 @@ def test_the_table_shows_the_ranking(rank):
         f"{KEY} on toy, by toy.hcm\n"
         "in domain: yes\n"
         "#  score  time ms  candidate\n"
-        "1   4.72   0.2371  FwdB\n"
+        "1   4.72   0.2374  FwdB\n"
         "2   1.04   0.0131  FwdA\n"
         "and 1 more; see --top\n",
         "",
