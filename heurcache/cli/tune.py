@@ -92,7 +92,8 @@ def command(
         raise InvalidInput(f"--timeout must be above 0 and at most {_MOST_TIMEOUT_S} seconds")
     if not max_gib > 0:
         raise InvalidInput("--max-gib must be above 0")
-    if winners and os.path.realpath(winners) in map(os.path.realpath, [output, *workload]):
+    taken = {os.path.realpath(path) for path in (str(output), *workload)}
+    if winners and os.path.realpath(winners) in taken:
         raise InvalidInput(f"--winners would overwrite {winners}; name another file")
     cache = open_cache(models)
     if top is not None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import distributed
@@ -52,36 +53,43 @@ class DaskPool:
         if len({address.rpartition(":")[0] for address in addresses}) < len(addresses):
             _log.warning("several Dask workers share a machine, so they will slow each other")
         # Each prefers its own worker, but moves if that one is lost.
-        submit = partial(self._client.submit, pure=False, allow_other_workers=True)
         start = partial(_start, self._run_id, self._setup)
-        futures = {submit(start, workers=[address]): address for address in addresses}
-        return [self._result(future) for future in self._finishing(futures)]
+        futures = [
+            self._submit(start, workers=[one], allow_other_workers=True) for one in addresses
+        ]
+        try:
+            return [self._result(future) for future in futures]
+        except _dask.KilledWorker as error:
+            raise TaskFailed("Dask's workers keep dying; see their logs", "lost") from error
 
     def run(
         self, function: Callable[[Any], Any], batches: Sequence[Sequence[Any]]
     ) -> Iterator[Done]:
         waiting = iter(batches)
-        futures: dict[Any, Sequence[Any]] = {}
-
-        def submit(count: int) -> None:
-            for batch in itertools.islice(waiting, count):
+        running: dict[Any, Sequence[Any]] = {}
+        ended: SimpleQueue[Any] = SimpleQueue()
+        while True:
+            for batch in itertools.islice(waiting, _IN_FLIGHT - len(running)):
                 # As arguments, Dask would look into the items and rebuild their tuples and lists.
-                task = partial(_run_batch, self._run_id, self._setup, function, batch)
-                key = f"heurcache-{uuid.uuid4().hex}"
-                futures[self._client.submit(task, key=key)] = batch
-
-        submit(_IN_FLIGHT)
-        for future in self._finishing(futures):
+                future = self._submit(
+                    partial(_run_batch, self._run_id, self._setup, function, batch)
+                )
+                running[future] = batch
+                future.add_done_callback(ended.put)
+            if not running:
+                return
+            try:
+                future = ended.get(timeout=_POLL_S)
+            except Empty:
+                self._await_a_worker()
+                continue
+            batch = running.pop(future)
             try:
                 results = self._result(future)
             except _dask.KilledWorker:
                 lost = TaskFailed("every Dask worker that ran it died", "lost")
-                results = [Done(item, None, lost) for item in futures[future]]
-            yield from (
-                done._replace(item=item)
-                for done, item in zip(results, futures[future], strict=True)
-            )
-            submit(1)
+                results = [Done(None, None, lost)] * len(batch)
+            yield from (done._replace(item=item) for done, item in zip(results, batch, strict=True))
 
     def close(self) -> None:
         # A worker that cannot be told ends its process at the next run, or when it exits.
@@ -90,26 +98,16 @@ class DaskPool:
                 self._client.run(_end, self._run_id, on_error="ignore")
         self._client.close()
 
-    def _finishing(self, futures: dict[Any, Any]) -> Iterator[Any]:
-        """Yield each future as it ends, and then drop it. More may be added meanwhile."""
-        while futures:
-            try:
-                ended = _dask.wait(list(futures), _POLL_S, "FIRST_COMPLETED").done
-            except TimeoutError:
-                self._await_a_worker()
-                continue
-            except (OSError, CancelledError) as error:
-                raise self._lost(error) from error
-            for future in ended:
-                if future.status != "lost":
-                    yield future
-                    del futures[future]
+    def _submit(self, task: Callable[[], Any], **options: Any) -> Any:
+        if self._client.status == "closed":
+            raise self._lost(OSError("the connection is closed"))
+        return self._client.submit(task, key=f"heurcache-{uuid.uuid4().hex}", **options)
 
     def _result(self, future: Any) -> Any:
         while True:
             try:
                 return future.result(_POLL_S)
-            except TimeoutError:  # Its worker has just died, so it is being run again.
+            except TimeoutError:  # Also if its worker has just died, and it is run again.
                 self._await_a_worker()
             except ImportError as error:
                 raise InvalidInput(f"a Dask worker lacks a package: {error}") from error

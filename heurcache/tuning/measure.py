@@ -26,7 +26,7 @@ _HOPELESS = 3.0
 # Short runs are repeated for at least the first of these, and long ones no longer than the second.
 _LEAST_S = 0.003
 _MOST_S = 2.0
-# How long to wait for the last kernel's thread pool to stop spinning.
+# The longest wait for a thread pool to stop spinning.
 _SETTLE_S = 0.1
 
 
@@ -113,7 +113,7 @@ def measure(source: str | None, repeats: int, step: Step) -> Measurement:
         _Latest.trial = Trial(step.problem)
     trial, run = _Latest.trial, load_kernels(source)[step.kernel].run
     try:
-        _settle()
+        settle()
         y = run(trial.problem, trial.x, trial.w)
         fault = trial.fault(y)
         del y
@@ -136,7 +136,8 @@ def measure(source: str | None, repeats: int, step: Step) -> Measurement:
     return Measurement(OK, float(f"{max(least_s, 1e-9) * 1e3:.5g}"))
 
 
-def _settle() -> None:
+def settle() -> None:
+    """Wait until this process is idle: thread pools spin for a while after their last job."""
     deadline = time.monotonic() + _SETTLE_S
     while time.monotonic() < deadline:
         before = time.process_time()

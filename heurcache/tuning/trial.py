@@ -85,8 +85,8 @@ class Trial:
                 last = max(first, min(count, (size - 1 - offset) // stride + 1))
                 sources.append(slice(first * stride + offset, last * stride + offset, stride))
                 targets.append(slice(first, last))
-            expected[..., *targets] += np.einsum(
-                "ngc...,gc->ng...", x[..., *sources], mixed[..., *tap]
+            expected[:, :, *targets] += np.einsum(
+                "ngc...,gc->ng...", x[:, :, :, *sources], mixed[:, :, *tap]
             )
         return expected
 

@@ -53,7 +53,7 @@ def im2col_gemm(problem: ConvProblem, x: Array, w: Array) -> Array:
 def gemm_1x1(problem: ConvProblem, x: Array, w: Array) -> Array:
     """Multiply each image, as a matrix of channels by positions, by the filters."""
     y = np.empty(problem.output_shape, x.dtype.type)
-    sampled = _by_group(problem, x[..., *(slice(None, None, step) for step in problem.stride)])
+    sampled = _by_group(problem, x[:, :, *(slice(None, None, step) for step in problem.stride)])
     matrix = floats(w).reshape(problem.groups, -1, w.shape[1])
     out = y.reshape(len(y), *matrix.shape[:2], -1)
 

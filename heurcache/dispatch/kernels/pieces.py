@@ -47,6 +47,8 @@ def cut(shape: Sequence[int], work: int, *, least: int = 1, most: int | None = N
     if most is not None:
         count = max(count, -(-cells // max(most, 1)))
     count = -(-max(count, 1) // threads) * threads
+    if count == 1:
+        return [tuple(slice(0, extent) for extent in shape)]
     size = -(-cells // count)
 
     axis, inner = len(shape) - 1, 1
@@ -90,14 +92,14 @@ def window(
         shape.append(stop - start)
         sources.append(slice(first, last))
         targets.append(slice(first - start, last - start))
-    inside = x[..., *sources]
+    inside = x[:, :, *sources]
     if channels_last:
         padded = np.moveaxis(np.zeros((len(x), *shape, x.shape[1]), np.float32), -1, 1)
     elif inside.shape[2:] == tuple(shape):
         return inside
     else:
         padded = np.zeros((*x.shape[:2], *shape), np.float32)
-    padded[..., *targets] = inside
+    padded[:, :, *targets] = inside
     return padded
 
 

@@ -31,9 +31,13 @@ def thread_count() -> int:
 
 def spread(work: Callable[[_Piece], None], pieces: Sequence[_Piece]) -> None:
     """Call `work` on every piece, and raise the first error once no piece is running."""
+    if len(pieces) < 2:
+        with np.errstate(all="ignore"):
+            for piece in pieces:
+                work(piece)
+        return
     job = _Job(work, pieces)
-    if len(pieces) > 1:
-        _helpers.invite(job, len(pieces) - 1)
+    _helpers.invite(job, len(pieces) - 1)
     job.take_part()
     job.finish()
 
@@ -47,8 +51,6 @@ class _Job:
         self._running = 0
         self._errors: list[BaseException] = []
         self._over: SimpleQueue[None] = SimpleQueue()
-        if not pieces:
-            self._over.put(None)
 
     def take_part(self) -> None:
         # An infinity or NaN in the input is data, as it is to any other convolution.

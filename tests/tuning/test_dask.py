@@ -1,0 +1,108 @@
+"""A real cluster on loopback, whose workers are processes of their own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from heurcache.cluster import TaskFailed, run_tasks
+from heurcache.errors import InvalidInput
+from heurcache.tuning.timings import read_timings
+from tests.toy import HANG_S
+
+distributed = pytest.importorskip("distributed")
+
+WORKER = """
+import asyncio, sys
+from distributed import Worker
+
+async def serve():
+    options = dict(host="127.0.0.1", dashboard=False, dashboard_address="127.0.0.1:0")
+    async with Worker(sys.argv[1], nthreads=2, local_directory=sys.argv[2], **options) as worker:
+        await worker.finished()
+
+asyncio.run(serve())
+"""
+
+
+@pytest.fixture
+def cluster(tmp_path, until):
+    """A scheduler. `cluster.add(*devices)` starts workers, which `cluster.started` lists by pid."""
+    options = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    cluster = distributed.LocalCluster(
+        n_workers=0,
+        host="127.0.0.1",
+        protocol="tcp",
+        dashboard_address=None,
+        scheduler_kwargs=options,
+    )
+    cluster.started = {}
+
+    def add(*devices):
+        for device in devices:
+            worker = subprocess.Popen(
+                [sys.executable, "-c", WORKER, cluster.scheduler_address, tmp_path],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | {"HEURCACHE_DEVICE": device},
+            )
+            cluster.started[worker.pid] = worker
+        until(lambda: len(cluster.scheduler.workers) == len(cluster.started))
+
+    cluster.add = add
+    with cluster:
+        yield cluster
+        for worker in cluster.started.values():
+            worker.kill()
+            worker.wait()
+
+
+def test_a_killed_worker_loses_and_repeats_no_result(
+    marker, cluster, cli, workload, until, tmp_path
+):
+    path, keys = workload(12)
+    table = tmp_path / "timings.jsonl"
+    cluster.add("box A", "box B")
+    command = ["tune", path, "-o", table, "--kernels", "tests.tuning.toys:STALLING"]
+    command += ["--scheduler", cluster.scheduler_address]
+
+    def kill_the_stalled_worker():
+        until(marker.exists)
+        cluster.started[int(marker.read_text().split()[0])].kill()
+
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill_the_stalled_worker)
+        status, _, err = cli(*command)
+        killing.result(HANG_S)
+    assert status == 0 and "unlike devices" in err
+    rows = [json.loads(line) for line in table.read_text().splitlines()]
+    assert sorted((row["problem"], row["kernel"], row["status"]) for row in rows) == sorted(
+        (key, kernel, "ok") for key in keys for kernel in ("right", "stalls_once")
+    )
+    # No problem is split between the two devices.
+    devices = {row["device"] for row in rows}
+    records = [record for device in devices for record in read_timings(table, device).records]
+    assert devices <= {"box A", "box B"} and len(records) == len(keys)
+
+    items = [("a", 1), ["b"], "c"]
+    results = run_tasks(repr, items, scheduler=cluster.scheduler_address)
+    assert sorted(done.value for done in results) == sorted(map(repr, items))
+
+
+def test_a_cluster_without_workers_ends_the_run(cluster, monkeypatch):
+    monkeypatch.setattr("heurcache.cluster.remote._NO_WORKER_S", 0.0)
+    monkeypatch.setattr("heurcache.cluster.remote._POLL_S", 0.05)
+    with pytest.raises(TaskFailed, match="had no worker"):
+        list(run_tasks(abs, [1], scheduler=cluster.scheduler_address))
+
+
+def test_an_address_where_nothing_listens(monkeypatch):
+    monkeypatch.setattr("heurcache.cluster.remote._CONNECT_S", 0.2)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(InvalidInput, match="no Dask scheduler answers"):
+            list(run_tasks(abs, [1], scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}"))

@@ -1,0 +1,104 @@
+import gzip
+import math
+from pathlib import Path
+
+import pytest
+
+from heurcache import ConvProblem
+from heurcache.arch import Arch
+from heurcache.errors import InvalidInput
+from heurcache.records import Record
+from heurcache.tuning.timings import (
+    Device,
+    Result,
+    appending,
+    check_one_device,
+    is_timings,
+    read_timings,
+)
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "timings-1.jsonl"
+PROBLEM = ConvProblem((1, 4, 5, 5), (3, 4, 1, 1))
+RECORDS = [Record(PROBLEM, ("a", "b", "c", "d", "e"), (0.25, *[math.inf] * 4))]
+RESULT = Result(Device("cpu", "Toy CPU, 2 threads"), PROBLEM, "z", "ok", 2.0)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "table"
+
+
+def test_format_1():
+    timings = read_timings(FIXTURE)
+    assert (timings.arch, timings.device) == (Arch("cpu"), "Toy CPU, 2 threads")
+    assert timings.records == RECORDS
+    assert timings.summary() == "1 problems, 5 results from Toy CPU, 2 threads, 4 failed"
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        gzip.compress,
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"),
+        lambda data: data.decode().encode("utf-16"),
+        lambda data: b"My timings\n" + data * 2,
+    ],
+)
+def test_reads_as_saved(path, save):
+    path.write_bytes(save(FIXTURE.read_bytes()))
+    assert is_timings(path) and read_timings(path).records == RECORDS
+
+
+def test_a_table_torn_at_any_byte_takes_more(path):
+    line = FIXTURE.read_bytes().splitlines(keepends=True)[0]
+    for length in range(0, 2 * len(line) + 1, 3):
+        path.write_bytes((line * 2)[:length])
+        with appending(path) as out:
+            out.append(RESULT)
+        (record,) = read_timings(path).records
+        assert record.candidates == (("a", "z") if length >= len(line) - 1 else ("z",))
+
+
+@pytest.mark.parametrize("time", ["NaN", "-1", "0", "null", '"1"', "true", "1e999", "[" * 9999])
+def test_an_impossible_time_is_skipped(path, time):
+    path.write_text(FIXTURE.read_text().replace("0.25", time))
+    timings = read_timings(path)
+    assert timings.skipped == 1 and "a" not in timings.records[0].candidates
+
+
+@pytest.mark.parametrize(
+    ("times", "kept"), [([3, 1, 2], 1), ([1, math.inf], math.inf), ([1, math.inf, 2], 2)]
+)
+def test_repeats(path, times, kept):
+    with appending(path) as out:
+        for time in times:
+            out.append(RESULT._replace(time_ms=time, status="ok" if time < 9 else "wrong"))
+    assert read_timings(path).records[0].times_ms == (kept,)
+
+
+def test_unlike_devices_are_never_mixed(path):
+    path.write_bytes(FIXTURE.read_bytes())
+    with appending(path) as out:
+        out.append(RESULT._replace(device=Device("cpu", "Other")))
+    with pytest.raises(InvalidInput, match=r"never mixed.*Toy CPU.*Other"):
+        read_timings(path)
+    with pytest.raises(InvalidInput, match="no such device"):
+        read_timings(path, "third")
+    toy, other = read_timings(path, "toy"), read_timings(path, "Other")
+    assert toy.records == RECORDS and other.records == [Record(PROBLEM, ("z",), (2.0,))]
+    check_one_device([toy, read_timings(FIXTURE)])
+    with pytest.raises(InvalidInput, match="never mixed"):
+        check_one_device([toy, other])
+
+
+def test_a_newer_format_is_neither_read_nor_added_to(path):
+    path.write_text(FIXTURE.read_text().replace('timings": 1', 'timings": 2'))
+    with pytest.raises(InvalidInput, match="line 1 has format 2"), appending(path):
+        pass
+
+
+def test_other_files_are_not_timings(path):
+    path.write_text('{"m": 1, "time_ms": 2}\n')
+    assert not (is_timings(path) or is_timings(path.parent) or is_timings("-"))
+    with pytest.raises(InvalidInput, match="no result"):
+        read_timings(path)
