@@ -22,10 +22,10 @@ _HUGE = 2**63
 
 def check_conditions(conditions: object) -> Conditions:
     """Return `conditions` if they are well formed, or raise `InvalidInput` naming the fact."""
-    if not isinstance(conditions, Mapping):
+    if not isinstance(conditions, dict):
         raise InvalidInput(f"conditions must be a table of facts, not {brief(conditions)}")
     for fact, condition in conditions.items():
-        if not isinstance(condition, Mapping):
+        if not isinstance(condition, dict):
             _check_values(fact, condition)
             continue
         for test, bound in condition.items():

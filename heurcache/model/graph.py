@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from heurcache.errors import ModelCorrupt
 from heurcache.text import brief
 
-Floats = NDArray[np.float32]
+Floats = np.ndarray[Any, np.dtype[np.float32]]
 
 MAX_NODES = 4096
 _MAX_FIELDS = 65536  # In one message.

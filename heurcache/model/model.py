@@ -1,11 +1,12 @@
 """`Model`: one loaded model, whole and unchanging."""
 
+from __future__ import annotations
+
+import os
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from heurcache.conditions import Facts, violations
 from heurcache.errors import InvalidProblem, ModelCorrupt
@@ -17,6 +18,11 @@ from heurcache.model.package import Package, digest_of, read_file, unpack
 from heurcache.model.pool import Pool
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.text import brief
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from numpy.typing import ArrayLike
 
 # Callers mostly pass the same few lists again and again. Bounded in lists and in candidates.
 _MOST_POOLS = 64
@@ -34,9 +40,9 @@ class Model:
         *("_path", "_pools", "_size_bytes"),
     )
 
-    def __init__(self, package: Package, path: Path, digest: str) -> None:
+    def __init__(self, package: Package, path: str | Path, digest: str) -> None:
         self._metadata = metadata = package.metadata
-        self._path, self._digest = path, digest
+        self._path, self._digest = os.fspath(path), digest
         self._size_bytes = sum(map(len, package.members.values()))
         try:
             self._input = input_recipe(metadata.input)
@@ -64,7 +70,9 @@ class Model:
 
     @property
     def path(self) -> Path:
-        return self._path
+        from pathlib import Path  # Slow to import, and a pick does not need it.
+
+        return Path(self._path)
 
     @property
     def digest(self) -> str:
@@ -134,7 +142,7 @@ class Model:
         return pool
 
     def __repr__(self) -> str:
-        return f"<Model {self._path.name} {self._digest[:12]}>"
+        return f"<Model {os.path.basename(self._path)} {self._digest[:12]}>"
 
 
 def metadata_of(model: Model) -> Metadata:
@@ -142,7 +150,7 @@ def metadata_of(model: Model) -> Metadata:
     return model._metadata
 
 
-def load_model(path: Path, data: bytes | None = None) -> Model:
+def load_model(path: str | Path, data: bytes | None = None) -> Model:
     """Load the `.hcm` at `path`, or `data` as if it were there. Raises `ModelCorrupt`."""
     data = read_file(path) if data is None else data
     try:

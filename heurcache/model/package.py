@@ -1,19 +1,16 @@
 """The `.hcm` file: a zip of ONNX graphs, precomputed encodings and checksummed metadata."""
 
 import hashlib
-import io
 import json
 import os
 import re
 import stat
-import zipfile
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from heurcache.arch import Arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
+from heurcache.model.archive import read_archive, write_archive
 from heurcache.model.metadata import Metadata, metadata_from_json
 from heurcache.text import brief
 
@@ -24,7 +21,6 @@ SUFFIX = ".hcm"
 MAX_BYTES = 64 * 2**20
 MAX_METADATA_BYTES = 8 * 2**20
 MAX_NESTING = 32
-_MAX_DIRECTORY_BYTES = 4096
 
 METADATA = "metadata.json"
 INPUT_ENCODER = "input_encoder.onnx"
@@ -45,9 +41,11 @@ class Package(NamedTuple):
 
 def check_solver_name(solver: object) -> None:
     """Refuse a solver name that is not safe as part of a file name."""
-    pattern = r"\w[\w<>+=,-]{0,63}(?:\.?[\w<>+=,-]){0,96}"
     if solver is not None and not (
-        isinstance(solver, str) and re.fullmatch(pattern, solver, re.ASCII)
+        isinstance(solver, str)
+        and len(solver) <= 160
+        and ".." not in solver
+        and re.fullmatch(r"\w[\w<>+=,.-]*(?<!\.)", solver, re.ASCII)
     ):
         raise ModelNotFound(
             f"solver {brief(solver)} is not a solver's name: use up to 160 letters, digits, "
@@ -61,7 +59,7 @@ def file_name(arch: Arch, solver: str | None) -> str:
     return f"{arch}{'' if solver is None else '.' + solver}{SUFFIX}"
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: str | os.PathLike[str]) -> bytes:
     """Read a model's file whole, or raise `ModelCorrupt` naming it."""
     try:
         # Opening a pipe would block, so look before opening.
@@ -94,9 +92,11 @@ def parse_json(data: bytes) -> Any:
 
 def unpack(data: bytes) -> Package:
     """Check a file's structure, version and checksums, or raise `ModelCorrupt` with the cause."""
-    members = _inflate(data)
+    members = read_archive(data, MAX_BYTES)
     if METADATA not in members:
         raise ModelCorrupt(f"it has no {METADATA}")
+    if len(members[METADATA]) > MAX_METADATA_BYTES:
+        raise ModelCorrupt(f"{METADATA} is past its limit of {MAX_METADATA_BYTES >> 20} MiB")
     document = parse_json(members.pop(METADATA))
     _check_nesting(document)
     version = document.get("format") if isinstance(document, dict) else None
@@ -126,53 +126,7 @@ def pack(package: Package) -> bytes:
     sums = {name: digest_of(content) for name, content in members.items()}
     document = {"format": FORMAT_VERSION, **package.metadata.to_json(), "sha256": sums}
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in {METADATA: text.encode(), **members}.items():
-            entry = zipfile.ZipInfo(name)
-            entry.create_system, entry.external_attr = 3, 0o644 << 16
-            # Weights barely shrink, and inflating them would be the slowest step of a load.
-            shrinks = len(zlib.compress(content)) < 0.8 * len(content)
-            archive.writestr(
-                entry, content, zipfile.ZIP_DEFLATED if shrinks else zipfile.ZIP_STORED
-            )
-    return buffer.getvalue()
-
-
-def _inflate(data: bytes) -> dict[str, bytes]:
-    if not data:
-        raise ModelCorrupt("it is empty")
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelCorrupt("it is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    end = data[-22:]
-    if not end.startswith(b"PK\x05\x06"):
-        raise ModelCorrupt("it is truncated, or not a zip file")
-    # zipfile would list millions of entries before we could count them.
-    is_zip64 = data[-42:-38] == b"PK\x06\x07"
-    if is_zip64 or int.from_bytes(end[12:16], "little") > _MAX_DIRECTORY_BYTES:
-        raise ModelCorrupt("its zip directory is damaged or lists too many members")
-    members: dict[str, bytes] = {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            entries = archive.infolist()
-            if sum(entry.file_size for entry in entries) > MAX_BYTES:
-                raise ModelCorrupt(f"it inflates past the size limit of {MAX_BYTES >> 20} MiB")
-            for entry in entries:
-                name = entry.filename
-                if name == METADATA and entry.file_size > MAX_METADATA_BYTES:
-                    raise ModelCorrupt(
-                        f"{name} is past its limit of {MAX_METADATA_BYTES >> 20} MiB"
-                    )
-                if name in members:
-                    raise ModelCorrupt(f"it holds {brief(name)} twice")
-                # zipfile bounds the output of these two methods only, and only for a sized read.
-                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise ModelCorrupt(f"its member {brief(name)} is neither stored nor deflated")
-                with archive.open(entry) as stream:
-                    members[name] = stream.read(entry.file_size + 1)
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise ModelCorrupt(f"its zip data is damaged: {error or 'it ends early'}") from error
-    return members
+    return write_archive({METADATA: text.encode(), **members})
 
 
 def _check_nesting(document: object) -> None:
