@@ -3,10 +3,7 @@
 import json
 import math
 import os
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +12,7 @@ import typer
 from heurcache.arch import parse_arch
 from heurcache.cli._options import JsonOption, ModelsOption, open_cache
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
+from heurcache.cli._progress import showing_progress
 from heurcache.conv.problem import ConvProblem
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.files import write_atomically
@@ -23,7 +21,6 @@ from heurcache.text import brief
 if TYPE_CHECKING:
     from heurcache.tuning.timings import Result
 
-_LOG_EVERY_S = 10.0  # Between lines of progress where there is no terminal.
 _MOST_FAILURES_SHOWN = 10
 _MOST_TIMEOUT_S = 10**6
 
@@ -116,7 +113,7 @@ def command(
 
     options = tuner.Options(str(device), kernels, repeats, timeout, retry, scheduler)
     try:
-        with _progress() as progress:
+        with showing_progress(f"timing {len(plan)} problems") as progress:
             tuned = tuner.tune(plan, output, options, progress)
     except KeyboardInterrupt:
         complain(f"stopped; {output} holds the results so far, and the same command resumes")
@@ -149,29 +146,6 @@ def _read(word: str) -> list[ConvProblem]:
     for note in log.notes:
         complain(f"note: {note}")
     return log.problems
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        # Redrawn only between results: a drawing thread would disturb the timings.
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
-            task = bar.add_task("Timing", total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
-        return
-    due = -math.inf
-
-    def log(done: int, total: int) -> None:
-        nonlocal due
-        if time.monotonic() >= due or done == total:
-            due = time.monotonic() + _LOG_EVERY_S
-            complain(f"timed {done} of {total}")
-
-    yield log
 
 
 def _show(lists: Sequence[Sequence["Result"]], as_json: bool) -> None:

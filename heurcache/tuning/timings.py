@@ -53,7 +53,14 @@ class Table:
 
     def __init__(self) -> None:
         self.results: dict[Device, dict[ConvProblem, dict[str, Result]]] = {}
-        self.skipped = 0
+        self.skipped = self.first_skipped = 0
+
+    def damage(self) -> str:
+        """Describe the lines that were skipped, if any were."""
+        text = (
+            f"skipped {self.skipped} torn or damaged lines, the first at line {self.first_skipped}"
+        )
+        return text if self.skipped else ""
 
     def add(self, result: Result) -> None:
         kernels = self.results.setdefault(result.device, {}).setdefault(result.problem, {})
@@ -72,14 +79,14 @@ class Timings(NamedTuple):
     arch: Arch
     device: str
     records: list[Record]
-    skipped: int
+    damage: str
 
     def summary(self) -> str:
         times = [time for record in self.records for time in record.times_ms or ()]
         text = f"{len(self.records)} problems, {len(times)} results from {self.device}"
         if failed := times.count(math.inf):
             text += f", {failed} failed"
-        return text + (f"; skipped {self.skipped} damaged lines" if self.skipped else "")
+        return f"{text}; {self.damage}" if self.damage else text
 
 
 def is_timings(path: StrPath) -> bool:
@@ -94,7 +101,10 @@ def read_timings(path: StrPath, device: str | None = None) -> Timings:
     """Read the table's only device, or the one whose name is or contains `device`."""
     table = read_table(path)
     if not table.results:
-        raise InvalidInput(f"{label(path)}: it holds no result of `heurcache tune`")
+        raise InvalidInput(
+            f"{label(path)}: it holds no result of `heurcache tune`, which writes one JSON object "
+            f"a line; {table.damage() or 'it is empty'}"
+        )
     found = list(table.results)
     if device is not None:
         exact = [one for one in found if device in (one.name, str(one))]
@@ -109,7 +119,7 @@ def read_timings(path: StrPath, device: str | None = None) -> Timings:
         Record(problem, tuple(kernels), tuple(result.time_ms for result in kernels.values()))
         for problem, kernels in table.results[found[0]].items()
     ]
-    return Timings(label(path), parse_arch(found[0].arch), found[0].name, records, table.skipped)
+    return Timings(label(path), parse_arch(found[0].arch), found[0].name, records, table.damage())
 
 
 def check_one_device(tables: Iterable[Timings]) -> None:
@@ -138,8 +148,11 @@ def read_table(path: StrPath) -> Table:
                 if version == VERSION:
                     table.add(_result(row, problems))
                     continue
+                if type(version) is not int:
+                    raise TypeError
             except (HeurcacheError, ValueError, LookupError, TypeError, RecursionError):
                 table.skipped += 1
+                table.first_skipped = table.first_skipped or number
                 continue
             raise InvalidInput(
                 f"{label(path)}: line {number} has format {brief(version)}, but this release "

@@ -72,7 +72,7 @@ def tune(
     setup = Setup(partial(prepare, options.source, options.arch, names), options.timeout)
     with closing(open_pool(options.scheduler, setup)) as pool, appending(path) as out:
         if out.table.skipped:
-            _log.warning("%s: skipped %d torn or damaged lines", path, out.table.skipped)
+            _log.warning("%s: %s", path, out.table.damage())
         devices = dict.fromkeys(pool.survey())
         if others := [one for one in (*out.table.results, *devices) if one != next(iter(devices))]:
             known = "; ".join(map(str, dict.fromkeys([*devices, *others])))

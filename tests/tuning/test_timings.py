@@ -63,7 +63,8 @@ def test_a_table_torn_at_any_byte_takes_more(path):
 def test_an_impossible_time_is_skipped(path, time):
     path.write_text(FIXTURE.read_text().replace("0.25", time))
     timings = read_timings(path)
-    assert timings.skipped == 1 and "a" not in timings.records[0].candidates
+    assert "skipped 1 torn or damaged lines, the first at line 1" in timings.summary()
+    assert "a" not in timings.records[0].candidates
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_the_built_in_kernels_on_a_driver_line(cli, table):
     assert shown["failed"] == {}
     assert {"onnxruntime", "im2col_gemm", "winograd_4x4"} <= shown["times_ms"].keys()
     assert shown["times_ms"][shown["winner"]] == min(shown["times_ms"].values())
-    assert "2 of 3 problems: backward" in err and "timed 0 of" in err
+    assert "2 of 3 problems: backward" in err and "100%" in err
     (record,) = read_timings(table).records
     assert dict(zip(record.candidates, record.times_ms, strict=True)) == shown["times_ms"]
 
