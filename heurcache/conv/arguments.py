@@ -16,8 +16,10 @@ LONG_NAMES = {
 } | {"h": "help", "help": "help"}
 
 # A quoted word, or a plain one up to whatever ends a command in a shell, in Markdown or in JSON.
+# An aside in brackets and the star of `2*28` end nothing: the flags after them must not be lost.
 _WORD = re.compile(
-    r""",? (?:(\\?["'])((?:(?!\1).){0,1024})\1|(?![12]>|#|\[)([^ "'`|;&<>()\]}*\\]+))"""
+    r""",? (?:(\\?["'])((?:(?!\1).){0,1024})\1"""
+    r"""|(?![12]>|#)((?:\([^()]{0,80}\)|\[[^][]{0,80}\]|\*[0-9]|[^ "'`|;&<>()\]}*\\])++))"""
 )
 _FLAG = re.compile(r"--?([A-Za-z!@$#^%_][\w-]*)(?:=(.*))?", re.ASCII)
 _FUSED = re.compile("[A-Za-z][0-9]+")

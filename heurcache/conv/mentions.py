@@ -22,8 +22,9 @@ _LOOKALIKES = {
     **dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", ""),
 }
 _LOOKALIKE = re.compile(f"[{''.join(_LOOKALIKES)}]")
-# Colour codes; a backslash that only protects a flag from a shell or Markdown; a continued number.
-_INVISIBLE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\\(?=[_!$#@^%])|\r(?<=[0-9]\r)(?=[0-9])")
+# Colour codes; a backslash that protects a flag from a shell or Markdown, or whose line break a web
+# page has dropped; the break in a number that goes on in the next line.
+_INVISIBLE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\\(?=[_!$#@^% ])|\r(?<=[0-9]\r)(?=[0-9])")
 _SPACE = re.compile(r"\s*\r[ \t]*(?:(?:>+|#)[ \t]*)*|\s{2,}|[^\S ]")
 
 _OTHER_OPERATIONS = (
@@ -35,12 +36,17 @@ _OTHER_OPERATIONS = (
 _OTHER = re.compile(
     rf"(?:[$>] )?(?!cat |sum )((?:{_OTHER_OPERATIONS})(?:b?fp[0-9]+|int8)?(?= +-)|aten::\w{{1,60}})"
 )
+# The program and its sub-command, or a sub-command alone. Matching the first letter outside the
+# alternatives lets `re` skip to it.
 _COMMAND = re.compile(
-    rf"(?i:{PROGRAM})[\w.-]{{0,32}}[\"'`*]{{0,2}},? ([\"']?)(?P<named>[A-Za-z]\w{{0,59}})\1"
-    r"|(?<![\w./\\-])(?<!-m )(?<!-mode[ =])(?P<bare>conv(?:b?fp[0-9]+|int[0-9]+)?)(?= ['\"]?-\S|$)"
+    rf"[Mmc](?:(?<!c)(?i:{PROGRAM[1:]})[\w.-]{{0,32}}[\"'`*]{{0,2}},? "
+    r"([\"']?)(?P<named>[A-Za-z]\w{0,59})\1"
+    r"|onv(?<=conv)(?<![\w./\\-]conv)(?<!-m conv)(?<!-mode[ =]conv)(?:b?fp[0-9]+|int[0-9]+)?"
+    r"(?= ['\"]?-\S|$))"
 )
 _FIRST_FLAG = re.compile(r""",? ['"]?--?[A-Za-z!@$#^%_]""")
-_PROMPT = re.compile(r"(?:^|[$#>%:\]])[^A-Za-z]{0,64}$")
+_SIZE_FLAG = re.compile(r" (?:-[nckHWyxF]|--(?:batchsize|forw|(?:in|out|fil)_\w+)) [0-9]")
+_PROMPT = re.compile(r"[$#>%:\]][^A-Za-z]*$")
 _KEY_HINT = re.compile("[xX][0-9]+[-xX\u2010-\u2013\u2212]")
 _TOKEN = re.compile(r"[A-Za-z0-9-][\w-]*(?:\.[0-9][\w-]*)*", re.ASCII)
 # Enough of a key that it can be nothing else. MIOpen logs other x-joined names of 12 numbers.
@@ -84,12 +90,14 @@ def tidy(line: str) -> str:
     """Undo what terminals, editors and web pages do to a line. Words end up one space apart."""
     if not line.isascii():
         line = _LOOKALIKE.sub(lambda match: _LOOKALIKES[match[0]], line)
-    return re.sub(" {2,}", " ", _SPACE.sub(" ", _INVISIBLE.sub("", line)))
+    if "\\" in line or not line.isprintable():
+        line = _SPACE.sub(" ", _INVISIBLE.sub("", line))
+    return re.sub("  +", " ", line) if "  " in line else line
 
 
-def last_command(line: str) -> int:
-    """Return where the last command in a tidy line starts, or -1."""
-    return max((match.start() for match in _COMMAND.finditer(line)), default=-1)
+def last_command(line: str, start: int) -> int:
+    """Return where the last command in a tidy line begins, or -1 if that is before `start`."""
+    return max((match.start() for match in _COMMAND.finditer(line, start)), default=-1)
 
 
 def _hints_at_convolution(text: str) -> bool:
@@ -119,7 +127,7 @@ def _parts(line: str) -> Iterator[Mentions]:
             yield read(command["named"], rest)
         else:
             before = line[max(0, command.start() - 80) : command.start()]
-            yield _bare_command(command["bare"], before, rest)
+            yield _bare_command(command[0], before, rest)
         yield from _keys(rest, starts_line=False)
 
 
@@ -140,16 +148,17 @@ def _bare_command(subcommand: str, before: str, rest: str) -> Mentions:
     """Without the program's name, `conv` may be any word, as in `grep conv -n notes.txt`."""
     if not rest:
         certain = before in ("", "$ ", "> ")
-    elif subcommand != "conv" or _PROMPT.search(before):
+    elif subcommand != "conv" or not re.search("[A-Za-z]", before):
         certain = bool(_FIRST_FLAG.match(rest))
     else:
-        certain = len(re.findall(r" (?:-[nckHWyxF]|--(?:in|out|fil)_\w+) [0-9]", rest)) >= 2
+        certain = len(_SIZE_FLAG.findall(rest)) >= (1 if _PROMPT.search(before) else 2)
     return _convolution(subcommand, rest) if certain else _NOTHING
 
 
 def _convolution(subcommand: str, rest: str) -> Mentions:
     arguments = read_arguments(rest)
-    if arguments.asks_for_help or (arguments.trailing and not arguments.flag_count):
+    is_prose = not arguments.flag_count and (arguments.trailing or rest.startswith((":", "[", "/")))
+    if is_prose or arguments.asks_for_help:
         return _NOTHING
     problems = driver_problems(subcommand, arguments.values)
     return Mentions(tuple(problems), unknown_flags=tuple(arguments.unknown))

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 _BLOCK = 2**17
 # A longer line is read in pieces, which never split a command that is shorter than this.
-LONGEST_COMMAND = 2**16
+LONGEST_COMMAND = 2**14
 # Whether a line goes on shows within this many characters of the next, and a key is shorter too.
 _LOOKAHEAD = 512
 _MOST_NAMES = 32
@@ -89,15 +89,15 @@ class Scan:
         end = len(piece) - _LOOKAHEAD
         if may_mention(piece):
             piece = tidy(piece)
-            end = last_command(piece)
-            if end < max(0, len(piece) - LONGEST_COMMAND):
+            end = last_command(piece, len(piece) - LONGEST_COMMAND)
+            if end < 0:
                 end = max(0, len(piece) - _LOOKAHEAD)
                 word = re.search(r"[\w-]{0,400}$", piece[max(0, end - 400) : end])
                 end -= len(word[0]) if word else 0
             self._read_lines(piece[:end])
             self.lines -= 1
         self.lines += continued
-        return "..." + piece[end:].replace("\r", " ")
+        return "... " + piece[end:].replace("\r", " ")
 
     def _add(self, found: Mentions, count: int, lines: list[str], line: str) -> None:
         for problem in found.problems:

@@ -6,14 +6,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from typing import TextIO, cast
 
 from heurcache.arch import Arch, arch_of_database
 from heurcache.conv.keys import _FIND_KEY, parse_find_key
 from heurcache.conv.perf_keys import is_perf_key, parse_perf_key
 from heurcache.conv.problem import ConvProblem
 from heurcache.errors import InvalidInput, InvalidProblem
-from heurcache.files import StrPath, label, open_bytes
+from heurcache.files import StrPath, label, open_text
 from heurcache.miopen.sqlite import SQLITE_MAGIC, read_sqlite
 from heurcache.records import Record
 
@@ -54,25 +54,20 @@ def read_database(path: StrPath) -> Database:
     Raises `InvalidInput` if the file cannot be read or holds no sound record.
     """
     reader = _Reader()
-    with open_bytes(path) as stream:
-        head = stream.peek(len(SQLITE_MAGIC))
-        if head.startswith(SQLITE_MAGIC):
+    with open_text(path) as text:
+        stream = cast(io.BufferedReader, text.buffer)
+        if stream.peek(len(SQLITE_MAGIC)).startswith(SQLITE_MAGIC):
             for key, items in read_sqlite(path, stream):
                 reader.add(key, items)
         else:
-            utf16 = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-            text = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", "replace")
-            try:
-                for line in _lines(text):
-                    key, _, value = line.partition("=")
-                    reader.add(key.strip().lstrip("\ufeff"), value.split(";"))
-            finally:
-                text.detach()
+            for line in _lines(text):
+                key, _, value = line.partition("=")
+                reader.add(key.strip().lstrip("\ufeff"), value.split(";"))
     database = Database(label(path), reader.records, arch_of_database(path), reader.skipped)
     if not database.records:
+        found = database.summary() if database.skipped else f"{database.name}: it is empty"
         raise InvalidInput(
-            f"{database.summary()}. Expected a MIOpen find-db or perf-db: "
-            "lines of key=solver:values, or SQLite."
+            f"{found}. Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
         )
     return database
 

@@ -18,7 +18,7 @@ from heurcache.model.recipes import config_recipe, input_recipe
 SUFFIX = ".tn.model"
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
-_NAME = re.compile(
+SET_FILE = re.compile(
     rf"([a-z0-9]+)(?:_metadata|_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)}))?{re.escape(SUFFIX)}"
 )
 
@@ -48,7 +48,7 @@ def set_of(path: Path) -> FileSet:
     """Return the complete set that `path` belongs to, or raise `ModelNotFound`."""
     if path.name.endswith(".ktn.model"):
         raise ModelNotFound(f"{path}: it is part of a KernelTuningNet, which is not supported")
-    match = _NAME.fullmatch(path.name)
+    match = SET_FILE.fullmatch(path.name)
     if match is None:
         raise ModelNotFound(
             f"{path}: only its name can tell its arch and solver, so it must be <arch>{SUFFIX}, "

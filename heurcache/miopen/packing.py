@@ -11,7 +11,7 @@ from heurcache.arch import Arch, parse_arch
 from heurcache.conv.problem import ConvProblem
 from heurcache.errors import InvalidInput, ModelCorrupt
 from heurcache.miopen.documents import blame, parse_document
-from heurcache.miopen.models import SUFFIX, FileSet, set_of, translate_set, with_origin
+from heurcache.miopen.models import SET_FILE, SUFFIX, FileSet, set_of, translate_set, with_origin
 from heurcache.miopen.own_metadata import complete
 from heurcache.miopen.two_tower import RECIPE, describe_two_tower
 from heurcache.model.build import assemble, with_checks
@@ -66,11 +66,11 @@ def _files_at(path: Path) -> list[Path]:
         ]
         wanted += [METADATA] if METADATA in documents else documents
     else:
-        wanted = [name for name in names if name.endswith(SUFFIX)]
-        old = [name for name in names if name.endswith(".ktn.model")]
-        if wanted and old:
-            _log.warning("%s: passed over KernelTuningNet, which is not supported", path)
-        wanted = wanted or old
+        wanted = list(filter(SET_FILE.fullmatch, names))
+        others = [name for name in names if name.endswith(_MIOPEN_SUFFIXES) and name not in wanted]
+        if wanted and others:
+            _log.warning("%s: passed over models that are not supported: %s", path, brief(others))
+        wanted = wanted or others
     if not wanted:
         raise InvalidInput(f"{path}: nothing to pack in it. {_EXPECTED}")
     return [path / name for name in wanted]

@@ -30,8 +30,10 @@ def test_packed_sets_answer_as_the_loose_ones_and_are_reproducible(cli, tmp_path
     loose, first, second = tmp_path / "loose", tmp_path / "first", tmp_path / "second"
     sets.write_tunanet(loose)
     sets.write_two_tower(loose, engineered=True)
-    assert cli("pack", loose, "-o", first)[0] == 0
     assert cli("pack", *loose.iterdir(), "-o", second)[0] == 0
+    (loose / "gfx90a_Old_encoder.ktn.model").touch()
+    status, _, warning = cli("pack", loose, "-o", first)
+    assert (status, "gfx90a_Old_encoder.ktn.model" in warning) == (0, True)
     assert names(first) == [f"gfx942.{FWD}.hcm", "gfx942.hcm"]
     assert all(path.read_bytes() == (second / path.name).read_bytes() for path in first.iterdir())
     for arguments in ((None, None), (FWD, ["Plain<64, 32, Default>", "Unnamed<16>"])):

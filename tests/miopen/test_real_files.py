@@ -138,6 +138,13 @@ def test_user_databases_print_back_as_they_are(data, stem):
     assert perf_db_lines(picks) == tuned.read_text().splitlines()
 
 
+def test_a_system_find_db_prints_back_as_it_is(data):
+    path = data / "system-db" / "gfx942130.HIP.fdb.txt.bz2"
+    lines = bz2.decompress(path.read_bytes()).decode().splitlines()
+    keys = [record.problem.key for record in read_database(path).records]
+    assert keys == [line.partition("=")[0] for line in lines]
+
+
 def test_the_system_perf_db_is_read_whole(data, tmp_path):
     path, plain = data / "system-db" / "gfx942130.db.bz2", tmp_path / "plain.db"
     plain.write_bytes(bz2.decompress(path.read_bytes()))

@@ -135,6 +135,7 @@ OPTIONAL = {"kind": "present_if_gt_one"}
     [
         *(({key: None}, f"lacks '{key}'") for key in REQUIRED),
         ({"decodings": {}}, "decodings.outputs"),
+        ({"missing_value_token": 1e40}, "missing_value_token cannot be"),
         ({"output_params": ["1_BlockSize"]}, r"widths of 43 and 21.* 20 and 1 \(raw\)"),
         ({"input_params": [*sets.INPUT_PARAMS, "moon"]}, "'moon'"),
         ({"kernel_config_derived_features": []}, "generation"),

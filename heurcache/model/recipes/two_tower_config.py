@@ -35,6 +35,8 @@ class TwoTowerConfig(ConfigRecipe):
         options = side.options
         self._engineered, self._split_k = bool(options["engineered"]), bool(options["split_k"])
         self._missing = float(options["missing_value_token"])
+        if not abs(self._missing) <= _FLOAT32_MAX:
+            raise ModelCorrupt(f"missing_value_token cannot be {self._missing}")
         self._kernels = {
             name: KernelLayout(positions, options["conditional_layouts"].get(name, {}), self.params)
             for name, positions in options["kernel_str_mapping"].items()
