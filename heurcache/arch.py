@@ -83,6 +83,8 @@ def arch_of_database(path: str | os.PathLike[str]) -> Arch | None:
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Arch | None:
     spelt = text.strip().lower().removeprefix("amdgcn-amd-amdhsa--")
+    if arch := _plain(spelt):
+        return arch
     match = re.fullmatch(r"([^:@]+)(?::[^@]*)?(?:@([1-9][0-9]{0,4})(?::.*)?)?", spelt)
     if match is None:
         return None
@@ -91,6 +93,15 @@ def _parse(text: str) -> Arch | None:
     if arch is None and re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
         arch = Arch(name)
     return Arch(arch.name, int(match[2])) if arch and match[2] else arch
+
+
+def _plain(name: str) -> Arch | None:
+    """Read the usual names, sparing a process's first pick the time to compile patterns."""
+    is_amd = name.startswith("gfx") and len(name) <= len("gfx1030")
+    is_nvidia = name.startswith("sm") and name[2:].isdigit() and len(name) <= len("sm100")
+    if name.isascii() and name.isalnum() and (is_amd or is_nvidia or name == "cpu"):
+        return Arch(name)
+    return _PRODUCTS.get(name)
 
 
 def _amd_target(name: str) -> Arch | None:

@@ -133,6 +133,12 @@ def test_exported_picks_read_back(tmp_path, caplog):
     assert "left out 1 picks" in caplog.text
 
 
+def test_a_solver_of_another_direction_is_not_exported(caplog):
+    picks = [(record.problem, "GroupFwd", "Kernel<1>") for record in RECORDS]
+    assert perf_db_lines(picks) == [f"{PERF_KEY}=GroupFwd:Kernel<1>"]
+    assert "another direction" in caplog.text
+
+
 @pytest.mark.parametrize("pick", [("A:B", "1"), ("A", "1;B:2"), ("A", "1\n"), ("A", "")])
 def test_a_pick_cannot_forge_another_item(pick):
     with pytest.raises(InvalidInput, match="cannot be written"):
