@@ -106,6 +106,8 @@ def _find_header(head: list[str], where: str, wanted: Sequence[str]) -> tuple[st
     for separator in _SEPARATORS:
         rows = [_split(line, separator) for line in head]
         widths = Counter(len(row) for row in rows if any(row))
+        if separator != "," and not any(separator in line for line in head):
+            continue
         usual = max(widths, key=lambda width: (widths[width], width), default=0)
         for line, row in enumerate(rows, 1):
             commented = bool(row) and row[0].startswith("#")

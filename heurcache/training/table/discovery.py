@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations, product
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain, combinations, islice, product
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from heurcache.gemm import formulas
 from heurcache.model.graph import Floats
 from heurcache.training.table.tiling import Cut, Grid, Matmul, Tiling
 
-_T = TypeVar("_T")
+_Option = TypeVar("_Option", Cut, Grid)
 Doubles = NDArray[np.float64]
 
 _MOST_CUTS = 6
@@ -80,37 +80,24 @@ def discover(
     if stated is not None:
         units = int(np.median(problem.positive(stated)))
     units = arch.compute_units or units
-    evidence = _Evidence(problem, config, owners, losses)
+    split = config.named("splitk(slices|factor)?|ksplits?|(num)?splits")
     named = dict(_cuts_by_name(problem, config))
-    cuts = list(dict.fromkeys(named.values()))[: 2 * _MOST_CUTS]
+    evidence = _Evidence(problem, config, owners, losses)
+
+    cuts = list(dict.fromkeys(named.values()))
     for cut in cuts:
-        evidence.take(evidence.of_cut(cut))
+        evidence.take(evidence.of(cut))
     sizes = problem.counts(_LEAST_SIZES)
     possible = [Cut(*both) for both in product(sizes, config.counts(2))][:_MOST_TRIED]
-    while len(cuts) < _MOST_CUTS:
-        found = evidence.best([cut for cut in possible if cut not in cuts], evidence.of_cut)
-        if found is None:
-            break
+    likely = evidence.ranked([cut for cut in possible if cut not in cuts])[: 2 * _MOST_CUTS]
+    while len(cuts) < _MOST_CUTS and (found := evidence.take_best(likely)):
         cuts.append(found)
 
-    batch = problem.named("b|l|batch(es|count)?", _SIZE_WORDS)
-    split = config.named("splitk(slices|factor)?|ksplits?|(num)?splits")
-    is_matmul = "m" in named and "n" in named
-    usual = [Grid((named["m"], named["n"]), units, batch, split)] if is_matmul else []
-    shapes = usual or list(_grids(cuts, units, sizes[:_MOST_CUTS], batch, split))
-    grid = evidence.best(shapes, evidence.of_grid, take=False)
-    # A stated count is trusted; the arch alone leaves it open, as sm90 has 114 SMs or 132.
-    if arch.compute_units is None and stated is None and shapes:
-        trials = [one._replace(units=n) for one in [grid or shapes[0]] for n in _UNIT_COUNTS]
-        if grid is not None:
-            evidence.take(evidence.of_grid(grid))
-        grids = [grid, *usual, evidence.best(trials, evidence.of_grid)]
-    else:
-        grids = [grid, *usual]
     matmul = None
-    if is_matmul:
+    if "m" in named and "n" in named and named["m"] != named["n"]:
+        batch = problem.named("b|l|batch(es|count)?", _SIZE_WORDS)
         matmul = Matmul(
-            usual[0],
+            Grid((named["m"], named["n"]), units, batch, split),
             named.get("k"),
             bits=problem.named(".+bits"),
             stages=config.named("(num|n|pipeline)?stages?"),
@@ -118,7 +105,17 @@ def discover(
             pingpong=[p for p, name in enumerate(config.params) if _is_pingpong(name)][:1],
             shared_bytes=shared_bytes,
         )
-    return Tiling(cuts, list(dict.fromkeys(filter(None, grids))), matmul)
+        grids = shapes = [matmul.grid]
+        evidence.take(evidence.of(matmul.grid))
+    else:  # Waves may show where no single axis's padding does.
+        pool = list(dict.fromkeys(cuts + likely))[: _MOST_CUTS + 2]
+        grids = []
+        shapes = evidence.ranked(islice(_grids(pool, units, sizes, split), _MOST_TRIED))[:1]
+    # A stated count is trusted; the arch alone leaves it open, as sm90 has 114 SMs or 132.
+    counts = _UNIT_COUNTS if arch.compute_units is None and stated is None else [units]
+    if grid := evidence.take_best([one._replace(units=n) for one in shapes for n in counts]):
+        grids.append(grid)
+    return Tiling(list(dict.fromkeys(chain(cuts, *(one.cuts for one in grids)))), grids, matmul)
 
 
 def _is_pingpong(param: str) -> bool:
@@ -141,14 +138,14 @@ def _cuts_by_name(problem: Half, config: Half) -> Iterator[tuple[str, Cut]]:
 
 
 def _grids(
-    cuts: Sequence[Cut], units: int, factors: list[int], batch: int | None, split: int | None
+    cuts: Sequence[Cut], units: int, factors: list[int], split: int | None
 ) -> Iterator[Grid]:
     for count in (1, 2, 3):
         for some in combinations(cuts, count):
             sizes, tiles = map(set, zip(*some, strict=True))
             if len(sizes) == len(tiles) == count:
-                others = [size for size in factors if size not in sizes]
-                for factor in dict.fromkeys([None if batch in sizes else batch, *others]):
+                others = [size for size in factors[:_MOST_CUTS] if size not in sizes]
+                for factor in (None, *others):
                     yield Grid(some, units, factor, split)
 
 
@@ -169,28 +166,30 @@ class _Evidence:
         self._left = self._within(np.minimum(losses[:, None], _FAR_BEHIND, dtype=np.float64))[:, 0]
         self.take(smooth[:, : min(_MOST_SMOOTH_TERMS, len(owners) // 10)])
 
-    def of_cut(self, cut: Cut) -> Doubles:
-        ratio = self._ratio(cut)
-        return np.column_stack([np.log(ratio / np.ceil(ratio)), ratio % 1 == 0])
-
-    def of_grid(self, grid: Grid) -> Doubles:
-        share = np.prod([np.ceil(self._ratio(cut)) for cut in grid.cuts], axis=0) / grid.units
-        for half, place in ((self._problem, grid.batch), (self._config, grid.split)):
+    def of(self, option: Cut | Grid) -> Doubles:
+        """Return how full the last tile is, or the last wave."""
+        if isinstance(option, Cut):
+            ratio = self._ratio(option)
+            return np.column_stack([np.log(ratio / np.ceil(ratio)), ratio % 1 == 0])
+        share = np.prod([np.ceil(self._ratio(cut)) for cut in option.cuts], axis=0) / option.units
+        for half, place in ((self._problem, option.batch), (self._config, option.split)):
             share = share if place is None else share * half.positive(place)
         fill = np.log(share / np.ceil(share))
         return np.column_stack([fill, fill * (share > 1)])
 
-    def best(self, options: Iterable[_T], features: Any, take: bool = True) -> _T | None:
-        """Return the option whose features gain most, if that is enough."""
-        gains = {
-            option: np.square(self._left @ self._new(features(option))).sum() for option in options
-        }
-        best = max(gains, key=gains.__getitem__, default=None)
-        if best is None or gains[best] <= self._least_gain * (self._left @ self._left):
+    def ranked(self, options: Iterable[_Option]) -> list[_Option]:
+        return sorted(options, key=self._gain, reverse=True)
+
+    def take_best(self, options: Iterable[_Option]) -> _Option | None:
+        """Take the option that gains most, if that is enough."""
+        best = max(options, key=self._gain, default=None)
+        if best is None or self._gain(best) <= self._least_gain * (self._left @ self._left):
             return None
-        if take:
-            self.take(features(best))
+        self.take(self.of(best))
         return best
+
+    def _gain(self, option: Cut | Grid) -> float:
+        return float(np.square(self._left @ self._new(self.of(option))).sum())
 
     def take(self, features: Doubles) -> None:
         new = self._new(features)

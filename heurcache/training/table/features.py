@@ -9,6 +9,8 @@ from heurcache.model.graph import Floats
 from heurcache.training.table.terms import Term, compiled, join
 
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)
+# A column with few values gets a ramp between each two; any other gets a few between quantiles.
+_FEW_VALUES = 32
 _RAMPS = 8
 _SAMPLED_ROWS = 20_000
 # A feature may leave its range in training by this share of the range, and is then held.
@@ -87,6 +89,7 @@ def _has_remainders(column: Floats) -> bool:
 
 def _knots(column: Floats) -> list[float]:
     distinct = np.unique(column)
-    places = np.linspace(0, len(distinct) - 1, min(len(distinct), _RAMPS + 1)).round()
-    knots: list[float] = distinct[places.astype(int)].tolist()
+    if len(distinct) > _FEW_VALUES:
+        distinct = distinct[np.linspace(0, len(distinct) - 1, _RAMPS + 1).round().astype(int)]
+    knots: list[float] = distinct.tolist()
     return knots
