@@ -9,7 +9,7 @@ _brief.maxlong = 40
 
 def printable(text: object) -> str:
     """Return `text` with control characters, other than line breaks, spelt as escapes."""
-    return "".join(c if c == "\n" or c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return "".join(c if c in "\n\xa0" or c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def brief(value: object) -> str:

@@ -4,6 +4,7 @@ A command imports what is slow or optional inside its function, since `--help` i
 """
 
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -30,6 +31,8 @@ Example:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line and exit with its status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not fail to print in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = _Warnings(logging.WARNING)
     logging.getLogger("heurcache").addHandler(handler)
     try:

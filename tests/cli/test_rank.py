@@ -153,3 +153,10 @@ def test_a_reader_that_leaves_early_causes_no_traceback(tmp_path):
         assert b"gfx942" in process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_a_name_prints_in_an_ascii_locale(rank, monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", stream)
+    assert rank(KEY, "--candidate", "Zoë")[0] == 0
+    assert b"Zo\\xeb" in stream.buffer.getvalue()
