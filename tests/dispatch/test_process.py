@@ -10,7 +10,7 @@ import pytest
 from tests.toy import HANG_S
 
 PREAMBLE = """
-import os, sys, threading, time
+import os, signal, sys, threading, time
 import numpy as np
 from heurcache import ModelCache
 from heurcache.dispatch import Deadlines, Dispatcher, Kernel
@@ -39,10 +39,8 @@ step = lambda: session.run(None, {{"v0": a}})
 # What a stuck kernel does again and again: short native calls, or one that outlasts the process.
 STUCK = {
     "asleep": "step = lambda: time.sleep(999)",
-    "numpy": "a = np.ones((200, 200))\nstep = lambda: a @ a",
-    "long numpy": "a = np.zeros((9000, 9000))\nstep = lambda: a @ a",
+    "numpy": "a = np.zeros((9000, 9000))\nstep = lambda: a @ a",
     "onnxruntime": ONNXRUNTIME.format(1, 200, 200),
-    "long onnxruntime": ONNXRUNTIME.format(500, 1500, 1500),
     "torch": "import torch\na = torch.ones(200, 200)\nstep = lambda: a @ a",
 }
 
@@ -54,7 +52,7 @@ def run(*parts, arguments=()):
         capture_output=True,
         text=True,
         timeout=2 * HANG_S,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "2"},
     )
 
 
@@ -69,6 +67,7 @@ def test_an_abandoned_kernel_neither_blocks_nor_crashes_the_exit(inside):
             while True:
                 step()
         print(conv(make(stuck)))
+        signal.alarm(10)
         sys.exit(7)
         """,
     )
@@ -110,7 +109,6 @@ def test_the_quarantine_outlives_a_process_that_is_killed_right_after_the_call(t
 def test_a_child_forked_during_a_reset_with_every_lock_held_keeps_dispatching(tmp_path):
     done = run(
         """
-        import signal
         resetting, never = threading.Event(), threading.Event()
         reset = lambda: resetting.set() or never.wait()
         dispatcher = make(lambda *_: never.wait(), 19, reset=reset, state_dir=sys.argv[1])

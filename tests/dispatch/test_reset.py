@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from heurcache import DeadlineExceeded
-from heurcache.dispatch import Deadlines, Kernel, NoKernel
+from heurcache.dispatch import Deadlines, Kernel, NoKernel, watchdog
 from tests.dispatch.rig import W, X, answer, batch, eventually, filled, gives, on_batch
 from tests.toy import HANG_S
 
@@ -68,6 +68,27 @@ def test_other_threads_retry_after_one_reset_and_are_not_blamed(make, callers, b
     assert "passed over" not in dispatcher.explain("2-4-4-1x1-3-4-4-2-0x0-1x1-1x1-0-NCHW-FP32-F")
 
 
+def test_a_later_kernel_is_not_blamed_though_its_deadline_is_noticed_first(
+    make, callers, monkeypatch
+):
+    device, noticed = Device(raises_at_the_reset), threading.Event()
+    declare = watchdog.Watchdog._declare_hung
+
+    def later_one_first(self, run):
+        if run.kernel.name == "bad":
+            assert noticed.wait(HANG_S)
+        verdict = declare(self, run)
+        noticed.set()
+        return verdict
+
+    monkeypatch.setattr(watchdog.Watchdog, "_declare_hung", later_one_first)
+    dispatcher = make(*device.kernels, reset=device.reset, deadlines=ROOMY)
+    hung = callers.submit(dispatcher.conv, batch(1), W)
+    assert device.wedged.wait(HANG_S)
+    assert answer(dispatcher.conv(batch(2), W)) == 2 and answer(hung.result(HANG_S)) == 1
+    assert dispatcher.quarantined == {"bad"}
+
+
 def test_exceptions_on_a_wedged_device_are_forgiven_though_a_fallback_answered(make, callers):
     device = Device(raises_at_once)
     dispatcher = make(*device.kernels, gives("host", 0), reset=device.reset, deadlines=ROOMY)
@@ -123,12 +144,12 @@ def test_no_kernel_starts_during_a_reset_and_waiting_is_not_held_against_it(make
 def test_a_kernel_chosen_before_a_reset_is_chosen_again_after_it(make, callers, block, monkeypatch):
     hang, held = block(), block()
     dispatcher = make(Kernel("bad", hang), gives("good", 1), reset=lambda: None, deadlines=ROOMY)
-    watchdog = dispatcher._shared.watchdog
-    admit = watchdog._admit
-    monkeypatch.setattr(watchdog, "_admit", lambda *a: held() or admit(*a))
+    guard = dispatcher._shared.watchdog
+    admit = guard._admit
+    monkeypatch.setattr(guard, "_admit", lambda *a: held() or admit(*a))
     late = callers.submit(dispatcher.conv, X, W)
     held.wait_until_entered()
-    monkeypatch.setattr(watchdog, "_admit", admit)
+    monkeypatch.setattr(guard, "_admit", admit)
     assert answer(dispatcher.conv(X, W)) == 1
     held.release.set()
     assert answer(late.result(HANG_S)) == 1 and len(hang.calls) == 1
