@@ -16,7 +16,6 @@ _HEAVY_ACCUMULATORS = 208
 _WORKING_REGISTERS = 32
 _ALIGNMENT_BYTES = 128
 _STAGE_BARRIER_BYTES = 16
-_EPILOGUE_BARRIER_BYTES = 512  # A few dozen bytes, padded to the swizzled buffer's alignment.
 
 
 def ceil_div(size: Any, step: Any) -> Any:
@@ -41,10 +40,11 @@ def spills(held: Any) -> Any:
 def epilogue_bytes(tile_m: Any, tile_n: Any, pingpong: Any) -> Any:
     """Shared memory of the TMA epilogue, with 16-bit C and D, which then share their buffers."""
     rows, columns = 64 * (2 - pingpong), np.gcd(np.minimum(tile_n, 32), tile_n)
-    parts = ceil_div(tile_m, rows) * (tile_n // columns)
-    return np.minimum(np.maximum(parts + (parts < 3), 2), 4) * rows * columns * 2 + (
-        _EPILOGUE_BARRIER_BYTES
+    buffers = np.clip(ceil_div(tile_m, rows) * (tile_n // columns), 3, 4) - (
+        tile_m * tile_n <= rows * columns
     )
+    # The barriers are padded to the buffers' alignment, which is 16 rows.
+    return (buffers * rows + 16) * columns * 2
 
 
 def stages(tile_m: Any, tile_n: Any, tile_k: Any, element_bytes: Any, reserved_bytes: Any) -> Any:

@@ -1,7 +1,7 @@
 """Registers, shared-memory stages and waves of one tile."""
 
-import operator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from heurcache.errors import InvalidInput
@@ -10,7 +10,7 @@ from heurcache.text import brief
 
 # The rows that each schedule's consumers cover in one instruction.
 M_STEPS = {"cooperative": 128, "pingpong": 64}
-N_STEP = 8
+_N_STEP = 8
 _K_STEP_BYTES = 32
 _ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "fp8": 1, "int8": 1}
 _MAX_TILE = 4096
@@ -87,9 +87,9 @@ def element_bytes(dtype: str) -> int:
 
 def whole(name: str, value: Any, *, least: int = 1, step: int = 1, most: int = _MAX_SIZE) -> int:
     """Return `value` as an `int`, or raise `InvalidInput` naming it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise InvalidInput(f"{name} must be a whole number, not {brief(value)}")
-    number = operator.index(value)
+    number = int(value)
     if not least <= number <= most:
         raise InvalidInput(f"{name} must be from {least} to {most}, not {brief(number)}")
     if number % step:
@@ -103,6 +103,6 @@ def _checked_tile(tile_m: int, tile_n: int, schedule: str) -> tuple[int, int, bo
         raise InvalidInput(f"schedule {brief(schedule)} is not {' or '.join(M_STEPS)}")
     return (
         whole(f"a {spelt} tile_m", tile_m, step=M_STEPS[spelt], most=_MAX_TILE),
-        whole("tile_n", tile_n, step=N_STEP, most=_MAX_TILE),
+        whole("tile_n", tile_n, step=_N_STEP, most=_MAX_TILE),
         spelt == "pingpong",
     )

@@ -7,7 +7,6 @@ from heurcache.errors import InvalidInput
 from heurcache.gemm.formulas import H100_SMS, ceil_div
 from heurcache.gemm.limits import (
     M_STEPS,
-    N_STEP,
     element_bytes,
     sm90_registers,
     sm90_stages,
@@ -17,6 +16,7 @@ from heurcache.gemm.limits import (
 from heurcache.text import brief
 
 _LARGEST_SIDE = 256
+_N_STEP = 16  # The instruction takes any multiple of 8, but the TMA epilogue does not.
 _K_BYTES = 128  # One row of the widest shared-memory swizzle.
 _LEAST_STAGES = 2
 
@@ -36,12 +36,13 @@ class Tile(NamedTuple):
 def sm90_tiles(*, dtype: str = "fp16") -> Iterator[Tile]:
     """Yield each tile of up to 256 by 256 that does not spill and has two stages or more."""
     tile_k = _K_BYTES // element_bytes(dtype)
-    for schedule, m_step in M_STEPS.items():
-        for tile_m in range(m_step, _LARGEST_SIDE + 1, m_step):
-            for tile_n in range(2 * N_STEP, _LARGEST_SIDE + 1, 2 * N_STEP):
-                tile = Tile(tile_m, tile_n, tile_k, schedule)
-                if not any(_faults(tile, dtype)):
-                    yield tile
+    tiles = (
+        Tile(tile_m, tile_n, tile_k, schedule)
+        for schedule, m_step in M_STEPS.items()
+        for tile_m in range(m_step, _LARGEST_SIDE + 1, m_step)
+        for tile_n in range(_N_STEP, _LARGEST_SIDE + 1, _N_STEP)
+    )
+    return (tile for tile in tiles if not any(_faults(tile, dtype)))
 
 
 def sm90_features(
