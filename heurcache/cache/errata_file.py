@@ -33,8 +33,9 @@ class ErrataFile:
 
     def refresh(self) -> bool:
         """Take up a changed file, and say whether it had changed. A bad one raises."""
+        swapped = self._store.refresh("the errata", self._differ) is not None
         self._store.reconsider()
-        return self._store.refresh("the errata", self._differ) is not None
+        return swapped
 
     def clear(self) -> None:
         self._store.clear()

@@ -207,6 +207,7 @@ class ModelCache:
                 errors.append(error)
             else:
                 swapped += [new.value.source.model.path] if new else []
+        self._store.reconsider()  # A load of an old, bad file may have failed meanwhile.
         return Refreshed(tuple(swapped), tuple(errors))
 
     def stats(self) -> Stats:

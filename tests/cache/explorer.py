@@ -1,0 +1,144 @@
+"""Runs real threads one at a time, in every order that needs at most so many forced switches.
+
+frontrun explores schedules too, but is a compiled extension, and these tests must also install on
+free-threaded Python. blanket replays one schedule that is written by hand.
+"""
+
+import inspect
+import re
+import sys
+import threading
+from types import SimpleNamespace
+
+from tests.toy import HANG_S
+
+
+def lines_matching(module, pattern):
+    """Return the (file, line) pairs at which a thread may be switched out."""
+    lines = enumerate(inspect.getsource(module).splitlines(), 1)
+    return {(module.__file__, number) for number, text in lines if re.search(pattern, text)}
+
+
+class Schedule:
+    """One execution. At each choice it follows `prefix`, and past that lets the thread run on."""
+
+    def __init__(self, prefix, preemptions, points):
+        self._prefix, self._preemptions, self._points = prefix, preemptions, points
+        self._files = {file for file, _ in points}
+        self._ready = {}  # For each unfinished thread: whether it could go on.
+        self._batons, self._current = {}, None
+        self._over = threading.Event()
+        self.choices, self.story, self.errors = [], [], []
+
+    def primitives(self):
+        """Return a stand-in for the `threading` module, whose waits this schedule knows of."""
+        schedule = self
+
+        class Lock:
+            held = False
+
+            def __enter__(self):
+                schedule.wait_until(lambda: not self.held)
+                self.held = True
+
+            def __exit__(self, *_):
+                self.held = False
+
+        class Event:
+            flag = False
+
+            def is_set(self):
+                return self.flag
+
+            def set(self):
+                self.flag = True
+
+            def wait(self, timeout):
+                schedule.wait_until(self.is_set)
+                return True
+
+        return SimpleNamespace(Lock=Lock, Event=Event, get_ident=threading.get_ident)
+
+    def run(self, calls):
+        for number, call in enumerate(calls):
+            self._batons[number] = threading.Semaphore(0)
+            self._ready[number] = _always
+            threading.Thread(target=self._thread, args=(number, call), daemon=True).start()
+        self._hand_over(None)
+        assert self._over.wait(HANG_S)
+        assert not self._ready, f"threads {list(self._ready)} are deadlocked"
+        if self.errors:
+            raise self.errors[0]
+
+    def wait_until(self, ready):
+        if not ready():
+            assert self._current is not None, "a lone thread would wait for ever"
+            self.pause("a wait", ready)
+
+    def pause(self, where, ready=None):
+        """Let any thread go next."""
+        me = self._current
+        if me is not None:
+            self._ready[me] = ready or _always
+            if self._hand_over(me) != me:
+                self.story.append(f"thread {me} stops at {where}")
+                self._batons[me].acquire()
+
+    def _hand_over(self, me):
+        options = [number for number, ready in self._ready.items() if ready()]
+        if me in options:
+            others = [number for number in options if number != me]
+            options = [me, *others] if self._preemptions else [me]
+        if not options:
+            self._current = None
+            self._over.set()
+            return None
+        choice = 0
+        if len(options) > 1:
+            choice = self._prefix[len(self.choices)] if len(self.choices) < len(self._prefix) else 0
+            self.choices.append((choice, len(options)))
+        chosen = self._current = options[choice]
+        if chosen != me:
+            self._preemptions -= me in options
+            self._batons[chosen].release()
+        return chosen
+
+    def _thread(self, number, call):
+        def each_line(frame, event, _):
+            if event == "line" and (frame.f_code.co_filename, frame.f_lineno) in self._points:
+                self.pause(f"{frame.f_code.co_name}:{frame.f_lineno}")
+            return each_line
+
+        self._batons[number].acquire()
+        sys.settrace(lambda f, *_: each_line if f.f_code.co_filename in self._files else None)
+        try:
+            call()
+        except BaseException as error:
+            self.errors.append(error)
+        sys.settrace(None)
+        del self._ready[number]
+        self._hand_over(None)
+
+
+def explore(trial, preemptions, points):
+    """Call `trial(schedule)` for each schedule, depth first, and return how many there were."""
+    prefix, count = [], 0
+    while True:
+        schedule = Schedule(prefix, preemptions, points)
+        try:
+            trial(schedule)
+        except BaseException as error:
+            error.add_note(f"schedule {prefix}: {'; '.join(schedule.story)}")
+            raise
+        count += 1
+        choices = schedule.choices
+        while choices and choices[-1][0] + 1 == choices[-1][1]:
+            choices.pop()
+        if not choices:
+            return count
+        prefix = [choice for choice, _ in choices]
+        prefix[-1] += 1
+
+
+def _always():
+    return True

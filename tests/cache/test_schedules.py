@@ -1,0 +1,142 @@
+"""Get, fail, clear, invalidate, evict and refresh against each other, in every schedule."""
+
+import sys
+from functools import partial
+
+import pytest
+
+from heurcache import ModelCache, ModelCorrupt
+from heurcache.cache import load_once, model_cache
+from tests.cache.explorer import explore, lines_matching
+from tests.cache.fake_disk import BAD, Disk
+
+# Each taking and leaving of the lock, and all that threads share outside it.
+POINTS = lines_matching(load_once, r"with self\._lock|done\.set|if flight\.e") | lines_matching(
+    model_cache, r"shortcuts\b|\.used = "
+)
+
+
+class World:
+    """A cache with room for one model. `floor` is the oldest version that a new call may get."""
+
+    def __init__(self, schedule, monkeypatch, start):
+        monkeypatch.setattr(load_once, "threading", schedule.primitives())
+        self.disk = Disk({"a": 1, "b": 1})
+        self.disk.install(monkeypatch)
+        self.disk.after_read = lambda _: schedule.pause("the load")
+        self.cache = ModelCache([], max_bytes=1)
+        self.cache._store._clock = lambda: 0.0
+        self.cache.clear()
+        self.floor = self.newest = self.requests = 0
+        self.errors, self.may_fail = [], start == "bad"
+        if start == "warm":
+            self.get()
+        if start == "bad":
+            self.disk.files["a"] = BAD
+
+    def get(self):
+        floor = self.floor
+        self.requests += 1
+        try:
+            assert int(self.cache.get_model("a").digest) >= floor, "a stale model answered"
+        except ModelCorrupt as error:
+            assert self.may_fail and not floor, "a stale failure answered"
+            self.errors.append(error)
+
+    def evict(self):
+        self.requests += 1
+        self.cache.get_model("b")
+
+    def clear(self):
+        self._swap(self.cache.clear)
+
+    def invalidate(self):
+        self._swap(partial(self.cache.invalidate, "a"))
+
+    def refresh(self):
+        self._swap(self.cache.refresh)
+
+    def spoil(self):
+        self.disk.files["a"] = BAD
+        assert len(self.cache.refresh().errors) == 1
+
+    def _swap(self, drop):
+        self.newest = version = self.disk.files["a"] = self.newest + 1
+        drop()
+        self.floor = max(self.floor, version)
+
+    def check(self, program):
+        stats = self.cache.stats()
+        attempts = stats.loads + stats.failures
+        if set(program) == {"get"}:
+            assert attempts == 1
+        assert attempts <= 1 + len(program) * len(set(program) - {"get"})
+        assert len(set(map(id, self.errors))) == len(self.errors)
+        assert stats.hits + stats.misses == self.requests
+        store = self.cache._store
+        assert not store._loading
+        assert stats.bytes == len(store._ready) <= 1
+        assert all(entry in store._ready.values() for entry, _ in store.shortcuts.values())
+        self.get()
+
+
+PROGRAMS = [
+    *[("cold", f"get {other}", 2) for other in ("get", "clear", "invalidate", "evict", "refresh")],
+    *[("bad", f"get {other}", 2) for other in ("get", "clear", "invalidate", "refresh")],
+    *[("warm", f"refresh {other}", 2) for other in ("get", "clear", "invalidate", "refresh")],
+    ("warm", "refresh evict", 2),
+    ("warm", "spoil get", 2),
+    ("cold", "get get get", 1),
+    ("bad", "get get get", 1),
+    ("cold", "get get clear", 1),
+    ("bad", "get get invalidate", 1),
+    ("cold", "get evict refresh", 1),
+    ("warm", "get evict refresh", 1),
+    ("warm", "get clear refresh", 1),
+]
+
+
+@pytest.mark.parametrize(("start", "program", "preemptions"), PROGRAMS)
+def test_every_schedule_keeps_the_promises(start, program, preemptions, record_property):
+    def trial(schedule):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            world = World(schedule, monkeypatch, start)
+            schedule.run([getattr(world, name) for name in program.split()])
+            world.check(program.split())
+
+    count = explore(trial, preemptions, POINTS)
+    record_property("schedules", count)
+    assert count > 10
+
+
+def test_the_explorer_finds_a_lost_update_only_with_a_switch_to_spend():
+    points = lines_matching(sys.modules[__name__], r"^ +total\[0\] = seen")
+
+    def trial(schedule):
+        total = [0]
+
+        def add():
+            seen = total[0]
+            total[0] = seen + 1
+
+        schedule.run([add, add])
+        assert total == [2]
+
+    assert explore(trial, 0, points) == 2
+    with pytest.raises(AssertionError):
+        explore(trial, 1, points)
+
+
+def test_the_explorer_finds_a_deadlock():
+    def trial(schedule):
+        def both(first, second):
+            with first:
+                schedule.pause("between the locks")
+                with second:
+                    pass
+
+        one, other = schedule.primitives().Lock(), schedule.primitives().Lock()
+        schedule.run([partial(both, one, other), partial(both, other, one)])
+
+    with pytest.raises(AssertionError, match="deadlocked"):
+        explore(trial, 1, set())

@@ -1,0 +1,73 @@
+"""Each broken cache once. tools/check_stress.py runs them 20 times."""
+
+import os
+
+import pytest
+
+from heurcache.stress.plan import Plan
+from heurcache.stress.report import Tally, histogram
+from heurcache.stress.runner import run
+from heurcache.stress.stage import choose
+from tests.stress.broken import CAUGHT_BY
+
+
+@pytest.fixture
+def finding(toys):
+    def find(name, scenario, **options):
+        plan = Plan((scenario,), rounds=1, cache=f"tests.stress.broken:{name}", **options)
+        (found,) = run(plan, choose([toys], (), None, own=[toys])).findings
+        assert found.scenario == scenario
+        return found
+
+    return find
+
+
+@pytest.mark.parametrize("name", CAUGHT_BY)
+def test_it_catches_a_broken_cache_for_the_right_reason(finding, name):
+    scenario, cause = CAUGHT_BY[name]
+    if scenario == "fork" and not hasattr(os, "fork"):
+        pytest.skip("this system has no fork")
+    found = finding(name, scenario)
+    assert found.kind == "broken"
+    assert cause in found.message
+    assert ", stopped at " in found.message
+
+
+@pytest.mark.parametrize(
+    ("name", "scenario", "cause"),
+    [
+        ("NoSingleFlight", "latch", "loads, not 1"),
+        ("LosesHits", "churn", "requests counted as"),
+        ("SharedError", "damaged", "one shared exception object"),
+    ],
+)
+def test_the_crowds_find_faults_too(finding, name, scenario, cause):
+    assert cause in finding(name, scenario).message
+
+
+def test_a_hang_is_a_finding_with_every_threads_stack(finding):
+    found = finding("OneLoadAtATime", "mixed", threads=3, deadline_s=6)
+    assert (found.kind, found.message) == ("hang", "the round did not end within 6 s")
+    assert found.stacks.count("Thread 0x") == 5  # The three, the slow loader and the main thread.
+    assert found.stacks.count("broken.py") == 4
+
+
+def test_a_crash_is_a_finding_with_its_stack(finding):
+    found = finding("Segfaults", "latch", threads=1)
+    assert (found.kind, found.round) == ("crash", 1)
+    assert "SIGSEGV" in found.message
+    assert "in get_model" in found.stacks
+
+
+def test_an_abort_at_exit_is_a_finding(finding):
+    found = finding("AbortsAtExit", "exit", threads=2)
+    assert found.message == "the interpreter's exit ended with the signal SIGABRT"
+
+
+def test_percentiles_are_within_two_percent():
+    tally = Tally("latch")
+    tally.latencies.update(dict(histogram(range(1000, 1_001_000, 1000))))
+    assert tally.calls == 1000
+    assert tally.percentile_us(50) == pytest.approx(500, rel=0.02)
+    assert tally.percentile_us(99) == pytest.approx(990, rel=0.02)
+    assert Tally("none").percentile_us(50) is None

@@ -1,0 +1,50 @@
+"""Test the stress runner: it must catch each broken cache, and pass the real one, on every run.
+
+A broken cache gets only the scenario that forces its fault. Each run has its own seed. Example:
+
+    python tools/check_stress.py --runs 20
+"""
+
+import argparse
+import pkgutil
+import sys
+from pathlib import Path
+
+import heurcache
+from heurcache.stress.plan import Plan
+from heurcache.stress.runner import run
+from heurcache.stress.stage import choose
+
+BROKEN = "tests.stress.broken"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=2, help="as for heurcache stress")
+    options = parser.parse_args()
+    sys.path.append(str(Path(__file__).resolve().parents[1]))
+    models = choose(heurcache.default_cache().folders, (), None)
+    plans = [Plan(rounds=options.rounds, seed=seed) for seed in range(options.runs)]
+    misses = 0
+    for name, (scenario, cause) in pkgutil.resolve_name(f"{BROKEN}:CAUGHT_BY").items():
+        caught = 0
+        for plan in plans:
+            report = run(plan._replace(scenarios=(scenario,), cache=f"{BROKEN}:{name}"), models)
+            caught += any(cause in finding.message for finding in report.findings)
+        print(f"{name}: caught by {scenario} in {caught} of {len(plans)} runs", flush=True)
+        misses += len(plans) - caught
+    passed = 0
+    for plan in plans:
+        findings = run(plan, models).findings
+        passed += not findings
+        for finding in findings:
+            print(f"seed {plan.seed}, {finding.scenario}: {finding.message}\n{finding.stacks}")
+    print(f"the real cache: passed every scenario in {passed} of {len(plans)} runs")
+    return 1 if misses or passed < len(plans) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
