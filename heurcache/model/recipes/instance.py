@@ -6,6 +6,7 @@ and short lists of numbers. Any other text is only a name, which the model knows
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from heurcache.conditions import Conditions, check_conditions
@@ -42,21 +43,20 @@ _DEMANDS: dict[str, Conditions] = {
 }
 _MOST_ALIGNMENT = 32  # Where the facts `in_alignment` and `out_alignment` stop.
 
-# What the numbers between the brackets are, by the start of the family's name. `_` is ignored.
+# What stands between the brackets, by the start of the family's name. `_` is a number to ignore.
 _TILE = "block_size tile_m tile_n tile_k"
+_XDL = "instruction_m _ repeat_m repeat_n vector_a vector_b"
 _CK_LAYOUTS = {
-    "DeviceGroupedConvFwd": f"{_TILE} instruction_m _ repeat_m repeat_n vector_a vector_b vector_c "
-    "shuffle_m shuffle_n merged_groups",
-    "DeviceGroupedConvBwdData": f"{_TILE} _ _ instruction_m _ repeat_m repeat_n vector_a vector_b "
-    "shuffle_m shuffle_n",
-    "DeviceGroupedConvBwdWeight_Explicit": f"{_TILE} instruction_m _ repeat_m repeat_n vector_a "
-    "vector_b",
-    "DeviceGroupedConvBwdWeight": f"{_TILE} _ repeat_m repeat_n vector_a _ vector_b _ shuffle_m "
-    "shuffle_n vector_c merged_groups",
+    "DeviceGroupedConvFwd": f"{_TILE} specialization {_XDL} vector_c shuffle_m shuffle_n",
+    "DeviceGroupedConvBwdData": f"{_TILE} _ _ specialization {_XDL} shuffle_m shuffle_n",
+    "DeviceGroupedConvBwdWeight_Explicit": f"{_TILE} {_XDL}",
+    "DeviceGroupedConvBwdWeight": f"{_TILE} specialization _ repeat_m repeat_n vector_a _ vector_b "
+    "_ shuffle_m shuffle_n vector_c",
 }
 _ASSEMBLY_LENGTH = 37
 
 _NUMBER = r"-?[0-9]{1,7}"
+_SIZE = r"[1-9][0-9]{0,6}"
 _CK = re.compile(rf"(Device\w+)<(.*)>(\w*)(?:\+({_NUMBER}))?", re.ASCII)
 _ASSEMBLY = re.compile(r"(fwd|bwd|wrw),(\w+),(\w+),([0-9,]+)(?:\[[0-9]+\])?", re.ASCII)
 
@@ -120,22 +120,20 @@ def _read_ck(text: str) -> Instance | None:
     if match is None:
         return None
     family, inside, trailing, split_k = match.groups()
-    tokens = [*re.split("[,<>]", inside), trailing]
-    words = [token.rpartition(":")[2] for token in tokens]
-    sizes = (word for word in words if re.fullmatch(rf"{_NUMBER}(x{_NUMBER})*", word))
-    numbers = [int(part) for word in sizes for part in word.split("x")]
+    # An explicit GEMM's own name comes first, and its sizes are labelled, as in `BlkTile:64x64x32`.
+    tokens = [*re.split("[,<>]", inside.rpartition("BlkSize:")[2]), trailing]
+    words = [word for token in tokens for word in _words(token.rpartition(":")[2])]
     layout = next((v for start, v in _CK_LAYOUTS.items() if family.startswith(start)), "").split()
     if "Wavelet" in family:  # It states its threads as `256l+128m`.
-        layout = layout[1:]
-    is_known = bool(layout) and "Xdl" in family and "CkTile" not in family
-    if not is_known:
-        layout = [f"number_{place}" for place in range(MAX_NUMBERS)]
-    elif len(numbers) < len(layout) - (layout[-1] == "merged_groups"):
+        layout, words = layout[1:], words[1:]
+    is_known = bool(layout) and "Xdl" in family
+    if is_known:
+        fields = _laid_out(layout, words)
+    else:
+        numbers = [word for word in words if re.fullmatch(_NUMBER, word)][:MAX_NUMBERS]
+        fields = {f"number_{place}": int(number) for place, number in enumerate(numbers)}
+    if not fields:
         return None
-    fields = dict(zip(layout, numbers, strict=False))
-    if not fields or (is_known and min(fields.values()) < 1):
-        return None
-    fields.pop("_", None)
     fields["split_k"] = int(split_k or 1)
     requires: dict[str, Any] = {}
     for word in words:
@@ -155,9 +153,27 @@ def _read_ck(text: str) -> Instance | None:
     return Instance(family, fields, requires)
 
 
+def _words(token: str) -> list[str]:
+    return token.split("x") if re.fullmatch("[0-9x]+", token) else [token]
+
+
+def _laid_out(layout: list[str], words: list[str]) -> dict[str, int]:
+    """Return the numbers by name, or none if any word is not what its place calls for."""
+    fields = {}
+    for name, word in zip_longest(layout, words[: len(layout)], fillvalue=""):
+        if name != "specialization" and re.fullmatch(_SIZE, word):
+            fields[name] = int(word)
+        elif name != "specialization" or word not in _SPECIALIZATIONS:
+            return {}
+    del fields["_"]
+    last = [word for word in words[len(layout) :] if re.fullmatch(_SIZE, word)]
+    merges = last and "vector_c" in layout  # Only these families end with groups to merge.
+    return fields | {"merged_groups": int(last[0]) if merges else 1}
+
+
 def _ck_demands(direction: str, fields: dict[str, int]) -> Conditions:
     # Merged groups lie side by side in memory, so their vectors may span several.
-    if fields.setdefault("merged_groups", 1) > 1:
+    if fields["merged_groups"] > 1:
         return {"grouped": True}
     if direction == "forward":
         return _aligned(max(fields["vector_a"], fields["vector_b"]), fields["vector_c"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from heurcache.arch import Arch, arch_of_database
+from heurcache.conditions import Conditions
 from heurcache.conv.problem import ConvProblem
 from heurcache.model.build import assemble, open_package, with_checks
 from heurcache.model.metadata import Metadata
@@ -137,10 +138,25 @@ def _package(
         input=CONV_SIDE,
         config=instance_side(examples.names, solver_requires(solver)),
         candidates=examples.known[arch.name, solver, False],
-        domain=conv_domain(learnt),
+        domain=_domain(
+            learnt, [w.problem for w in examples.wins if w.group[::2] == (arch.name, False)]
+        ),
         compute_units=arch.compute_units,
     )
     return assemble(metadata, *network.graphs(arch.name))
+
+
+def _domain(own: Sequence[ConvProblem], with_twin: Sequence[ConvProblem]) -> list[Conditions]:
+    """Channels mean the same in 2D and 3D, so the twin solver's problems widen their ranges."""
+    regions = conv_domain([*own, *with_twin])
+    channels = {
+        fact: {
+            "min": min(region[fact]["min"] for region in regions),
+            "max": max(region[fact]["max"] for region in regions),
+        }
+        for fact in ("in_channels", "out_channels")
+    }
+    return [{**region, **channels} for region in conv_domain(own)]
 
 
 def _device(source: str, arch: Arch) -> Arch:

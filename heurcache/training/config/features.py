@@ -27,7 +27,7 @@ class ConfigFeatures(NamedTuple):
     @classmethod
     def fit(cls, rows: Floats) -> "ConfigFeatures":
         """`rows` are the distinct configurations."""
-        ranges = [(0, -np.inf, -1.0)]  # Never met: a graph needs at least one test.
+        ranges = [(0, -1.0, -1.0)]  # Never met: a graph needs at least one test.
         logged = []
         for place, name in enumerate(PARAMS):
             values = np.unique(rows[:, place])
@@ -46,7 +46,7 @@ class ConfigFeatures(NamedTuple):
             logs.mean(axis=0),
             np.maximum(logs.std(axis=0), _LEAST_SPREAD),
             list(tested),
-            np.maximum(low, -1).astype(np.float32),
+            np.array(low, np.float32),
             np.array(high, np.float32),
         )
 
