@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import weakref
@@ -10,10 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from heurcache.errors import HeurcacheError
+from heurcache.log import ERROR, WARNING, log
 
 _T = TypeVar("_T")
-
-_log = logging.getLogger("heurcache")
 
 
 class Watcher:
@@ -38,7 +36,7 @@ class Watcher:
                 thread.start()
             except RuntimeError as error:  # Ranking goes on, and the next miss tries again.
                 del self._threads[os.getpid()]
-                _log.warning("cannot start the periodic refresh: %s", error)
+                log(WARNING, f"cannot start the periodic refresh: {error}")
 
     def _run(self, alive: threading.Lock) -> None:
         if (method := self._method()) is None:
@@ -48,8 +46,8 @@ class Watcher:
         while not alive.acquire(timeout=self._interval_s) and (method := watched()) is not None:
             try:
                 method()
-            except Exception:
-                _log.exception("a periodic refresh failed")
+            except Exception as error:
+                log(ERROR, f"a periodic refresh failed: {error!r}")
             del method
 
 

@@ -53,4 +53,4 @@ class Held:
         return desk
 
     def __str__(self) -> str:
-        return f"{self.source.model.path} ({self.source.model.digest[:12]})"
+        return f"{self.source.model._path} ({self.source.model.digest[:12]})"

@@ -10,8 +10,6 @@ from heurcache.cache.settings import Settings
 from heurcache.model import gate
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from heurcache.model.errata import Erratum
 
 
@@ -47,7 +45,7 @@ class ErrataFile:
             return True  # The reload meets the fault again, and reports it.
 
 
-def _read(path: Path | None) -> tuple[Erratum, ...]:
+def _read(path: str | None) -> tuple[Erratum, ...]:
     if path is None:
         return ()
     with gate.Pass():  # A fork must not catch the import half-way.

@@ -12,7 +12,6 @@ the callers who were already waiting for it, but is not stored. docs/cache.md li
 import contextlib
 import copy
 import itertools
-import logging
 import os
 import threading
 import time
@@ -23,6 +22,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import cachetools
 
 from heurcache.errors import DeadlineExceeded, HeurcacheError
+from heurcache.log import DEBUG, INFO, WARNING, log
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -30,8 +30,6 @@ V = TypeVar("V")
 # Long enough that a crowd which arrives just after a failure does not retry it one by one.
 FAILURE_MEMORY_S = 0.5
 _MOST_FAILURES = 256
-
-_log = logging.getLogger("heurcache")
 
 
 class Stats(NamedTuple):
@@ -251,7 +249,7 @@ class LoadOnce(Generic[K, V]):
                 level, message = self._land(key, flight, entry, self._clock() - started)
         finally:
             self._abandon(key, flight)
-        _log.log(level, "%s", message)
+        log(level, message)
 
     def _land(self, key: K, flight: _Flight[V], entry: Entry[V], took_s: float) -> tuple[int, str]:
         fits = entry.size <= self._max_bytes
@@ -259,7 +257,7 @@ class LoadOnce(Generic[K, V]):
             self._counts["loads"] += 1
             flight.entry = entry
             if self._loading.get(key) is not flight:
-                return logging.INFO, f"loaded {key}, but it was cleared meanwhile"
+                return INFO, f"loaded {key}, but it was cleared meanwhile"
             del self._loading[key]
             dropped = (dict(self._ready), self.shortcuts)
             swapped = self._ready.pop(key, None) is not None
@@ -271,7 +269,7 @@ class LoadOnce(Generic[K, V]):
             self._counts["evictions"] += evicted
             if swapped or evicted or not fits:
                 self.shortcuts = {}
-            level = logging.INFO if key in self._too_large else logging.WARNING
+            level = INFO if key in self._too_large else WARNING
             if not fits:
                 self._too_large.add(key)
         del dropped
@@ -282,7 +280,7 @@ class LoadOnce(Generic[K, V]):
             )
         verb = "swapped" if swapped else "loaded"
         message = f"{verb} {key}: {entry.value} in {took_s * 1e3:.1f} ms"
-        return logging.INFO, message + (f", evicting {evicted}" if evicted else "")
+        return INFO, message + (f", evicting {evicted}" if evicted else "")
 
     def _fail(self, key: K, flight: _Flight[V], error: Exception) -> tuple[int, str]:
         # The copy has no traceback, which would keep the loader's data alive.
@@ -296,9 +294,9 @@ class LoadOnce(Generic[K, V]):
                 if serving is None:
                     self._failed[key] = remembered
             if serving is None:
-                return logging.INFO, f"could not load {key}: {cause}"  # Its callers are told.
+                return INFO, f"could not load {key}: {cause}"  # Its callers are told.
             # A periodic refresh meets the same bad file again and again.
-            level = logging.DEBUG if serving.last_failure == cause else logging.WARNING
+            level = DEBUG if serving.last_failure == cause else WARNING
             serving.last_failure = cause
         return level, f"could not swap {key}, so the old one still serves: {cause}"
 

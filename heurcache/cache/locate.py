@@ -1,16 +1,21 @@
 """Finding a model's files in a list of folders."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from heurcache.arch import Arch
+from heurcache.cache.settings import StrPath
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model.package import check_solver_name, file_name
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 _ARCH = r"[a-z0-9][a-z0-9_-]*"
@@ -32,26 +37,33 @@ class Key(NamedTuple):
         return f"the {self.arch} {self.solver or 'solver'} model"
 
 
-def exists(folders: Sequence[Path], key: Key) -> bool:
+def exists(folders: Sequence[StrPath], key: Key) -> bool:
     """Say whether any file of the model is there, sound or not."""
     return any(_present(path) for paths in _places(folders, key) for path in paths)
 
 
-def locate(folders: Sequence[Path], key: Key) -> tuple[Path, ...]:
+def locate(folders: Sequence[StrPath], key: Key) -> tuple[Path, ...]:
+    """Like `find`, as `Path` objects."""
+    from pathlib import Path
+
+    return tuple(map(Path, find(folders, key)))
+
+
+def find(folders: Sequence[StrPath], key: Key) -> tuple[str, ...]:
     """Return the model's file, or MIOpen's set of files, from the first folder that has any."""
     for paths in _places(folders, key):
-        missing = [path.name for path in paths if not _present(path)]
+        missing = [os.path.basename(path) for path in paths if not _present(path)]
         if not missing:
             return paths
         if len(missing) < len(paths):
             raise ModelNotFound(
-                f"{paths[0].parent}: MIOpen's set of files for {key} is incomplete; "
+                f"{os.path.dirname(paths[0])}: MIOpen's set of files for {key} is incomplete; "
                 f"missing: {', '.join(missing)}"
             )
     raise _not_found(folders, key)
 
 
-def available(folders: Sequence[Path]) -> list[Key]:
+def available(folders: Sequence[StrPath]) -> list[Key]:
     """Return the models that the folders hold, going by the files' names."""
     keys = set()
     for name in (name for folder in folders for name in _listing(folder)):
@@ -64,12 +76,12 @@ def available(folders: Sequence[Path]) -> list[Key]:
     return sorted(keys, key=lambda key: (str(key.arch), key.solver or ""))
 
 
-def describe_archs(folders: Sequence[Path]) -> str:
+def describe_archs(folders: Sequence[StrPath]) -> str:
     """Name the archs that have a model."""
     return ", ".join(dict.fromkeys(str(key.arch) for key in available(folders))) or "none"
 
 
-def describe_places(folders: Sequence[Path], key: Key) -> list[str]:
+def describe_places(folders: Sequence[StrPath], key: Key) -> list[str]:
     """Return an indented line for each file that could hold the model."""
     lines = []
     for folder in folders:
@@ -78,19 +90,19 @@ def describe_places(folders: Sequence[Path], key: Key) -> list[str]:
     return lines
 
 
-def _places(folders: Sequence[Path], key: Key) -> Iterator[tuple[Path, ...]]:
-    packed, arch = file_name(*key), key.arch.name
+def _places(folders: Sequence[StrPath], key: Key) -> Iterator[tuple[str, ...]]:
+    sets, arch = [[file_name(*key)]], key.arch.name
+    if key.arch.compute_units is None:
+        parts = (
+            [f"_{key.solver}_{p}" for p in _TWO_TOWER_PARTS] if key.solver else ["", "_metadata"]
+        )
+        sets.append([f"{arch}{part}.tn.model" for part in parts])
     for folder in folders:
-        yield (folder / packed,)
-        if key.arch.compute_units is not None:
-            continue
-        if key.solver is None:
-            yield (folder / f"{arch}.tn.model", folder / f"{arch}_metadata.tn.model")
-        else:
-            yield tuple(folder / f"{arch}_{key.solver}_{p}.tn.model" for p in _TWO_TOWER_PARTS)
+        for names in sets:
+            yield tuple(os.path.join(folder, name) for name in names)
 
 
-def _present(path: Path) -> bool:
+def _present(path: str) -> bool:
     # Passing over a folder that cannot be read would let another model answer silently.
     try:
         os.lstat(path)
@@ -101,14 +113,14 @@ def _present(path: Path) -> bool:
     return True
 
 
-def _listing(folder: Path) -> list[str]:
+def _listing(folder: StrPath) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:
         return []
 
 
-def _not_found(folders: Sequence[Path], key: Key) -> ModelNotFound:
+def _not_found(folders: Sequence[StrPath], key: Key) -> ModelNotFound:
     lines = [f"cannot find {key}. Tried:", *describe_places(folders, key)]
     lines.append(f"Archs with models: {describe_archs(folders)}.")
     others = [one.solver or "(no solver)" for one in available(folders) if one.arch == key.arch]

@@ -8,8 +8,7 @@ import time
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from numbers import Real
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from heurcache.arch import Arch, parse_arch
 from heurcache.cache.background import Watcher, in_own_thread
@@ -27,6 +26,9 @@ from heurcache.model.model import Model, metadata_of
 from heurcache.model.package import check_solver_name
 from heurcache.model.ranking import Ranking
 from heurcache.text import brief
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 DEFAULT_MAX_BYTES = 2**28
 _MOST_SHORTCUTS = 4096
@@ -78,7 +80,7 @@ class ModelCache:
     @property
     def folders(self) -> tuple[Path, ...]:
         """Where it looks, in order."""
-        return self._settings.folders()
+        return _as_paths(self._settings.folders())
 
     def get_model(
         self,
@@ -155,13 +157,13 @@ class ModelCache:
         An arch with compute units gets just the models that would answer it. If one fails, the
         rest are still loaded before its error is raised.
         """
-        device, folders = parse_arch(arch), self.folders
+        device, folders = parse_arch(arch), self._settings.folders()
         keys = [key for key in available(folders) if key.arch.name == device.name]
         if device.compute_units is not None:
             keys = [Key(device, k.solver) for k in keys if k.arch in (device, Arch(device.name))]
         if not keys:
             raise ModelNotFound(
-                f"no model for {device} in {', '.join(map(str, folders))}. "
+                f"no model for {device} in {', '.join(folders)}. "
                 f"Archs with models: {describe_archs(folders)}."
             )
         models, errors = [], []
@@ -191,8 +193,8 @@ class ModelCache:
         Other threads are served by the old model until the new one is whole. A bad or missing file
         leaves the old one serving; it is logged and returned, not raised.
         """
-        folders = self.folders
-        swapped: list[Path] = []
+        folders = self._settings.folders()
+        swapped: list[str] = []
         errors: list[HeurcacheError] = []
         try:
             if self._errata.refresh():
@@ -206,9 +208,9 @@ class ModelCache:
             except HeurcacheError as error:
                 errors.append(error)
             else:
-                swapped += [new.value.source.model.path] if new else []
+                swapped += [new.value.source.model._path] if new else []
         self._store.reconsider()  # A load of an old, bad file may have failed meanwhile.
-        return Refreshed(tuple(swapped), tuple(errors))
+        return Refreshed(_as_paths(swapped), tuple(errors))
 
     def stats(self) -> Stats:
         """Return exact counts since the cache was made, and the bytes that it holds now."""
@@ -242,7 +244,9 @@ class ModelCache:
         try:
             entry = self._store.get(key, _time_left(deadline))
         except ModelNotFound as error:
-            places = [line for one in absent for line in describe_places(self.folders, one)]
+            places = [
+                line for one in absent for line in describe_places(self._settings.folders(), one)
+            ]
             if places:
                 raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
             raise
@@ -259,7 +263,7 @@ class ModelCache:
         archs = dict.fromkeys(arch for device in devices for arch in (device, Arch(device.name)))
         keys = [Key(arch, solver) for arch in archs]
         for count, key in enumerate(keys[:-1], 1):
-            if exists(self.folders, key):
+            if exists(self._settings.folders(), key):
                 return keys[:count]
         return keys
 
@@ -272,6 +276,12 @@ def ruled_out(
     for erratum in cache._errata.for_arch(parse_arch(arch)):
         found = erratum.rules_out(problem, problem.facts(), None, kernels) | found
     return {kernels[position]: reason for position, reason in found.items()}
+
+
+def _as_paths(names: Iterable[str]) -> tuple[Path, ...]:
+    from pathlib import Path
+
+    return tuple(map(Path, names))
 
 
 def _request(arch: str, solver: str | None, borrow: str | None) -> Hashable:

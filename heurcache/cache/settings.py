@@ -1,15 +1,19 @@
-"""Where a cache looks. This is the one place that reads heurcache's environment variables."""
+"""Where a cache looks. This is the one place that reads heurcache's environment variables.
+
+Paths are strings throughout this package, since `pathlib` is slow to import.
+"""
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from heurcache.errors import InvalidInput
 from heurcache.text import brief
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # A wheel has the models inside the package, and a checkout beside it.
-SHIPPED = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+SHIPPED = os.path.join(_PACKAGE, "models")
+if not os.path.isdir(SHIPPED):
+    SHIPPED = os.path.join(os.path.dirname(_PACKAGE), "models")
 
 StrPath = str | os.PathLike[str]
 
@@ -25,26 +29,28 @@ class Settings:
         except TypeError as error:
             raise InvalidInput(f"expected paths, not {brief((folders, errata))}") from error
 
-    def folders(self) -> tuple[Path, ...]:
+    def folders(self) -> tuple[str, ...]:
         return self._folders
 
-    def errata(self) -> Path | None:
+    def errata(self) -> str | None:
         return self._errata
 
 
 class EnvironmentSettings(Settings):
     """Read anew at each load, so a program may set the variables after importing heurcache."""
 
-    def folders(self) -> tuple[Path, ...]:
+    def folders(self) -> tuple[str, ...]:
         listed = os.environ.get("HEURCACHE_MODEL_PATH", "").split(os.pathsep)
         return (*(_absolute(one) for one in listed if one), *self._folders)
 
-    def errata(self) -> Path | None:
+    def errata(self) -> str | None:
         path = os.environ.get("HEURCACHE_ERRATA")
         return _absolute(path) if path else None
 
 
-def _absolute(path: StrPath) -> Path:
+def _absolute(path: StrPath) -> str:
     if "\0" in os.fspath(path):
         raise InvalidInput(f"{brief(path)} is not a path: it holds a NUL character")
-    return Path(os.path.expanduser(path)).absolute()
+    expanded = os.path.expanduser(path)
+    # Not abspath, which would read `link/..` as if the link were a plain folder.
+    return expanded if os.path.isabs(expanded) else os.path.join(os.getcwd(), expanded)

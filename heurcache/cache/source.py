@@ -3,10 +3,9 @@
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from heurcache.arch import Arch
-from heurcache.cache.locate import Key, locate
+from heurcache.cache.locate import Key, find
 from heurcache.errors import HeurcacheError, ModelCorrupt
 from heurcache.model import gate
 from heurcache.model.model import Model, load_model, metadata_of
@@ -21,9 +20,9 @@ _Stamp = tuple[tuple[int, ...], ...]
 class Source:
     """A loaded model and the files that it came from."""
 
-    def __init__(self, folders: Sequence[Path], key: Key) -> None:
+    def __init__(self, folders: Sequence[str], key: Key) -> None:
         self._key = key
-        self._paths = paths = locate(folders, key)
+        self._paths = paths = find(folders, key)
         self._stamp = _stamp(paths)
         self.model = build_model(paths, key)
         metadata = metadata_of(self.model)
@@ -34,10 +33,10 @@ class Source:
                 "own name; borrow= lets one arch's model answer for another."
             )
 
-    def has_changed(self, folders: Sequence[Path]) -> bool:
+    def has_changed(self, folders: Sequence[str]) -> bool:
         """Say whether loading again would give anything but this model."""
         try:
-            if locate(folders, self._key) != self._paths:
+            if find(folders, self._key) != self._paths:
                 return True
             stamp = _stamp(self._paths)
             if stamp is not None and stamp == self._stamp:
@@ -50,19 +49,23 @@ class Source:
         return False
 
 
-def build_model(paths: tuple[Path, ...], key: Key) -> Model:
-    """Make a model of the files that `locate` found."""
-    # A fork waits for a pass, and every encoder waits for the fork: keep slow disks outside it.
-    data = read_file(paths[0]) if paths[0].suffix == SUFFIX else None
-    with gate.Pass():  # Around the whole, so that a fork catches no import half-way either.
-        if data is not None:
+def build_model(paths: tuple[str, ...], key: Key) -> Model:
+    """Make a model of the files that `find` found."""
+    # A pass goes around the whole, so that a fork catches no import half-way either.
+    if paths[0].endswith(SUFFIX):
+        data = read_file(paths[0])  # Outside it: every encoder waits for a fork that waits.
+        with gate.Pass():
             return load_model(paths[0], data)
+    gate.allow_logging()
+    with gate.Pass():
+        from pathlib import Path
+
         from heurcache.miopen.models import load_miopen_model
 
-        return load_miopen_model(paths, key.arch.name, key.solver)
+        return load_miopen_model(list(map(Path, paths)), key.arch.name, key.solver)
 
 
-def _stamp(paths: Sequence[Path]) -> _Stamp | None:
+def _stamp(paths: Sequence[str]) -> _Stamp | None:
     """Return what changes when the files do, or `None` if that cannot be relied on."""
     settled = time.time_ns() - _TIMESTAMP_GRAIN_NS
     try:

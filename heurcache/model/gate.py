@@ -9,21 +9,28 @@ needs single dict operations to be atomic and ordered, which holds with and with
 """
 
 import atexit
+import functools
 import importlib
-import logging
 import os
 import threading
 import time
 from threading import get_ident
 
+from heurcache.log import WARNING, log
+
 # Far above any healthy load or inference. Past it, a stuck thread no longer holds up the process.
 DRAIN_S = 5.0
 
 # What ranking imports on first use, outside any pass. A child forked while another thread is
-# importing one of these would wait for that module's lock for ever.
+# importing one of these would wait for that module's lock for ever. None of them may import
+# `logging`, whose own fork hooks would then run unpaired.
 LATE_IMPORTS = (
-    *("conv.keys", "conv.pasted", "conv.shape"),
-    *("model.explanation", "model.recipes.fields"),
+    "heurcache.conv.keys",
+    "heurcache.conv.pasted",
+    "heurcache.conv.shape",
+    "heurcache.model.explanation",
+    "heurcache.model.recipes.fields",
+    "pathlib",
 )
 
 running: dict[object, int] = {}  # token -> thread
@@ -32,7 +39,6 @@ closed = False
 _door = threading.Lock()  # Held from before a fork until after it.
 _closer: int | None = None
 _exiter: int | None = None  # The thread that runs the exit handlers. Later ones may still rank.
-_log = logging.getLogger("heurcache")
 
 
 class Pass:
@@ -68,6 +74,19 @@ def wait_until_open(token: object) -> None:
         running[token] = me
 
 
+@functools.cache
+def allow_logging() -> None:
+    """Call this before a pass in which code uses `logging`.
+
+    Fork hooks run last registered first, and logging's takes its lock. Were it to run before ours,
+    the fork would wait for a thread that is waiting for that lock.
+    """
+    with Pass():
+        importlib.import_module("logging")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_close_for_fork)
+
+
 def _close() -> None:
     global closed, _closer
     _door.acquire()
@@ -76,7 +95,7 @@ def _close() -> None:
     deadline = time.monotonic() + DRAIN_S
     while any(thread != me for thread in running.copy().values()):
         if time.monotonic() > deadline:
-            _log.warning("a model load or encoder is still running after %g s; going on", DRAIN_S)
+            log(WARNING, f"a model load or encoder is still running after {DRAIN_S:g} s; going on")
             return
         time.sleep(0.0001)
 
@@ -98,9 +117,11 @@ def _open_in_child() -> None:
 
 
 def _close_for_fork() -> None:
+    if _closer == get_ident():  # This hook may be registered twice.
+        return
     try:
         for name in LATE_IMPORTS:
-            importlib.import_module(f"heurcache.{name}")
+            importlib.import_module(name)
     finally:
         _close()
 

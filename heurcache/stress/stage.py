@@ -7,8 +7,6 @@ The user's own files are only ever read.
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from heurcache.arch import Arch, parse_arch
 from heurcache.cache.locate import Key, available, describe_archs, exists, locate
 from heurcache.cache.settings import SHIPPED
@@ -91,6 +89,7 @@ def _twin(path: Path, data: bytes) -> bytes:
     except ModelCorrupt as error:
         raise ModelCorrupt(f"{path}: {error}") from error
     stored = members[hcm.ENCODINGS]
-    negated = -np.frombuffer(stored, "<f4", len(stored) // 4)
+    row = len(stored) // max(1, len(metadata.candidates))
+    rotated = stored[row:] + stored[:row]  # Made-up values could be outside a scorer's range.
     metadata = metadata._replace(provenance={"twin_of": hcm.digest_of(data)})
-    return hcm.pack(hcm.Package(metadata, {**members, hcm.ENCODINGS: negated.tobytes()}))
+    return hcm.pack(hcm.Package(metadata, {**members, hcm.ENCODINGS: rotated}))

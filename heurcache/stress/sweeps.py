@@ -46,8 +46,8 @@ def reusing_models() -> Iterator[None]:
     built: dict[tuple[object, ...], Model] = {}
     build = source.build_model
 
-    def reuse(paths: tuple[Path, ...], key: Key) -> Model:
-        content = (paths, paths[-1].read_bytes())
+    def reuse(paths: tuple[str, ...], key: Key) -> Model:
+        content = (paths, Path(paths[-1]).read_bytes())
         return built.get(content) or built.setdefault(content, build(paths, key))
 
     with mock.patch.object(source, "build_model", reuse):
@@ -95,7 +95,15 @@ def _loading_pairs(bench: Bench, target: Target) -> Iterator[Pair]:
         require(loads == 1, f"two threads caused {loads} loads, not 1")
 
     def after_swap(step: _Step) -> _Step:
-        return lambda cache: (bench.swap(target), step(cache))
+        def both(cache: ModelCache) -> None:
+            bench.swap(target)
+            step(cache)
+
+        return both
+
+    def go_stale(cache: ModelCache) -> None:
+        ask(cache)
+        bench.swap(target)
 
     yield Pair("a load against another", ask, is_current, after=loaded_once)
     drops: dict[str, _Step] = {
@@ -105,13 +113,7 @@ def _loading_pairs(bench: Bench, target: Target) -> Iterator[Pair]:
     }
     for name, drop in drops.items():
         yield Pair(f"a load against a swap and {name}", ask, after_swap(drop), after=is_current)
-    yield Pair(
-        "a refresh against a call",
-        drops["refresh"],
-        ask,
-        before=lambda cache: (ask(cache), bench.swap(target)),
-        after=is_current,
-    )
+    yield Pair("a refresh against a call", drops["refresh"], ask, before=go_stale, after=is_current)
 
 
 def _serving_pairs(bench: Bench, target: Target) -> Iterator[Pair]:

@@ -2,13 +2,16 @@
 
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
 import heurcache as hc
 from heurcache import InvalidInput, ModelCache, ModelCorrupt, ModelNotFound
-from heurcache.cache.settings import SHIPPED
+from heurcache.cache import settings
 from tests.toy import PROBLEM
+
+SHIPPED = Path(settings.SHIPPED)
 
 
 def test_earlier_folders_win_and_no_other_is_searched(tmp_path, put):

@@ -13,6 +13,7 @@ from heurcache import ModelCache
 from heurcache.cache import source
 from heurcache.model import gate
 from tests.cache.helpers import Hold, in_child, needs_fork, run_script, spawn, until
+from tests.miopen import sets
 from tests.toy import HANG_S, PROBLEM
 
 
@@ -168,6 +169,25 @@ os.wait()
 """
     done = run_script(script, cache.folders[0])
     assert done.stdout == "[]\n", f"add to gate.LATE_IMPORTS: {done.stdout}{done.stderr}"
+    assert "Exception ignored" not in done.stderr
+
+
+@needs_fork
+def test_the_gate_closes_before_loggings_fork_hook_once_a_load_may_log(tmp_path):
+    sets.write_tunanet(tmp_path)
+    script = """
+import os, sys
+import heurcache as hc
+from heurcache.model import gate
+import logging
+os.register_at_fork(before=lambda: print(gate.closed, flush=True))  # Just ahead of logging's.
+hc.ModelCache(sys.argv[1]).get_model("gfx942")
+if os.fork() == 0:
+    os._exit(0)
+os.wait()
+print(gate.closed)
+"""
+    assert run_script(script, tmp_path).stdout == "True\nFalse\n"
 
 
 EXIT = """
@@ -221,6 +241,21 @@ def test_exit_waits_only_so_long(cache):
     done = run_script(EXIT, cache.folders[0], "stuck")
     assert (done.returncode, done.stdout) == (0, "finished: False\nTrue\n")
     assert "still running" in done.stderr
+
+
+def test_a_first_pick_imports_nothing_slow_and_a_warning_needs_no_logging(cache):
+    script = """
+import sys, cachetools, numpy, onnxruntime
+slow = {"logging", "pathlib", "zipfile", "asyncio"} - set(sys.modules)
+import heurcache as hc
+hc.ModelCache(sys.argv[1], max_bytes=1).rank("gfx942", hc.ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)))
+hc.rank("gfx942", hc.ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)))
+print(sorted(slow.intersection(sys.modules)))
+"""
+    done = run_script(script, cache.folders[0])
+    assert done.stdout == "[]\n"
+    (warning,) = done.stderr.splitlines()
+    assert "exceed max_bytes" in warning
 
 
 QUIET = """
