@@ -10,10 +10,11 @@ import pkgutil
 import sys
 from pathlib import Path
 
-import heurcache
+from heurcache.arch import Arch
+from heurcache.cache.locate import Key, locate
+from heurcache.cache.settings import SHIPPED
 from heurcache.stress.plan import Plan
 from heurcache.stress.runner import run
-from heurcache.stress.stage import choose
 
 BROKEN = "tests.stress.broken"
 
@@ -26,7 +27,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=2, help="as for heurcache stress")
     options = parser.parse_args()
     sys.path.append(str(Path(__file__).resolve().parents[1]))
-    models = choose(heurcache.default_cache().folders, (), None)
+    keys = [Key(Arch(name), None) for name in ("gfx942", "gfx950")]  # The quickest to load.
+    models = {key: locate([SHIPPED], key) for key in keys}
     plans = [Plan(rounds=options.rounds, seed=seed) for seed in range(options.runs)]
     misses = 0
     for name, (scenario, cause) in pkgutil.resolve_name(f"{BROKEN}:CAUGHT_BY").items():

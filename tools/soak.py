@@ -1,5 +1,7 @@
 """The long stress run: cold-cache rounds, then churn, with resident memory watched.
 
+The models are chosen as for `heurcache stress`.
+
 Exit status 1 on a finding, or if memory does not stay flat. Example:
 
     python tools/soak.py --cold-rounds 10000 --churn-seconds 600
@@ -8,6 +10,7 @@ Exit status 1 on a finding, or if memory does not stay flat. Example:
 import argparse
 import secrets
 import sys
+from pathlib import Path
 from statistics import median
 
 import heurcache
@@ -62,11 +65,13 @@ def main() -> int:
     )
     parser.add_argument("--cold-rounds", type=int, default=10_000)
     parser.add_argument("--churn-seconds", type=float, default=600)
+    parser.add_argument("--models", type=Path, action="append", default=[])
     parser.add_argument("--arch", action="append", default=[])
     parser.add_argument("--solver")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     options = parser.parse_args()
-    models = with_company(choose(heurcache.default_cache().folders, options.arch, options.solver))
+    folders = [*options.models, *heurcache.default_cache().folders]
+    models = with_company(choose(folders, options.arch, options.solver, own=options.models))
     plan = Plan(seed=options.seed, deadline_s=DEADLINE_S)
     print(f"seed {plan.seed}, {plan.threads} threads, {', '.join(map(str, models))}")
     plans = []

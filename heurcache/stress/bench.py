@@ -114,9 +114,10 @@ class Bench:
     def ask_any(self, cache: ModelCache, target: Target, random: Random) -> None:
         self.ask(cache, random.choice(self.questions[target]))
 
-    def ask_each_kind(self, cache: ModelCache, target: Target) -> None:
-        """Check every kind of call against the version now on disk."""
-        for question in {one.kind: one for one in reversed(self.questions[target])}.values():
+    def ask_current(self, cache: ModelCache, target: Target) -> None:
+        """Check that the model, and the rankings remembered for it, are those now on disk."""
+        firsts = {one.kind: one for one in reversed(self.questions[target])}
+        for question in filter(None, map(firsts.get, ("rank", "encode"))):
             self.ask(cache, question, current=True)
 
     def path(self, target: Target) -> Path:

@@ -155,7 +155,7 @@ def damaged(bench: Bench) -> Rounds:
         for kind, damage in _damages(path, bench.random):
             loads = warm.stats().loads
             with blaming(f"{target} with its file {kind}"):
-                bench.ask_each_kind(warm, target)
+                bench.ask_current(warm, target)
                 sound = path.read_bytes()
                 path.unlink()
                 damage(sound)
@@ -164,7 +164,7 @@ def damaged(bench: Bench) -> Rounds:
                     path.rmdir()
                 bench.swap(target)
                 warm.refresh()
-                bench.ask_each_kind(warm, target)
+                bench.ask_current(warm, target)
             yield warm.stats().loads - loads
 
 
@@ -202,4 +202,4 @@ def _damaged_round(bench: Bench, target: Target, warm: ModelCache) -> None:
 
     errors = bench.crowd(work)
     require(len(set(map(id, errors))) == len(errors), "threads raised one shared exception object")
-    bench.ask_each_kind(warm, target)
+    bench.ask_current(warm, target)

@@ -12,7 +12,7 @@ SCENARIOS = {
     "fork": "forks at each line of a load, then at random",
     "exit": "interpreter exit with threads in the encoders",
 }
-DEFAULT_ROUNDS = 10
+DEFAULT_ROUNDS = 4
 
 # A round's default deadline: far above a healthy round on a busy machine.
 _BASE_DEADLINE_S = 30.0

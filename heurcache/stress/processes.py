@@ -30,7 +30,7 @@ def fork(bench: Bench) -> Rounds:
     pair = Pair(
         "a load against a fork",
         first_rank(bench, target),
-        lambda cache: _in_child(bench, partial(bench.ask_each_kind, cache, target)),
+        lambda cache: _in_child(bench, partial(bench.ask_current, cache, target)),
         # A fork waits for a thread inside onnxruntime, so one cannot be stopped there.
         allowed=lambda: not gate.running,
     )
@@ -45,7 +45,7 @@ def _fork_round(bench: Bench) -> int:
 
     def ask_all() -> None:
         for target in bench.targets:
-            bench.ask_each_kind(cache, target)
+            bench.ask_current(cache, target)
 
     def work(number: int, random: Random) -> None:
         if number == 0:

@@ -88,7 +88,7 @@ def first_rank(bench: Bench, target: Target) -> _Step:
 
 
 def _loading_pairs(bench: Bench, target: Target) -> Iterator[Pair]:
-    ask, is_current = first_rank(bench, target), partial(bench.ask_each_kind, target=target)
+    ask, is_current = first_rank(bench, target), partial(bench.ask_current, target=target)
 
     def loaded_once(cache: ModelCache) -> None:
         loads = cache.stats().loads
