@@ -1,6 +1,5 @@
 """Going through text of any length for its convolutions, in bounded memory."""
 
-import logging
 import re
 from collections import Counter
 from typing import TextIO
@@ -9,9 +8,8 @@ from heurcache.conv.arguments import LONG_NAMES
 from heurcache.conv.mentions import Mentions, last_command, may_mention, mentions_in, tidy
 from heurcache.conv.problem import ConvProblem
 from heurcache.errors import InvalidProblem
+from heurcache.log import WARNING, log
 from heurcache.text import brief
-
-_log = logging.getLogger(__name__)
 
 _BLOCK = 2**17
 # A longer line is read in pieces, which never split a command that is shorter than this.
@@ -66,7 +64,7 @@ class Scan:
         if self._damaged and not self.problems:
             raise InvalidProblem(self._first_damage)
         if self._damaged:
-            _log.warning("skipped %d unusable keys, first at %s", self._damaged, self._first_damage)
+            log(WARNING, f"skipped {self._damaged} unusable keys, first at {self._first_damage}")
 
     def other_operations(self) -> str:
         """List the operations that are no convolution, as in `bnorm (3), pool (1)`."""
@@ -108,7 +106,7 @@ class Scan:
         for flag in found.unknown_flags:
             if flag not in self._warned and len(self._warned) < _MOST_NAMES:
                 self._warned.add(flag)
-                _log.warning("%signored the unknown flag %s", self._place(lines, line), brief(flag))
+                log(WARNING, f"{self._place(lines, line)}ignored the unknown flag {brief(flag)}")
         if found.damaged:
             self._first_damage = self._first_damage or self._place(lines, line) + found.damaged[0]
             self._damaged += count * len(found.damaged)
