@@ -1,0 +1,66 @@
+"""The shipped `cpu` model, its timings and the tools that make and measure it."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from heurcache import ModelCache
+from heurcache.dispatch.kernels import builtin_kernels
+from heurcache.dispatch.resnet50 import layers
+from heurcache.model.model import metadata_of
+from heurcache.training.split import layer
+from heurcache.tuning.timings import read_timings
+from tools import cpu_workload
+
+ROOT = Path(__file__).parents[2]
+RESNET = [one.problem for one in layers(16)]
+
+
+@pytest.fixture(scope="module")
+def records():
+    return read_timings(ROOT / "tools" / "cpu-timings.jsonl.xz").records
+
+
+@pytest.fixture(scope="module")
+def cache():
+    return ModelCache([ROOT / "models"])
+
+
+def test_it_learnt_from_these_timings_and_no_layer_of_resnet50(records, cache):
+    assert metadata_of(cache.get_model("cpu")).provenance["records"] == len(records)
+    assert {layer(record.problem) for record in records}.isdisjoint(map(layer, RESNET))
+    assert all(cache.rank("cpu", problem).in_domain for problem in RESNET)
+
+
+def test_it_knows_every_built_in_kernel(cache):
+    pytest.importorskip("torch")
+    assert set(cache.get_model("cpu").candidates) == {one.name for one in builtin_kernels()}
+
+
+@pytest.mark.parametrize("left_out", ["nothing", "torch"])
+def test_it_beats_the_fixed_order_on_its_timings(records, cache, left_out):
+    ours = fixed = 0.0
+    for record in records:
+        times = dict(zip(record.candidates, record.times_ms, strict=True))
+        names = [name for name in times if not name.startswith(left_out)]
+        best = min(times[name] for name in names)
+        ours += math.log(times[cache.rank("cpu", record.problem, candidates=names).best] / best)
+        fixed += math.log(times[names[0]] / best)
+    assert ours < fixed / 2
+
+
+def test_the_workload_is_seeded_and_leaves_resnet50_out():
+    problems = cpu_workload.workload(RESNET, 200)
+    assert len(set(problems)) == 200 and problems == cpu_workload.workload(RESNET, 200)
+    problems += cpu_workload.heavy(10, 1)
+    assert set(map(layer, problems)).isdisjoint(map(layer, RESNET))
+
+
+def test_the_benchmark_runs(capsys):
+    pytest.importorskip("torch")
+    from tools import bench_kernels
+
+    bench_kernels.main(["--batch", "1", "--rounds", "1", "--shrink", "16"])
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 1 + len(set(RESNET)) + 5 and "dispatcher / conv2d" in lines[-1]

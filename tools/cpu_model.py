@@ -1,0 +1,42 @@
+"""Rebuild the shipped `cpu` model from the timings that `heurcache tune` measured.
+
+python tools/cpu_model.py [TIMINGS] [-o DIR]
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from heurcache.model.build import save
+from heurcache.training.databases import train_from_records
+from heurcache.tuning.timings import read_timings
+
+TOOLS = Path(__file__).resolve().parent
+# A shared machine's timings are noisy, and longer training learns the noise.
+SETTINGS = {"steps": 300}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("timings", nargs="?", type=Path, default=TOOLS / "cpu-timings.jsonl.xz")
+    parser.add_argument("-o", "--output", type=Path, default=TOOLS.parent / "models")
+    options = parser.parse_args(arguments)
+    timings = read_timings(options.timings)
+    package = train_from_records(
+        {options.timings.name: timings.records},
+        arch=timings.arch,
+        solver=None,
+        seed=0,
+        credit=(
+            f"Measured with heurcache tune on {timings.device}. Some layers' shapes come from the "
+            "workloads of ROCm/MIOpen, AMD-AGI/diffusion-models-inference and iree-org/iree-turbine"
+        ),
+        settings=SETTINGS,
+    )
+    print(save(package, options.output))
+    for entry in package.metadata.held_out:
+        print(entry["summary"])
+
+
+if __name__ == "__main__":
+    main()
