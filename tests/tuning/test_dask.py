@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from heurcache.cluster import TaskFailed, run_tasks
+from heurcache.cluster import Setup, TaskFailed, open_pool, run_tasks
 from heurcache.errors import InvalidInput
 from heurcache.tuning.timings import read_timings
 from tests.toy import HANG_S
@@ -98,6 +99,15 @@ def test_a_cluster_without_workers_ends_the_run(cluster, monkeypatch):
     monkeypatch.setattr("heurcache.cluster.remote._POLL_S", 0.05)
     with pytest.raises(TaskFailed, match="had no worker"):
         list(run_tasks(abs, [1], scheduler=cluster.scheduler_address))
+
+
+def test_losing_the_scheduler_ends_the_run(cluster, monkeypatch):
+    monkeypatch.setattr("heurcache.cluster.remote._POLL_S", 0.05)
+    monkeypatch.setattr("heurcache.cluster.remote._CONNECT_S", 2.0)
+    with closing(open_pool(cluster.scheduler_address, Setup())) as pool:
+        cluster.close()
+        with pytest.raises(TaskFailed, match="lost the Dask scheduler"):
+            list(pool.run(abs, [[1]]))
 
 
 def test_an_address_where_nothing_listens(monkeypatch):

@@ -15,7 +15,7 @@ from heurcache.dispatch.kernels.pieces import Array, floats
 from heurcache.model import gate
 from heurcache.model.session import onnxruntime  # type: ignore[attr-defined]
 
-# One for each mix of stride, padding, dilation and groups in use, at about 50 KB each.
+# One for each mix of stride, padding, dilation and groups in use.
 _MOST_SESSIONS = 256
 # Multiply-adds. numpy starts such a product sooner, and OpenBLAS keeps it on one thread.
 _SMALL_PRODUCT = 2**17
