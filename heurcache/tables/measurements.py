@@ -145,9 +145,9 @@ def _check_names(
             raise InvalidInput(
                 f"{option} must name 1 to {MAX_SIDE_COLUMNS} columns, not {brief(names)}"
             )
-    names = [*problem, *config, time]
-    for name in names:
-        if names.count(name) > 1:
+    named = [*problem, *config, time]
+    for name in named:
+        if named.count(name) > 1:
             raise InvalidInput(f"{brief(name)} is named twice among --problem, --config and --time")
     if time is None and time_unit is not None:
         raise InvalidInput("--time-unit needs --time")

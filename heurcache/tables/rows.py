@@ -15,10 +15,12 @@ from heurcache.text import brief
 
 MAX_LINE_CHARS = 2**20
 MAX_COLUMNS = 1024
+JSON_NULL = "null"
 
 _SEPARATORS = ",\t;|"
 _LINES_SEARCHED = 100
 _MOST_LISTED = 60
+_MOST_NOTES_SHOWN = 3
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ def _lines(stream: TextIO, where: str) -> Iterator[str]:
 
 
 def _is_blank_or_comment(line: str) -> bool:
-    return line.lstrip()[:1] in ("", "#")
+    return not line.strip() or line.lstrip().startswith(("#", "//", "```"))
 
 
 def _simple(name: str) -> str:
@@ -143,7 +145,7 @@ def _delimited(
     needed = max((place for place in places if place is not None), default=0) + 1
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
     short: tuple[int, int] | None = None
-    line = start
+    line, notes = start, 0
     try:
         for row in reader:
             line, began = start + reader.line_num, line + 1
@@ -154,7 +156,8 @@ def _delimited(
                 if not filled or filled[0].startswith("# "):
                     continue
                 if len(filled) == 1 and len(named) > 2:
-                    _log.warning("%s, line %d: skipped the note %s", where, line, brief(filled[0]))
+                    if (notes := notes + 1) <= _MOST_NOTES_SHOWN:
+                        _log.warning("%s, line %d: skipped %s", where, line, brief(filled[0]))
                     continue
                 if any(cell.strip() for cell in row[width:]):
                     raise InvalidInput(
@@ -176,6 +179,8 @@ def _delimited(
             yield line, [row[pick] for pick in picks]
     except csv.Error as error:
         raise InvalidInput(f"{where}, line {line + 1}: {error}. Is a quote left open?") from error
+    if notes > _MOST_NOTES_SHOWN:
+        _log.warning("%s: skipped %d lines of one cell in all", where, notes)
     if short is not None:
         _log.warning("%s, line %d: skipped the last row, which is cut short", where, short[0])
 
@@ -243,4 +248,4 @@ def _flattened(found: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else str(value)
+    return JSON_NULL if value is None else str(value)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from heurcache.errors import InvalidInput
 from heurcache.files import StrPath, label, open_text
 from heurcache.tables import numbers
-from heurcache.tables.rows import read_rows
+from heurcache.tables.rows import JSON_NULL, read_rows
 from heurcache.tables.values import Value, is_number, meaning, plain
 from heurcache.text import brief
 
@@ -107,16 +107,14 @@ class Table:
 
     def values(self, column: Column) -> list[Value]:
         """Return what each of `column.cells` holds."""
-        values = [plain(self._unguarded(cell)) for cell in column.cells]
+        values = [self._plain(cell) for cell in column.cells]
         filled = [code for code, value in enumerate(values) if meaning(value) is not None]
         texts = [column.cells[code] for code in filled]
         if self._separator is not None and all(map(_might_be_number, texts)):
             mark = self.decimal_mark(column)
             read = [numbers.number(text, mark) for text in texts]
             # Beside times such as 0.5, a cell such as 2,1 is a pair and no fraction.
-            is_list = mark == "," and any(
-                numbers.decimal_mark(other.cells) == "." for other in self.columns.values()
-            )
+            is_list = mark == "," and self._common_mark() == "."
             if None not in read and not is_list:
                 for code, number in zip(filled, read, strict=True):
                     values[code] = number
@@ -124,13 +122,16 @@ class Table:
             return [value if is_number(value) else None for value in values]
         return values
 
-    def _unguarded(self, cell: str) -> str:
-        """Undo the apostrophe that keeps a spreadsheet from taking text for a formula."""
-        return cell[1:] if self._separator and _FORMULA_GUARD.match(cell) else cell
+    def _plain(self, cell: str) -> Value:
+        if self._separator is None:
+            return None if cell == JSON_NULL else plain(cell)
+        # Undo the apostrophe that keeps a spreadsheet from taking text for a formula.
+        return plain(cell[1:] if _FORMULA_GUARD.match(cell) else cell)
 
     def _common_mark(self) -> str | None:
         marks = {numbers.decimal_mark(other.cells) for other in self.columns.values()}
-        return "." if "." in marks else "," if "," in marks else None
+        likeliest = ",." if self._separator == ";" else ".,"
+        return next((mark for mark in likeliest if mark in marks), None)
 
     def _check_format(self) -> None:
         column = self.columns.get(FORMAT_COLUMN)

@@ -19,6 +19,8 @@ _UNIT = re.compile(
     r"|(?P<s>s|secs?|seconds?)"
 )
 _RATE = re.compile(r"flop|throughput|bandwidth|speedup|^bw$|[gmt]bps|/s$|per.s")
+# A cell without digits is a failure whatever it says. One with digits must say so.
+_FAILURE = re.compile(r"(?i)^#|fail|err|exception|oom|out.?of|time.?out|crash|invalid|unsupported")
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
             value = numbers.number(text, "," if mark == "." else ".")
         own_unit = _unit(suffix) if suffix else unit or "ms"
         if value is None or own_unit is None:
-            if re.match(r"[^\w#]*[0-9]", cell):
+            if re.search(r"\d", cell) and not _FAILURE.search(cell):
                 raise table.fault(column, code, "which is neither a time nor a failure")
         elif value > 0 and value is not True:
             times[code] = value * _MILLISECONDS[own_unit]

@@ -83,10 +83,11 @@ SAVED = {
     "bzip2": bz2.compress(GERMAN.encode()),
     "xz": lzma.compress(JSON_LINES.encode()),
     "json lines": JSON_LINES,
+    "json lines, pasted": f"```json\n// run 2\n{JSON_LINES}```\n",
     "json lines of text": JSON_LINES.replace(": 64", ': "64"').replace("null", "Infinity"),
     "json lines cut short": JSON_LINES + '{"m": 40',
     "json lines nested": JSON_LINES.replace('"tile"', '"c": {"tile"').replace(
-        ', "ti' + "me", '}, "time'
+        ', "time', '}, "time'
     ),
 }
 
@@ -107,6 +108,7 @@ def test_mappings_have_typed_values(tmp_path, how):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ('{"a": null}\n{"a": "x", "b": 2.0}\n', [{"a": None, "b": None}, {"a": "x", "b": 2}]),
         ("tile\n64\n128\n", [{"tile": 64}, {"tile": 128}]),
         ("a,b\nx,y\nz,\n", [{"a": "x", "b": "y"}, {"a": "z", "b": None}]),
         (
@@ -114,6 +116,7 @@ def test_mappings_have_typed_values(tmp_path, how):
             [{"regs": None, "act": "none"}, {"regs": 128, "act": "relu"}],
         ),
         ('pair,t\n"2,1",0.5\n', [{"pair": "2,1", "t": 0.5}]),
+        ("m;t;v\n1.024;0,5;1.5\n", [{"m": 1024, "t": 0.5, "v": 1.5}]),
         ('a,b\n"x;y\nz",1\n', [{"a": "x;y\nz", "b": 1}]),
     ],
 )
@@ -122,7 +125,9 @@ def test_small_mappings(tmp_path, text, expected):
     assert read_mappings(tmp_path / "t") == expected
 
 
-@pytest.mark.parametrize("cell", ["-1", "0", "inf", "-inf", "nan", "", "failed", "OOM", "#DIV/0!"])
+@pytest.mark.parametrize(
+    "cell", ["-1", "0", "inf", "-inf", "nan", "", "failed", "OOM", "#DIV/0!", "CUDA error 700"]
+)
 def test_a_failed_run_is_infinitely_slow(read, cell):
     assert read(CLEAN.replace("-1", cell)) == EXPECTED
 
@@ -208,7 +213,7 @@ def test_where(read, where, kept):
         (CLEAN, {"config": "m"}, "'m' is named twice"),
         (CLEAN, {"config": ""}, "--config must name"),
         (CLEAN, {"time_unit": "days"}, "not s, ms, us or ns"),
-        (CLEAN, {"time": "dtype", "problem": "m"}, "no positive number"),
+        (CLEAN, {"time": "fast", "config": "tile"}, "no positive number"),
         (CLEAN.replace("time_ms", "tflops"), {"time": "tflops"}, "sounds like a rate"),
         ("", {}, "empty"),
         (HEADER, {}, "no rows"),
@@ -225,6 +230,7 @@ def test_where(read, where, kept):
         (CLEAN.replace("bf16", '"bf16', 1), {}, "line 4: a quotation mark is never closed"),
         (CLEAN + "dtype,m,tile,fast,time_ms\n", {}, "line 6: the columns change their order"),
         (CLEAN.replace("1.25", "1..25"), {}, "line 3: time_ms is '1..25'"),
+        (CLEAN.replace("1.25", "about 1.25"), {}, "line 3: time_ms is 'about 1.25'"),
         (CLEAN.replace("2048", "2O48", 1), {}, "line 4: m is '2O48', but the rest"),
         (CLEAN.replace("2048", "", 1), {}, "line 4: m is '', but a problem needs it"),
         (CLEAN.replace("2048", "1e30"), {}, "line 4: m is '1e30', beyond the limit"),

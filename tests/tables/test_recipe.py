@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from heurcache import InvalidProblem, ModelCorrupt
+from heurcache import InvalidProblem, ModelCache, ModelCorrupt
+from heurcache.model.build import verify
 from heurcache.model.recipes import Unencodable, config_recipe, input_recipe
 from heurcache.model.recipes.table import parts_of
 from heurcache.tables.values import element_bits, meaning, plain
@@ -82,3 +85,18 @@ def test_names_with_the_same_words_stay_apart():
 def test_damaged_options_are_refused(columns):
     with pytest.raises(ModelCorrupt, match="options"):
         input_recipe(describe(PROBLEMS)._replace(options={"columns": columns}))
+
+
+def test_a_stored_model_gives_the_same_answers_for_ever():
+    cache = ModelCache([Path(__file__).parents[1] / "fixtures" / "table-1"])
+    candidates = [
+        {"block_m": 32, "kernel": "gemm_t32x64_go"},
+        {"block_m": 64, "kernel": "gemm_t64x96_v3", "maxnreg": 80},
+        {"block_m": 128, "kernel": "gemm_t128x128_v2", "maxnreg": 96},
+    ]
+    problem = {"m": 120, "dtype": "torch.float16", "causal": True}
+    ranking = cache.rank("sm90", problem, "mm", candidates)
+    assert (ranking.order, ranking.in_domain) == ([2, 1, 0], True)
+    assert ranking.scores == pytest.approx([70.292, 41.6959, 6.786], abs=1e-2)
+    assert ranking.times_ms == pytest.approx([0.25131, 0.34401, 0.49458], rel=1e-3)
+    assert verify(cache.get_model("sm90", "mm")) == 3

@@ -1,7 +1,6 @@
 import csv
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from heurcache.training.table.terms import compiled
 from heurcache.training.table.tiling import Cut, Grid, Tiling, pair_features
 from tools import simulate_table as simulated
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "table-1"
 CONFIGS = simulated.configs(36)
 SEEN, UNSEEN = CONFIGS[:28], CONFIGS[28:]
 PROBLEM = {"m": 1000, "k": 512, "n": 4096, "dtype": "float16"}
@@ -79,7 +77,7 @@ def test_candidates_keep_their_types_and_identity(rank):
     ranking = rank({"m": "1000", "k": 512.0, "n": 4096, "dtype": "torch.half", "x": []}, respelt)
     assert ranking.in_domain
     assert ranking.best is respelt[ranking.order[0]]
-    assert ranking.scores == pytest.approx(rank(PROBLEM, SEEN).scores, abs=1e-3)
+    assert ranking.scores == pytest.approx(rank(PROBLEM, SEEN).scores, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +153,16 @@ def test_a_kernel_is_offered_only_where_the_tuner_offered_it(tmp_path):
     assert sorted(one["kernel"] for one in up.names) == ["up_t16", "up_t32"]
     assert (len(new.names), new.in_domain) == (4, False)
     assert records_for(model, [path])[0].times_ms == pytest.approx((0.017, 0.033))
+
+
+def test_a_kind_of_value_may_occur_in_held_out_problems_alone(tmp_path):
+    odd = next(n for n in range(99) if fold({"n": n, "window": None}) == 0)
+    problems = [(odd, "None"), *((n, 64) for n in range(1, 12))]
+    rows = [(*problem, tile, tile) for problem in problems for tile in (8, 16)]
+    path = write(tmp_path / "t.csv", [("n", "window", "tile", "ms"), *rows])
+    package = trained(path, problem=["n", "window"], config=["tile"], time="ms")
+    assert package.metadata.held_out
+    assert Ranker(open_package(package)).rank({"n": odd}).in_domain
 
 
 def test_the_smallest_table_trains_with_a_warning(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """Which configuration columns tile which problem columns: by their names, and by the timings."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, combinations, islice, product
@@ -207,7 +208,8 @@ class _Evidence:
     def _within(self, features: Doubles) -> Doubles:
         """Take away each problem's mean, which no ranking depends on."""
         means = [np.bincount(self._owners, column) / self._sizes for column in features.T]
-        return features - np.reshape(means, (-1, len(self._sizes))).T[self._owners]
+        rest: Doubles = features - np.reshape(means, (-1, len(self._sizes))).T[self._owners]
+        return rest
 
 
 def _orthonormal(matrix: Doubles) -> Doubles:
@@ -220,4 +222,4 @@ def _orthonormal(matrix: Doubles) -> Doubles:
 
 def _components(rows: Floats, most: int) -> Doubles:
     logs = np.log1p(np.abs(rows), dtype=np.float64)
-    return _orthonormal(logs - logs.mean(axis=0))[:, :most] * np.sqrt(len(rows))
+    return _orthonormal(logs - logs.mean(axis=0))[:, :most] * math.sqrt(len(rows))

@@ -38,9 +38,8 @@ class Scaled:
 
     def __call__(self, *rows: Term) -> Term:
         found = self._derive(*rows)[self._kept]
-        return (
-            found.at_least(self._bounds[0]).at_most(self._bounds[1]) - self._mean
-        ) / self._spread
+        held = found.at_least(self._bounds[0]).at_most(self._bounds[1])
+        return held.apply("Sub", self._mean).apply("Div", self._spread)
 
 
 def side_features(rows: Floats, amounts: Sequence[int], *, sizes: bool) -> Scaled:

@@ -26,7 +26,7 @@ _SAMPLED_PAIRS = 12_000
 _MOST_CACHED_FEATURES = 2**26
 _RATE = 0.01
 _WARM_UP = 0.1
-_DECAY = 0.05
+_DECAY = 0.2
 
 # The loss. Differences in log time matter among the fastest few, and hardly at all far behind.
 _SHARPNESS = 30.0
@@ -41,17 +41,19 @@ _CHOICE_WEIGHT, _REGRET_WEIGHT, _RELATIVE_WEIGHT, _TIME_WEIGHT = 0.1, 1.0, 3.0, 
 class Fit:
     """Features and weights learnt from `data` alone. Make and use it under `seeded`."""
 
-    def __init__(self, data: Measurements, arch: Arch, members: int, seed: int) -> None:
+    def __init__(
+        self, data: Measurements, sides: tuple[Side, Side], arch: Arch, members: int, seed: int
+    ) -> None:
         self._random = random = np.random.default_rng(seed % 2**63)
         self._lists = lists = Lists(data)
-        self.input, self.config = columns.describe(data.problems), columns.describe(data.configs)
+        self.input, self.config = sides
         self._problem_rows = columns.rows_of(self.input, data.problems)
         self._config_rows = columns.rows_of(self.config, data.configs)
         sampled = random.permutation(lists.usable)[: int(_SAMPLED_PAIRS / lists.mean_length)]
         sample = lists.batch(sampled, random)
         rows = self._rows(sample)
-        halves = map(_half, (self.input, self.config), rows)
-        self._tiling = discover(*halves, sample.owners, sample.losses, arch=arch)
+        ours, theirs = map(_half, (self.input, self.config), rows)
+        self._tiling = discover(ours, theirs, sample.owners, sample.losses, arch)
         self._problem = side_features(self._problem_rows, columns.amounts(self.input), sizes=True)
         self._config = side_features(self._config_rows, columns.amounts(self.config), sizes=False)
         self._pair = Scaled(partial(pair_features, self._tiling), *rows)
@@ -60,6 +62,14 @@ class Fit:
         self._network = Ensemble(members, widths, mean_log_time)
 
     def train(self, steps: int, after_step: Callable[[], None]) -> None:
+        # Hopeless candidates' gradients are subnormal, which some processors multiply very slowly.
+        torch.set_flush_denormal(True)
+        try:
+            self._train(steps, after_step)
+        finally:
+            torch.set_flush_denormal(False)
+
+    def _train(self, steps: int, after_step: Callable[[], None]) -> None:
         lists, random = self._lists, self._random
         problems = torch.from_numpy(self._problem.compute(self._problem_rows))
         configs = torch.from_numpy(self._config.compute(self._config_rows))

@@ -21,7 +21,7 @@ WIDTH = 64
 _PREFERENCE_GAIN = 4.0
 _BASE_GAIN = 2.0
 # The score draws on both heads, whose errors differ. This many logits equal a factor e of time.
-_TIME_WEIGHT = 15.0
+_TIME_WEIGHT = 80.0
 
 
 class Outputs(NamedTuple):
@@ -126,8 +126,10 @@ class Ensemble(nn.Module):
         total = self.pair.shared(features) + problem.span(0, span) + config.span(0, span)
         hidden = _silu(total + product)
         heads = self.head.averaged(hidden + _silu(self.deep.apart(hidden)))
-        score = heads.dense([[_PREFERENCE_GAIN], [-_TIME_WEIGHT * is_timed]], [0])
-        return [score, heads[1] + problem[2 * span]] if is_timed else [score]
+        if not is_timed:
+            return [heads[0] * _PREFERENCE_GAIN]
+        score = heads.dense([[_PREFERENCE_GAIN / _TIME_WEIGHT], [-1]], [0])
+        return [score, heads[1] + problem[2 * span]]
 
 
 def _silu(term: Term) -> Term:

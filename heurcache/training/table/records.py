@@ -29,8 +29,8 @@ def records_for(
         time, time_unit = provenance.get("time"), time_unit or provenance.get("time_unit")
     if not all(isinstance(text, str | None) for text in (time, time_unit)):
         raise InvalidInput(f"{model.path}: its provenance does not name a column of times")
-    names = ([field.name for field in recipe.fields] for recipe in (problem, config))
-    data = read_measurements(paths, *names, time=time, time_unit=time_unit, where=where)
+    ours, theirs = ([field.name for field in recipe.fields] for recipe in (problem, config))
+    data = read_measurements(paths, ours, theirs, time, time_unit, where)
     # A winner is looked for among the model's own candidates, so it must be spelt as they are.
     configs = [_respelt(one, config.fields) for one in data.configs]
     if len({tuple(one.values()) for one in configs}) == len(configs):

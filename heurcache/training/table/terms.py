@@ -61,7 +61,7 @@ class Term:
 
     def exceeds(self, other: Any) -> "Term":
         """1 where it does, else 0."""
-        return (self - other).apply("Sign").apply("Relu")
+        return self.apply("Sub", other).apply("Sign").apply("Relu")
 
     def dense(self, weight: Any, bias: Any) -> "Term":
         return Term(self.graph, self.graph.dense(self.name, weight, bias))

@@ -13,12 +13,13 @@ from heurcache.arch import Arch
 from heurcache.errors import InvalidInput
 from heurcache.files import StrPath, label
 from heurcache.model.build import assemble, open_package, with_checks
-from heurcache.model.metadata import Metadata
+from heurcache.model.metadata import Metadata, Side
 from heurcache.model.package import Package, check_solver_name
 from heurcache.records import Record
 from heurcache.tables.measurements import Measurements, read_measurements
 from heurcache.training.scoring import held_out_entry, judge_held_out
 from heurcache.training.split import fold
+from heurcache.training.table.columns import describe
 from heurcache.training.table.records import records_of
 from heurcache.training.table.scope import closest, domain_of, known_candidates
 from heurcache.training.torch_setup import Progress, require_torch, seeded
@@ -26,8 +27,8 @@ from heurcache.training.torch_setup import Progress, require_torch, seeded
 MEMBERS = 4
 # The trial only estimates the model's quality, so it saves time and errs a little low.
 _TRIAL_MEMBERS = 2
-_PAIRS_FOR_A_STEP = 4
-_LEAST_STEPS, _MOST_STEPS = 600, 3000
+_PAIRS_FOR_A_STEP = 8
+_LEAST_STEPS, _MOST_STEPS = 600, 2400
 
 # Training visits no more than these, however large the table.
 _MOST_PROBLEMS = 100_000
@@ -79,12 +80,13 @@ def train_table_model(
 
     names = [os.path.basename(label(path)) for path in paths]
     held_out = []
+    sides = _sides(data)  # From all rows, so that the trial can read every held-out value.
     if has_trial:
-        package = fit_model(trial, arch, solver, seed, steps, _TRIAL_MEMBERS, after_step)
+        package = fit_model(trial, arch, solver, seed, steps, _TRIAL_MEMBERS, after_step, sides)
         held_out.append(_scored(package, trial, test, ", ".join(names), seed))
     else:
         _log.warning("too few problems to hold any out, so the model's quality is unknown")
-    package = fit_model(data, arch, solver, seed, steps, MEMBERS, after_step)
+    package = fit_model(data, arch, solver, seed, steps, MEMBERS, after_step, sides)
     provenance = {
         "data": names,
         "credit": credit,
@@ -115,16 +117,17 @@ def fit_model(
     steps: int | None = None,
     members: int = MEMBERS,
     after_step: Callable[[], None] = lambda: None,
+    sides: tuple[Side, Side] | None = None,
 ) -> Package:
     """Fit to all of `data`, holding nothing out. Needs torch."""
     from heurcache.training.table.fitting import Fit
 
-    domain = domain_of(data.problems)
+    domain, sides = domain_of(data.problems), sides or _sides(data)
     data = _sample(data, _MOST_PROBLEMS, seed)
     if len(data.configs) > _MOST_CONFIGS:
         data = data.of_pairs(np.isin(data.config_of, closest(data, _MOST_CONFIGS)))
     with seeded(seed):
-        fit = Fit(data, arch, members, seed)
+        fit = Fit(data, sides, arch, members, seed)
         fit.train(steps or default_steps(data), after_step)
     longest = max(len(repr(config)) for config in data.configs)
     most = min(
@@ -142,6 +145,10 @@ def fit_model(
         arch.compute_units,
     )
     return assemble(metadata, *fit.graphs())
+
+
+def _sides(data: Measurements) -> tuple[Side, Side]:
+    return describe(data.problems), describe(data.configs)
 
 
 def _telling(data: Measurements) -> NDArray[np.bool_]:
