@@ -59,8 +59,8 @@ class _Lookup:
         self.generation = generation
         self.wait_until = wait_until
         self.search_again_at = math.inf
-        self.errata_read = threading.Event()  # Then there is a source, or else an error.
-        self.done = threading.Event()
+        self.errata_read = workers.Flag()  # Then there is a source, or else an error.
+        self.done = workers.Flag()
         self.source: _Source | None = None
         self.error: Exception | None = None
 
@@ -97,9 +97,9 @@ class Planner:
         # The cache replaces this table whenever a model or the errata may have changed.
         if lookup.generation is not self._cache._store.shortcuts:
             lookup = self._start_lookup()
-        if not lookup.done.is_set():
-            lookup.done.wait(time_until(min(lookup.wait_until, until)))
-            if not lookup.errata_read.wait(time_until(until)):
+        if not lookup.done.is_set:
+            lookup.done.wait(min(lookup.wait_until, until))
+            if not lookup.errata_read.wait(until):
                 return None
         source = lookup.source
         if source is None:

@@ -42,7 +42,7 @@ class Quarantine:
     def renew(self) -> None:
         self._lock = threading.Lock()
         self._disk = threading.Lock()
-        self._next: threading.Event | None = None  # The end of an exchange that has yet to begin.
+        self._next: workers.Flag | None = None  # The end of an exchange that has yet to begin.
         self._fresh_until = 0.0
         self._patient = True
 
@@ -101,14 +101,14 @@ class Quarantine:
         with self._lock:
             done = self._next
             if done is None:  # An exchange under way may have missed what we came for.
-                done = threading.Event()
+                done = workers.Flag()
                 workers.start(partial(self._sync, self._file, done))
                 self._next = done
         patience = min(time_until(until) / 2, PATIENCE_S)
-        if patience and self._patient and not done.wait(patience):
+        if patience and self._patient and not done.wait(perf_counter() + patience):
             self._patient = False  # Nobody waits for this folder again until it has answered.
 
-    def _sync(self, file: QuarantineFile, done: threading.Event) -> None:
+    def _sync(self, file: QuarantineFile, done: workers.Flag) -> None:
         with self._disk:
             with self._lock:
                 self._next = None

@@ -20,7 +20,6 @@ from queue import SimpleQueue
 from time import perf_counter
 
 from heurcache.dispatch import shutdown, workers
-from heurcache.dispatch.deadlines import time_until
 from heurcache.dispatch.kernel import call_cancel
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.run import Run, State, Step, Work, describe_error, waited_for_a_core
@@ -56,16 +55,15 @@ class Watchdog:
         self._lock = threading.Lock()
         self._running: dict[Run, None] = {}  # Oldest first.
         self._abandoned: set[object] = set()
-        self._open = threading.Event()
-        self._open.set()
+        self._open = workers.Flag(is_set=True)
 
     def is_open(self) -> bool:
         """Say whether no recovery is under way."""
-        return self._open.is_set()
+        return self._open.is_set
 
     def wait_until_open(self, until: float) -> bool:
         """Wait for a recovery to end; False if `until` came first."""
-        return self._open.wait(time_until(until))
+        return self._open.wait(until)
 
     def too_many_abandoned(self) -> int:
         """Return the number of stuck threads if it is at the limit, or else 0."""
@@ -130,7 +128,7 @@ class Watchdog:
         with self._lock:
             if run.state is not State.QUEUED:
                 return False
-            if resets != self.resets or not self._open.is_set():
+            if resets != self.resets or not self._open.is_set:
                 self._end_locked(run, State.CUT)
                 run.settled = True
                 return False
@@ -181,7 +179,7 @@ class Watchdog:
             self._end_locked(run, State.HUNG)
             self._abandoned.add(run)
             if self._reset is not None:
-                self._open.clear()
+                self._open.is_set = False
                 self._cut_all_locked(run)
             return True
 

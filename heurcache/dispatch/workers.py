@@ -53,6 +53,31 @@ def wait(signal: Signal, until: float) -> bool:
     return True
 
 
+class Flag:
+    """A `threading.Event` that takes no lock. Ctrl-C in an Event's waiter can leave its lock held.
+
+    A waiter enters itself before it reads `is_set`, and `set` writes that before it reads them.
+    """
+
+    def __init__(self, *, is_set: bool = False) -> None:
+        self.is_set = is_set
+        self._waiters: dict[Signal, None] = {}
+
+    def set(self) -> None:
+        self.is_set = True
+        for signal in self._waiters.copy():
+            signal.put(None)
+
+    def wait(self, until: float) -> bool:
+        """Return False if `until` came first."""
+        signal: Signal = SimpleQueue()
+        try:
+            self._waiters[signal] = None
+            return self.is_set or wait(signal, until)
+        finally:
+            self._waiters.pop(signal, None)
+
+
 def _serve(inbox: _Inbox) -> None:
     while True:
         try:

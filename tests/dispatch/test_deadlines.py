@@ -1,13 +1,16 @@
 """The three deadlines."""
 
+import itertools
 import math
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from heurcache import ConvProblem, DeadlineExceeded, InvalidInput
+from heurcache import ConvProblem, DeadlineExceeded, HeurcacheError, InvalidInput, ModelCache
 from heurcache.dispatch import Deadlines, Kernel, NoKernel, watchdog, workers
 from heurcache.dispatch.deadlines import fitted
 from tests.dispatch.rig import (
@@ -21,6 +24,7 @@ from tests.dispatch.rig import (
     filled,
     gives,
     on_batch,
+    write_model,
 )
 from tests.toy import HANG_S
 
@@ -126,15 +130,17 @@ def interrupt(monkeypatch):
 
     def arm(block):
         wait, me = workers.wait, threading.get_ident()
+        watched = SimpleNamespace(**vars(workers))
+        monkeypatch.setattr(watchdog, "workers", watched)
 
         def interrupted(signal, until):
             if threading.get_ident() != me:
                 return wait(signal, until)
-            monkeypatch.setattr(workers, "wait", wait)
+            watched.wait = wait
             block.wait_until_entered()
             raise KeyboardInterrupt
 
-        monkeypatch.setattr(workers, "wait", interrupted)
+        watched.wait = interrupted
 
     return arm
 
@@ -157,6 +163,38 @@ def test_a_healthy_kernel_that_its_caller_has_left_is_not_blamed(make, block, in
         dispatcher.conv(X, W)
     slow.release.set()
     assert answer(dispatcher.conv(X, W)) == -1 and not dispatcher.quarantined
+
+
+def test_ctrl_c_at_any_point_of_a_call_leaves_the_dispatcher_working(make, tmp_path, callers):
+    write_model(tmp_path, ["k"])  # So nothing is logged: Ctrl-C can tear logging's own locks.
+    cache = ModelCache([tmp_path])
+
+    def interrupt_at(step):
+        steps = itertools.count()
+
+        def profile(frame, event, _):  # Python takes a signal at these two events.
+            if event in ("call", "c_return") and next(steps) == step:
+                raise KeyboardInterrupt
+
+        return profile
+
+    def use(dispatcher):
+        y = dispatcher.conv(X, W)
+        assert dispatcher._shared.quarantine._disk.acquire(timeout=HANG_S)
+        dispatcher._shared.quarantine._disk.release()
+        return answer(y)
+
+    for step in itertools.count():
+        dispatcher = make(gives("k", 1), cache=cache, state_dir=tmp_path)
+        try:
+            sys.setprofile(interrupt_at(step))
+            dispatcher.conv(X, W)
+            sys.setprofile(None)
+            break
+        except (KeyboardInterrupt, HeurcacheError):  # The latter from a torn `Thread.start`.
+            sys.setprofile(None)
+        assert callers.submit(use, dispatcher).result(HANG_S) == 1
+    assert step > 100
 
 
 def test_a_kernels_keyboard_interrupt_reaches_the_caller(make):
@@ -202,14 +240,15 @@ class Clock:
         self.now, self._looks, wait = time.perf_counter(), threading.Semaphore(0), workers.wait
 
         def glance(signal, until):
-            if not threading.current_thread().daemon:
+            if not threading.current_thread().daemon:  # A caller: it gets a supervisor at once.
                 return wait(signal, time.perf_counter() + (HANG_S if until > self.now + 99 else 0))
             self._looks.release()
             return wait(signal, time.perf_counter() + 0.002)
 
         monkeypatch.setattr(watchdog, "perf_counter", lambda: self.now)
         monkeypatch.setattr(watchdog, "waited_for_a_core", lambda run: 0.0)
-        monkeypatch.setattr(workers, "wait", glance)
+        self.workers = SimpleNamespace(**vars(workers) | {"wait": glance})
+        monkeypatch.setattr(watchdog, "workers", self.workers)
 
     def advance(self, seconds):
         """Move on, and let the supervisors see it."""
@@ -218,7 +257,7 @@ class Clock:
             while self._looks.acquire(blocking=False):
                 pass
             for _ in range(6):
-                assert self._looks.acquire(timeout=1), "no run is being watched any more"
+                assert self._looks.acquire(timeout=HANG_S), "no run is being watched any more"
 
 
 SLOW = Deadlines(kernel=10, cleanup=10, call=1000)
@@ -257,15 +296,15 @@ def test_time_waiting_for_a_core_is_not_held_against_a_kernel(make, block, calle
 def test_a_stall_of_the_whole_process_is_not_held_against_a_kernel(
     make, block, callers, monkeypatch
 ):
-    clock, stalled, wait = Clock(monkeypatch), block(), workers.wait
-    jump = []
+    clock, stalled, jump = Clock(monkeypatch), block(), []
+    wait = clock.workers.wait
 
     def stalling(signal, until):
         if jump and threading.current_thread().daemon:
             clock.now += jump.pop()
         return wait(signal, until)
 
-    monkeypatch.setattr(workers, "wait", stalling)
+    clock.workers.wait = stalling
     dispatcher = make(Kernel("stalled", stalled), deadlines=SLOW)
     call = callers.submit(dispatcher.conv, X, W)
     stalled.wait_until_entered()
