@@ -1,37 +1,28 @@
-"""What a network sees of a convolution, computed in its graph from the raw `ROW_FIELDS`.
-
-Five nodes give every term: `log(max(ceil(row @ A + a) + row @ B, tiny))`. That covers a size's
-logarithm, its count of tiles, and whether a power of two divides it. Features are sums of terms
-(GEMM sizes, padding waste), so they and their standardisation fold into the first layer for free.
-"""
+"""What a network sees of a convolution, computed in its graph from the raw `ROW_FIELDS`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from heurcache.conv.form import FLAG_FIELDS
 from heurcache.conv.problem import ROW_FIELDS, SIZE_FIELDS
 from heurcache.model.graph import Floats
 from heurcache.model.onnx_graph import GraphBuilder
+from heurcache.training.terms import Doubles, Feature, Sum, Terms, total
 
-Doubles = NDArray[np.float64]
-
-# Stands for zero under the logarithm: so far below any remainder that the term acts as a flag.
-_TINY = 2.0**-100
-_PER_FLAG = -1 / math.log(_TINY)
 # A feature that barely varies in training must not be blown up when it does vary later.
 _LEAST_SPREAD = 0.25
 
+_CHANNELS = ("in_per_group", "out_per_group")
 _DIVISORS = {
-    **dict.fromkeys(("in_per_group", "out_per_group"), (2, 4, 8, 16, 32, 64, 128)),
+    **dict.fromkeys(_CHANNELS, (2, 4, 8, 16, 32, 64, 128)),
     "batch": (2, 4, 8, 16, 32, 64),
     **dict.fromkeys(("out_h", "out_w"), (2, 4, 8)),
     **dict.fromkeys(("in_h", "in_w", "out_d", "fil_w"), (2,)),
 }
-_TILES = dict.fromkeys(("in_per_group", "out_per_group"), (16, 32, 64, 128, 256))
+_TILES = dict.fromkeys(_CHANNELS, (16, 32, 64, 128, 256))
 _THRESHOLDS = {
     **dict.fromkeys(("groups", "in_per_group", "batch", "out_h", "stride_w", "dilation_w"), (1,)),
     **dict.fromkeys(("fil_h", "fil_w"), (1, 3)),
@@ -48,83 +39,100 @@ _PRODUCTS = (
 )
 
 
-class _Terms:
-    """The matrices of the terms, and `mix`, which sums terms into features."""
+def _conv_terms(products: Mapping[str, Sequence[Sum]], restated: Mapping[str, Sum]) -> Terms:
+    """Collect the common features, with the sizes in `restated` read from those sums instead."""
+    terms = Terms(ROW_FIELDS, products)
+    sizes = {name: restated.get(name, {name: 1}) for name in SIZE_FIELDS}
+    logs = {name: terms.log(size, name.startswith("pad")) for name, size in sizes.items()}
+    features = terms.features
+    features += [*logs.values(), *map(terms.flag, FLAG_FIELDS)]
+    features += [total(*(logs[name] for name in names.split())) for names in _PRODUCTS]
+    ratios = "in_channels out_channels", "in_h out_h", "in_w out_w", "in_h in_w", "fil_h fil_w"
+    features += [total(logs[over], less=[logs[under]]) for over, under in map(str.split, ratios)]
+    for name, tiles in _TILES.items():
+        features += [total(terms.log_tiles(sizes[name], tile), less=[logs[name]]) for tile in tiles]
+    for name, bounds in _THRESHOLDS.items():
+        features += [terms.exceeds(sizes[name], bound) for bound in bounds]
+    twos: dict[str, list[Feature]] = {
+        name: [terms.has_remainder(sizes[name], divisor) for divisor in divisors]
+        for name, divisors in _DIVISORS.items()
+    }
+    features += [feature for group in twos.values() for feature in group]
+    # How many twos divide the implied GEMM's longest side decides which kernels apply.
+    features.append(total(*twos["batch"], *twos["out_h"], *twos["out_w"], *twos["out_d"]))
+    return terms
 
-    def __init__(self) -> None:
-        self._inner: list[Doubles] = []
-        self._shift: list[float] = []
-        self._outer: list[Doubles] = []
-        features: list[Mapping[int, float]] = []
-        logs = {name: self._add(name, 1, name.startswith("pad")) for name in SIZE_FIELDS}
-        features += [{term: 1} for term in logs.values()]
-        features += [{self._add(name, 1): _PER_FLAG} for name in FLAG_FIELDS]
-        features += [{logs[name]: 1 for name in names.split()} for names in _PRODUCTS]
-        features.append({logs["in_channels"]: 1, logs["out_channels"]: -1})
-        for axis in "hw":
-            features.append({logs[f"in_{axis}"]: 1, logs[f"out_{axis}"]: -1})
-        for name in ("in", "fil"):
-            features.append({logs[f"{name}_h"]: 1, logs[f"{name}_w"]: -1})
-        for name, tiles in _TILES.items():
-            features += [{self._add(name, 1 / tile): 1, logs[name]: -1} for tile in tiles]
-        for name, bounds in _THRESHOLDS.items():
-            features += [{self._add(name, 2**-31, -b * 2**-31): _PER_FLAG} for b in bounds]
-        twos = {
-            name: {self._add(name, 1 / one, outer=-1 / one): _PER_FLAG for one in divisors}
-            for name, divisors in _DIVISORS.items()
+
+def _mirrored_terms(products: Mapping[str, Sequence[Sum]]) -> Terms:
+    """Swap the channels of a backward-data problem.
+
+    That is a forward convolution from outputs to inputs, so the two directions then share lessons.
+    """
+    swaps: dict[str, Sequence[Sum]] = {}
+    restated: dict[str, Sum] = {}
+    for name in ("per_group", "channels"):
+        inputs, outputs, swap = f"in_{name}", f"out_{name}", f"swap_{name}"
+        swaps[swap] = [{"is_backward_data": 1}, {outputs: 1, inputs: -1}]
+        restated |= {inputs: {inputs: 1, swap: 1}, outputs: {outputs: 1, swap: -1}}
+    return _conv_terms({**swaps, **products}, restated)
+
+
+def _gemm_terms() -> Terms:
+    """Add how the implied GEMM's sides divide, which takes a large database to learn from."""
+    terms = _mirrored_terms(
+        {
+            "image": [{"out_d": 1}, {"out_h": 1}, {"out_w": 1}],
+            "pixels": [{"batch": 1}, {"out_h": 1}, {"out_w": 1}],
+            "patch": [{"in_per_group": 1}, {"fil_h": 1}, {"fil_w": 1}],
         }
-        features += [{term: _PER_FLAG} for terms in twos.values() for term in terms]
-        # How many twos divide the implied GEMM's longest side decides which kernels apply.
-        features.append(twos["batch"] | twos["out_h"] | twos["out_w"] | twos["out_d"])
-        self.inner = np.array(self._inner, np.float32).T
-        self.shift = np.array(self._shift, np.float32)
-        self.outer = np.array(self._outer, np.float32).T
-        self.mix = np.zeros((len(self._shift), len(features)))
-        for column, feature in enumerate(features):
-            self.mix[list(feature), column] = list(feature.values())
-
-    def _add(self, field: str, scale: float, shift: float = 0, outer: float = 0) -> int:
-        unit = np.eye(len(ROW_FIELDS))[ROW_FIELDS.index(field)]
-        self._inner.append(scale * unit)
-        self._shift.append(shift)
-        self._outer.append(outer * unit)
-        return len(self._shift) - 1
-
-    def __call__(self, rows: Floats) -> Floats:
-        counts = np.ceil(rows @ self.inner + self.shift) + rows @ self.outer
-        terms: Floats = np.log(np.maximum(counts, np.float32(_TINY)))
-        return terms
+    )
+    logs = dict(zip(SIZE_FIELDS, terms.features, strict=False))
+    logs["image"] = total(logs["out_d"], logs["out_h"], logs["out_w"])
+    logs["pixels"] = total(logs["batch"], logs["out_h"], logs["out_w"])
+    tilings = {"pixels": (64, 256), "image": (32, 128), "out_h": (2, 3), "out_w": (3, 8)}
+    for name, tiles in tilings.items():
+        terms.features += [total(terms.log_tiles(name, one), less=[logs[name]]) for one in tiles]
+    sides = {"pixels": (4, 8, 16, 32, 64, 128, 256), "image": (4, 16), "patch": (8, 32, 64)}
+    for name, divisors in sides.items():
+        terms.features += [terms.has_remainder(name, divisor) for divisor in divisors]
+    for name, bounds in {"in_per_group": (4,), "out_per_group": (4,), "fil_w": (5,)}.items():
+        terms.features += [terms.exceeds(name, bound) for bound in bounds]
+    return terms
 
 
-_TERMS = _Terms()
-WIDTH = _TERMS.mix.shape[1]
+PLAIN_TERMS = _conv_terms({}, {})
+MIRRORED_TERMS = _mirrored_terms({})
+GEMM_TERMS = _gemm_terms()
+WIDTH = len(PLAIN_TERMS.features)
 
 
 class ConvFeatures(NamedTuple):
     """Standardised features: call it on rows to train, and `emit` the first layer to serve."""
 
+    terms: Terms
     mean: Doubles
     spread: Doubles
 
     @classmethod
-    def fit(cls, rows: Floats) -> "ConvFeatures":
-        features = _TERMS(rows) @ _TERMS.mix
-        return cls(features.mean(axis=0), np.maximum(features.std(axis=0), _LEAST_SPREAD))
+    def fit(
+        cls, rows: Floats, terms: Terms = PLAIN_TERMS, most_spread: float = math.inf
+    ) -> "ConvFeatures":
+        features = terms(rows) @ terms.mix
+        spread = np.clip(features.std(axis=0), _LEAST_SPREAD, most_spread)
+        return cls(terms, features.mean(axis=0), spread)
 
     def __call__(self, rows: Floats) -> Floats:
-        """Return `WIDTH` features for each row of `ROW_FIELDS`."""
-        return ((_TERMS(rows) @ _TERMS.mix - self.mean) / self.spread).astype(np.float32)
+        """Return the features of each row of `ROW_FIELDS`."""
+        return ((self.terms(rows) @ self.terms.mix - self.mean) / self.spread).astype(np.float32)
 
     def emit(self, graph: GraphBuilder, row: str, weight: Floats, bias: Floats) -> str:
         """Add nodes for `self(row) @ weight + bias`. Their result is finite for any valid row."""
-        whole = graph.node("Ceil", graph.dense(row, _TERMS.inner, _TERMS.shift))
-        counts = graph.node("Gemm", row, _TERMS.outer, whole)
-        terms = graph.node("Log", graph.node("Clip", counts, _TINY))
         scaled = weight / self.spread[:, None]
-        return graph.dense(terms, _TERMS.mix @ scaled, bias - self.mean @ scaled, "first")
+        folded = self.terms.mix @ scaled, bias - self.mean @ scaled
+        return graph.dense(self.terms.emit(graph, row), *folded, "first")
 
     def unfold(self, weight: Floats, bias: Floats) -> tuple[Floats, Floats]:
         """Turn the constants `first.weight` and `first.bias` back into what `emit` takes."""
-        scaled = np.linalg.pinv(_TERMS.mix / self.spread) @ weight
+        scaled = np.linalg.pinv(self.terms.mix / self.spread) @ weight
         shift = self.mean / self.spread @ scaled
         return scaled.astype(np.float32), (bias + shift).astype(np.float32)

@@ -16,17 +16,18 @@ def train_from_records(
     credit: str | None = None,
     **options: Any,
 ) -> Package:
-    """Train the model of `solver`'s configurations, or with `None` the solver model."""
-    fitting = {name: [r for r in part if r.solver == solver] for name, part in sources.items()}
-    fitting = {name: part for name, part in fitting.items() if part}
+    """Train the model of `solver`'s configurations, or with `None` the solver model.
+
+    Each trainer picks the records that it can learn from.
+    """
     if solver is None:
         from heurcache.training.solver import train_solver_model
 
-        package = train_solver_model(fitting, arch=arch, **options)
+        package = train_solver_model(sources, arch=arch, **options)
     else:
         from heurcache.training.config import train_config_model
 
-        package = train_config_model(fitting, arch=arch, solver=solver, **options)
+        package = train_config_model(sources, arch=arch, solver=solver, **options)
     if credit is None:
         return package
     # A model that started from another still owes that one's data its credit.

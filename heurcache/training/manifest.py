@@ -59,11 +59,8 @@ class Entry(NamedTuple):
         return paths
 
     def read(self, patterns: Sequence[str]) -> dict[str, list[Record]]:
-        """Return this model's kind of records in each file, by the file's name."""
-        return {
-            path.name.removesuffix(".bz2"): [r for r in _records(path) if r.solver == self.solver]
-            for path in self.paths(patterns)
-        }
+        """Return each file's records, by the file's name."""
+        return {path.name.removesuffix(".bz2"): _records(path) for path in self.paths(patterns)}
 
 
 def read_manifest(path: Path, folder: Path) -> list[Entry]:

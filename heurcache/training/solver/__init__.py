@@ -17,11 +17,13 @@ from heurcache.model.model import Model, metadata_of
 from heurcache.model.package import Package
 from heurcache.model.recipes.conv import CONV_SIDE
 from heurcache.records import Record
-from heurcache.training.conv_features import ConvFeatures
+from heurcache.text import brief
+from heurcache.training.conv_features import GEMM_TERMS, MIRRORED_TERMS
 from heurcache.training.domain import conv_domain
 from heurcache.training.judging import Outcome, is_usable
 from heurcache.training.scoring import held_out_entry, judge_held_out
 from heurcache.training.solver.examples import examples_of
+from heurcache.training.solver.network import Network, standardised
 from heurcache.training.solver.plan import Plan, plan_for
 from heurcache.training.solver.rules import known_solvers
 from heurcache.training.solver.start import rehearsal, starting_network
@@ -62,8 +64,13 @@ def train_solver_model(
     _check_enough(own)
     others = [record for records in _timed(related or {}).values() for record in records]
     count = sum(map(len, own.values()))
-    plan = plan_for(count, from_start=start is not None)._replace(**settings or {})
     folds = folds_for(own)
+    plan = plan_for(count + len(others), from_start=start is not None)
+    if unknown := set(settings or ()) - set(Plan._fields):
+        raise InvalidInput(
+            f"settings: {brief(min(unknown))} is not one of {', '.join(Plan._fields)}"
+        )
+    plan = plan._replace(**settings or {})
     steps, total = itertools.count(1), (len(folds) + 1) * plan.steps
     trainer = _Trainer(arch, seed, plan, start, lambda: progress and progress(next(steps), total))
 
@@ -78,7 +85,7 @@ def train_solver_model(
             judged[name][0].extend(ours)
             judged[name][1].extend(fixed)
 
-    package = trainer.train(own, others)
+    package = trainer.train(own, others, resume=len(folds) == 1)
     method = "each fifth of the layers held out in turn"
     if len(folds) == 1:
         method = "a fifth of the layers held out"
@@ -115,9 +122,15 @@ class _Trainer:
     ) -> None:
         self._arch, self._seed, self._plan = arch, seed, plan
         self._start, self._on_step = start, on_step
+        if start is not None:  # Refuse an unfit one before asking it anything.
+            starting_network(start, np.ones((1, len(CONV_SIDE.params)), np.float32))
+        self._last: Network | None = None
         self._rehearsal = [] if start is None else rehearsal(start)
 
-    def train(self, sources: Sources, related: Sequence[Record]) -> Package:
+    def train(
+        self, sources: Sources, related: Sequence[Record], *, resume: bool = False
+    ) -> Package:
+        """With `resume`, go on from the last fit's weights."""
         from heurcache.training.solver.fit import fit
 
         parts = [part for part in sources.values() if part]
@@ -128,16 +141,20 @@ class _Trainer:
         examples = examples_of(records, known)
         weights = np.concatenate([np.full(len(p), len(p) ** (_SOURCE_POWER - 1)) for p in parts])
         each_related = _RELATED_SHARE * weights.sum() / max(1, len(records) - len(own))
-        features = ConvFeatures.fit(examples.rows)
+        start = self._last if resume else None
+        if start is None and self._start is not None:
+            start = starting_network(self._start, examples.rows)
+        terms = GEMM_TERMS if self._plan.gemm_features else MIRRORED_TERMS
+        features = start.features if start else standardised(examples.rows, terms)
         with seeded(self._seed):
-            network = fit(
+            self._last = network = fit(
                 examples,
                 names,
                 weights=np.append(weights, np.full(len(records) - len(own), each_related)),
                 related=np.arange(len(records)) >= len(own),
                 features=features,
                 plan=self._plan,
-                start=self._start and starting_network(self._start, features),
+                start=start,
                 on_step=self._on_step,
             )
         metadata = Metadata(

@@ -9,9 +9,16 @@ from heurcache.conv.problem import ROW_FIELDS
 from heurcache.model.graph import Floats
 from heurcache.model.onnx_graph import GraphBuilder
 from heurcache.training.conv_features import ConvFeatures
+from heurcache.training.terms import Terms
 
 # x * sigmoid(x) is 1 here. The encoding's last unit is held at it, and carries the outputs' biases.
 _SILU_IS_ONE = 1.2784645427610738
+# Features are never shrunk by more than this: time follows the widest ones, such as the work, most.
+_MOST_SPREAD = 0.7
+
+
+def standardised(rows: Floats, terms: Terms) -> ConvFeatures:
+    return ConvFeatures.fit(rows, terms, _MOST_SPREAD)
 
 
 class Layer(NamedTuple):

@@ -41,6 +41,11 @@ for _fact in _FORM_FACTS + _SHAPE_FACTS + tuple(rule[0] for rule in _BY_NAME):
     KIND_MASK |= TRAIT_BITS[_fact]
 
 
+def family(name: str) -> str:
+    """Return a name that a forward solver and its backward-data twin share."""
+    return re.sub("Fwd|Forward|Bwd", "", name).replace("_stride", "_0_")
+
+
 def known_solvers(records: Iterable[Record]) -> list[Known]:
     """Return the solvers that ran at least once, by name, each with its rules."""
     facts: dict[int, Facts] = {}
@@ -55,10 +60,18 @@ def known_solvers(records: Iterable[Record]) -> list[Known]:
         for name in record.candidates:
             listed[cast(str, name)][kind] += 1
     everything = [(facts[kind], count) for kind, count in totals.items()]
-    return [
+    first, *rest = (
         _known(name, [(facts[kind], count) for kind, count in kinds.items()], everything)
         for name, kinds in sorted(listed.items())
-    ]
+    )
+    # Metadata is slow to load, so repeats go; but the first entry sets the order of the facts.
+    return [first, *map(_without_repeats, rest)]
+
+
+def _without_repeats(known: Known) -> Known:
+    requires = known.requires
+    seen = {k: v for k, v in known.seen.items() if v not in (requires.get(k), [requires.get(k)])}
+    return known._replace(seen=seen)
 
 
 def _known(name: str, own: list[tuple[Facts, int]], everything: list[tuple[Facts, int]]) -> Known:

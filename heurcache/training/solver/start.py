@@ -7,14 +7,15 @@ import numpy as np
 
 from heurcache.conv.problem import ROW_FIELDS, ConvProblem
 from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.model.graph import Floats
 from heurcache.model.model import Model, metadata_of
 from heurcache.model.onnx_graph import constants_of
 from heurcache.model.package import INPUT_ENCODER, digest_of, read_file, unpack
 from heurcache.model.ranker import Ranker
 from heurcache.records import Record
-from heurcache.training.conv_features import ConvFeatures
+from heurcache.training.conv_features import GEMM_TERMS, MIRRORED_TERMS
 from heurcache.training.judging import rank_each
-from heurcache.training.solver.network import Layer, Network
+from heurcache.training.solver.network import Layer, Network, standardised
 
 _REHEARSED_PROBLEMS = 8000
 _REHEARSED_SOLVERS = 4  # As many as a find-db lists.
@@ -24,8 +25,8 @@ _SIZES = (7, 8, 13, 14, 17, 19, 28, 32, 35, 38, 56, 64, 75, 100, 112, 128, 224, 
 _BATCHES = (1, 2, 3, 4, 8, 16, 24, 32, 64, 100, 128, 256)
 
 
-def starting_network(start: Model, features: ConvFeatures) -> Network:
-    """Read the model's weights back from its file, restated for `features`."""
+def starting_network(start: Model, rows: Floats) -> Network:
+    """Read the model's weights back from its file, with features standardised on `rows`."""
     unfit = f"cannot start from {start.path}: it is not a solver model that this release trained"
     metadata, (score, time) = metadata_of(start), start._network.known
     if tuple(metadata.input.params) != ROW_FIELDS or start.solver is not None or time is None:
@@ -35,14 +36,16 @@ def starting_network(start: Model, features: ConvFeatures) -> Network:
         raise InvalidInput(f"cannot start from {start.path}: it has changed since it was loaded")
     stored = constants_of(unpack(data).members[INPUT_ENCODER])
     try:
+        terms = {len(one.mix): one for one in (MIRRORED_TERMS, GEMM_TERMS)}
+        features = standardised(rows, terms[len(stored["first.weight"])])
         hidden = [Layer(*features.unfold(stored["first.weight"], stored["first.bias"]))]
         while f"{(name := f'hidden{len(hidden)}')}.weight" in stored:
             hidden.append(Layer(stored[f"{name}.weight"], stored[f"{name}.bias"]))
     except (KeyError, ValueError) as error:
         raise InvalidInput(unfit) from error
     hidden[-1] = Layer(hidden[-1].weight[:, :-1], hidden[-1].bias[:-1])
-    heads = (Layer(matrix[:, :-1].T, matrix[:, -1]) for matrix in (score, time))
-    return Network(features, hidden, *heads, names=[str(name) for name in start.candidates])  # type: ignore[misc]
+    heads = [Layer(matrix[:, :-1].T, matrix[:, -1]) for matrix in (score, time)]
+    return Network(features, hidden, heads[0], heads[1], [str(name) for name in start.candidates])
 
 
 def rehearsal(start: Model) -> list[Record]:
