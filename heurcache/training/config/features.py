@@ -12,6 +12,8 @@ from heurcache.training.config.geometry import columns, runner
 _CODES = ("name", "family", "specialization", "scheduler", "dtype")
 _MOST_VALUES = 24  # A parameter with more is a quantity, and is cut into this many bands.
 _LEAST_SPREAD = 0.25
+# Where there are tiles, a name counts for little, so that what is learnt rests on the parameters.
+_NAME_GAIN = 0.3
 
 
 class ConfigFeatures(NamedTuple):
@@ -23,6 +25,7 @@ class ConfigFeatures(NamedTuple):
     tested: list[int]
     low: Floats
     high: Floats
+    gain: Floats
 
     @classmethod
     def fit(cls, rows: Floats) -> "ConfigFeatures":
@@ -41,6 +44,7 @@ class ConfigFeatures(NamedTuple):
         logged = logged or [PARAMS.index("tile_m")]
         logs = np.log(np.maximum(rows[:, logged], 1))
         tested, low, high = zip(*ranges, strict=True)
+        is_name = np.array(tested) == PARAMS.index("name")
         return cls(
             logged,
             logs.mean(axis=0),
@@ -48,6 +52,9 @@ class ConfigFeatures(NamedTuple):
             list(tested),
             np.array(low, np.float32),
             np.array(high, np.float32),
+            np.where(is_name & rows[:, PARAMS.index("tile_m")].any(), _NAME_GAIN, 1).astype(
+                np.float32
+            ),
         )
 
     def emit(self, graph: GraphBuilder, row: str) -> str:
@@ -56,7 +63,7 @@ class ConfigFeatures(NamedTuple):
         scaled = node("Div", node("Sub", logs, self.mean), self.spread)
         values = columns(graph, row, self.tested)
         bounds = node("GreaterOrEqual", values, self.low), node("LessOrEqual", values, self.high)
-        return node("Concat", scaled, node("Cast", node("And", *bounds), to=1), axis=1)
+        return node("Concat", scaled, node("Where", node("And", *bounds), self.gain, 0), axis=1)
 
     def __call__(self, rows: Floats) -> Floats:
         return runner(self.emit, len(PARAMS))(rows)

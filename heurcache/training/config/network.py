@@ -66,7 +66,8 @@ class Network(nn.Module):
             torch.eye(len(data.devices))[data.device[batch]],
         )
         problems = self.problem(torch.cat(features, dim=1))
-        configs = self.config(torch.from_numpy(data.configs))
+        described = torch.from_numpy(data.configs)
+        configs = self.config(functional.dropout(described, plan.config_dropout, self.training))
         scores: Tensor = self.towards(problems[:, pair:].relu()) @ configs[:, pair:].T
         offered = torch.from_numpy(data.slates[data.slate[batch]])
         if pair:
