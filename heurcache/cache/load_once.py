@@ -21,6 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import cachetools
 
+from heurcache.cache.flight import Flight
 from heurcache.errors import DeadlineExceeded, HeurcacheError
 from heurcache.log import DEBUG, INFO, WARNING, log
 
@@ -53,19 +54,6 @@ class Entry(Generic[V]):
         self.size = size
         self.used = 0
         self.last_failure = ""
-
-
-class _Flight(Generic[V]):
-    """One attempt to load. Only its owner writes to it, and only before setting `done`.
-
-    Done with neither an entry nor an error, it was interrupted, and its waiters try again.
-    """
-
-    def __init__(self) -> None:
-        self.done = threading.Event()
-        self.owner: int | None = None
-        self.entry: Entry[V] | None = None
-        self.error: Exception | None = None
 
 
 class _Store(cachetools.Cache[Any, Entry[Any]]):
@@ -113,7 +101,7 @@ class LoadOnce(Generic[K, V]):
         deadline = None if timeout is None else time.monotonic() + timeout
         first_try, in_background = True, deadline is not None
         while True:
-            mine: _Flight[V] = _Flight()
+            mine: Flight[Entry[V]] = Flight()
             try:
                 with self._lock:
                     entry = self._ready.get(key)
@@ -152,7 +140,7 @@ class LoadOnce(Generic[K, V]):
                 continue
             if entry is None or not is_stale(entry.value):
                 return None
-            mine: _Flight[V] = _Flight()
+            mine: Flight[Entry[V]] = Flight()
             try:
                 with self._lock:
                     if key in self._loading or self._ready.get(key) is not entry:
@@ -207,7 +195,7 @@ class LoadOnce(Generic[K, V]):
 
     def _forget_all(self) -> None:
         self._ready: cachetools.Cache[K, Entry[V]] = _Store(self._max_bytes)
-        self._loading: dict[K, _Flight[V]] = {}
+        self._loading: dict[K, Flight[Entry[V]]] = {}
         self._failed: cachetools.Cache[K, Exception] = cachetools.TTLCache(
             _MOST_FAILURES, FAILURE_MEMORY_S, self._clock
         )
@@ -218,7 +206,7 @@ class LoadOnce(Generic[K, V]):
         self._counts["peeks"] += 1
         return self.tick()
 
-    def _start(self, key: K, flight: _Flight[V], *, in_background: bool) -> None:
+    def _start(self, key: K, flight: Flight[Entry[V]], *, in_background: bool) -> None:
         if in_background:  # So that the caller can leave at its timeout while the load goes on.
             name = f"heurcache load {key}"
             thread = threading.Thread(target=self._fly, args=(key, flight), name=name, daemon=True)
@@ -229,14 +217,13 @@ class LoadOnce(Generic[K, V]):
                 return
         self._fly(key, flight)
 
-    def _wait(self, key: K, flight: _Flight[V], deadline: float | None) -> None:
-        if flight.owner == threading.get_ident() and not flight.done.is_set():
+    def _wait(self, key: K, flight: Flight[Entry[V]], deadline: float | None) -> None:
+        if flight.owner == threading.get_ident() and not flight.done:
             raise HeurcacheError(f"the loader of {key} asked for {key}, and would wait for ever")
-        left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-        if not flight.done.wait(left):
+        if not flight.wait(None if deadline is None else deadline - time.monotonic()):
             raise DeadlineExceeded(f"{key} was still loading at the timeout; the load goes on")
 
-    def _fly(self, key: K, flight: _Flight[V]) -> None:
+    def _fly(self, key: K, flight: Flight[Entry[V]]) -> None:
         try:
             flight.owner = threading.get_ident()
             started = self._clock()
@@ -251,7 +238,9 @@ class LoadOnce(Generic[K, V]):
             self._abandon(key, flight)
         log(level, message)
 
-    def _land(self, key: K, flight: _Flight[V], entry: Entry[V], took_s: float) -> tuple[int, str]:
+    def _land(
+        self, key: K, flight: Flight[Entry[V]], entry: Entry[V], took_s: float
+    ) -> tuple[int, str]:
         fits = entry.size <= self._max_bytes
         with self._lock:
             self._counts["loads"] += 1
@@ -282,7 +271,7 @@ class LoadOnce(Generic[K, V]):
         message = f"{verb} {key}: {entry.value} in {took_s * 1e3:.1f} ms"
         return INFO, message + (f", evicting {evicted}" if evicted else "")
 
-    def _fail(self, key: K, flight: _Flight[V], error: Exception) -> tuple[int, str]:
+    def _fail(self, key: K, flight: Flight[Entry[V]], error: Exception) -> tuple[int, str]:
         # The copy has no traceback, which would keep the loader's data alive.
         remembered, cause = _copy_of(error), str(error)
         with self._lock:
@@ -300,12 +289,12 @@ class LoadOnce(Generic[K, V]):
             serving.last_failure = cause
         return level, f"could not swap {key}, so the old one still serves: {cause}"
 
-    def _abandon(self, key: K, flight: _Flight[V]) -> None:
+    def _abandon(self, key: K, flight: Flight[Entry[V]]) -> None:
         """End a flight, whatever has become of it, and wake its waiters."""
         with self._lock:
             if self._loading.get(key) is flight:
                 del self._loading[key]
-        flight.done.set()
+        flight.finish()
 
     def _renew_in_child(self) -> None:
         if self._lock.locked():  # A thread that the child lacks was half-way through a change.

@@ -37,27 +37,17 @@ class Schedule:
         class Lock:
             held = False
 
-            def __enter__(self):
+            def acquire(self, timeout=-1):
                 schedule.wait_until(lambda: not self.held)
                 self.held = True
-
-            def __exit__(self, *_):
-                self.held = False
-
-        class Event:
-            flag = False
-
-            def is_set(self):
-                return self.flag
-
-            def set(self):
-                self.flag = True
-
-            def wait(self, timeout):
-                schedule.wait_until(self.is_set)
                 return True
 
-        return SimpleNamespace(Lock=Lock, Event=Event, get_ident=threading.get_ident)
+            def release(self, *_):
+                self.held = False
+
+            __enter__, __exit__ = acquire, release
+
+        return SimpleNamespace(Lock=Lock, get_ident=threading.get_ident)
 
     def run(self, calls):
         for number, call in enumerate(calls):

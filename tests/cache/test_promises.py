@@ -1,5 +1,6 @@
 """Once, apart, failure, clear, eviction and sharing. A miss counts as its thread joins a load."""
 
+import itertools
 import sys
 import sysconfig
 import threading
@@ -138,6 +139,33 @@ def test_an_interrupt_in_the_loader_is_its_own_and_a_waiter_loads_instead(cache,
     assert isinstance(loader.exception(HANG_S), KeyboardInterrupt)
     assert len({id(future.result(HANG_S)) for future in waiters}) == 1
     assert cache.stats()[:4] == (0, 4, 1, 0)
+
+
+def test_an_interrupt_at_any_line_of_a_wait_harms_no_other_thread(cache, hold):
+    futures = crowd_behind(held := hold(), cache, 2)
+    ((key, flight),) = cache._store._loading.items()
+
+    def wait_interrupted_at(line):
+        lines = itertools.count()
+
+        def interrupt(frame, event, _):
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return interrupt
+
+        sys.settrace(interrupt)
+        try:
+            cache._store._wait(key, flight, deadline=0)
+        finally:
+            sys.settrace(None)
+
+    for line in itertools.count():
+        if isinstance(spawn(wait_interrupted_at, line).exception(HANG_S), DeadlineExceeded):
+            break
+        assert line < 100
+    held.release()
+    assert line > 3
+    assert futures[0].result(HANG_S) is futures[1].result(HANG_S)
 
 
 @pytest.mark.parametrize("timeout", [None, 2 * HANG_S])
