@@ -1,11 +1,12 @@
 """Measure what dispatch adds to a kernel, from one thread and from 32.
 
-The kernels carry the built-in kernels' names, so the shipped model ranks them, but do no more than
-allocate their result or sleep. Example:
+But for one real layer, the kernels only allocate their result or sleep. They carry the built-in
+kernels' names, so the shipped model ranks them. Example:
 
   python tools/bench_dispatch.py
 """
 
+import json
 import statistics
 import tempfile
 import time
@@ -57,6 +58,21 @@ def report_added(label: str, dispatcher: Dispatcher, inputs: Sequence[Any]) -> N
     print(f"{label:34}adds {median:.0f} µs (median), {mean:.0f} (mean), {tail:.0f} (99%)")
 
 
+def report_beside_a_real_kernel() -> None:
+    """A real kernel leaves the processor's caches cold. The profile tells its time apart."""
+    dispatcher, added = Dispatcher(), []
+    x, w = np.ones((4, 64, 56, 56), np.float32), np.ones((64, 64, 3, 3), np.float32)
+    for _ in range(100):
+        dispatcher.profile.clear()
+        began = time.perf_counter()
+        y = dispatcher.conv(x, w, padding=1)
+        took = (time.perf_counter() - began) * 1e6
+        del y
+        stages = json.loads(dispatcher.profile.json())["tree"][0]["children"]
+        added.append(took - next(one["total_us"] for one in stages if one["name"] == "kernel"))
+    print(f"{'a real 3x3 layer at batch 4':34}adds {statistics.median(added):.0f} µs (median)")
+
+
 def seconds_on_threads(call: Callable[[], object], each: int) -> float:
     def work(_: int) -> None:
         for _ in range(each):
@@ -77,6 +93,7 @@ def main() -> None:
         report_added("  with reset and state_dir", keeping, [X] * CALLS)
     fresh = [np.empty((1, 8, h, w), np.float32) for h in range(9, 34) for w in range(9, 29)]
     report_added("a problem's first call", dispatcher, fresh)
+    report_beside_a_real_kernel()
 
     each = 200
     took = seconds_on_threads(lambda: dispatcher.conv(X, W), each)
