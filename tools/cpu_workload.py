@@ -100,34 +100,12 @@ def workload(logged: Iterable[ConvProblem], count: int, seed: int = 0) -> list[C
     return rng.sample(list(chosen), len(chosen))
 
 
-def heavy(count: int, seed: int) -> list[ConvProblem]:
-    """Return costly dense layers, half with arrays so large that fresh pages decide the winner."""
-    rng = random.Random(seed)
-    left_out = {layer(one.problem) for one in layers(1)}
-    chosen: dict[ConvProblem, None] = {}
-    while len(chosen) < count:
-        try:
-            problem = generate(rng)
-        except InvalidProblem:
-            continue
-        largest = max(math.prod(problem.input_shape), math.prod(problem.output_shape))
-        costly = largest > MOST_FLOATS / 4 if len(chosen) % 2 else work_of(problem) > MOST_WORK / 3
-        dense = problem.groups == 1 and problem.spatial_dim == 2 and problem.dtype == "fp32"
-        if costly and dense and affordable(problem) and layer(problem) not in left_out:
-            chosen[problem] = None
-    return list(chosen)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("logs", nargs="*", metavar="LOG", help="MIOpen logs or driver lines")
     parser.add_argument("--count", type=int, default=2400, help="layers to generate")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--heavy", action="store_true", help="print only costly generated layers")
     options = parser.parse_args(arguments)
-    if options.heavy:
-        print(*heavy(options.count, options.seed + 1), sep="\n")
-        return
     logged = [problem for path in sorted(options.logs) for problem in read_problems(path)]
     for problem in workload(logged, options.count, options.seed):
         print(problem.key)

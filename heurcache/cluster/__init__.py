@@ -20,7 +20,7 @@ def open_pool(scheduler: str | None, setup: Setup, *, workers: int = 1) -> Pool:
         from heurcache.cluster.remote import DaskPool
     except ImportError as error:
         raise InvalidInput(
-            f"a scheduler needs Dask ({error}). Install it: pip install 'heurcache[dask]'"
+            f"a scheduler needs Dask ({error}). In heurcache's checkout: pip install '.[dask]'"
         ) from error
     return DaskPool(setup, scheduler)
 

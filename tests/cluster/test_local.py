@@ -46,5 +46,5 @@ def test_a_failure_to_prepare_ends_the_run():
 def test_a_scheduler_without_dask_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "heurcache.cluster.remote", raising=False)
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(InvalidInput, match=r"heurcache\[dask\]"):
+    with pytest.raises(InvalidInput, match=r"pip install .*\[dask\]"):
         open_pool("", Setup())

@@ -53,7 +53,6 @@ def test_it_beats_the_fixed_order_on_its_timings(records, cache, left_out):
 def test_the_workload_is_seeded_and_leaves_resnet50_out():
     problems = cpu_workload.workload(RESNET, 200)
     assert len(set(problems)) == 200 and problems == cpu_workload.workload(RESNET, 200)
-    problems += cpu_workload.heavy(10, 1)
     assert set(map(layer, problems)).isdisjoint(map(layer, RESNET))
 
 

@@ -1,5 +1,6 @@
 """torch's convolution, on numpy arrays or on a GPU's tensors. Importing this imports torch."""
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,11 @@ from heurcache.model import gate
 
 # Multiply-adds in one call of torch, about 0.1 s: a fork or an exit waits for the call to end.
 _MOST_WORK = 2**33
+# torch copies input and output into layouts of its own. Past this many floats in the two, malloc
+# hands those copies back to the system after each call, and faulting them in again can double the
+# time. Parts of the batch reuse the same memory.
+_MOST_FLOATS = 6 * 10**6
+_PART_FLOATS = 2**21
 
 
 def on_tensors(
@@ -21,7 +27,10 @@ def on_tensors(
 
 
 def on_arrays(channels_last: bool, problem: ConvProblem, x: Array, w: Array) -> Array:
-    parts = min(len(x), -(-work_of(problem) // _MOST_WORK))
+    parts = -(-work_of(problem) // _MOST_WORK)
+    if (moved := x.size + math.prod(problem.output_shape)) > _MOST_FLOATS:
+        parts = max(parts, moved // max(_PART_FLOATS, 8 * w.size))  # Each part copies `w` anew.
+    parts = min(parts, len(x))
     # Like onnxruntime, torch aborts the process if a daemon thread returns from it during exit.
     if parts == 1 and not channels_last:
         with gate.Pass():

@@ -109,7 +109,8 @@ def test_matches_the_definition(name):
                 patch.setattr(direct, "SCRATCH_FLOATS", 2000)
                 patch.setattr(winograd, "SCRATCH_FLOATS", 500)
                 if name.startswith("torch"):
-                    patch.setattr("heurcache.dispatch.kernels.pytorch._MOST_WORK", 1)
+                    patch.setattr("heurcache.dispatch.kernels.pytorch._MOST_FLOATS", 0)
+                    patch.setattr("heurcache.dispatch.kernels.pytorch._MOST_WORK", 2**14)
             y = chosen.run(problem, x, w)
         assert_close(y, reference(problem, x, w))
         assert y.dtype == x.dtype.type and y.flags.c_contiguous and y.flags.writeable
