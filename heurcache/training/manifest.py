@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +59,8 @@ class Entry(NamedTuple):
 
     def read(self, patterns: Sequence[str]) -> dict[str, list[Record]]:
         """Return each file's records, by the file's name."""
-        return {path.name.removesuffix(".bz2"): _records(path) for path in self.paths(patterns)}
+        paths = self.paths(patterns)
+        return {path.name.removesuffix(".bz2"): read_database(path).records for path in paths}
 
 
 def read_manifest(path: Path, folder: Path) -> list[Entry]:
@@ -131,8 +131,3 @@ def _checked(fields: dict[str, Any], where: str) -> dict[str, Any]:
         if not fields.get(name):
             raise InvalidInput(f"{where}: it has no {name}")
     return fields
-
-
-@lru_cache(maxsize=4)
-def _records(path: Path) -> list[Record]:
-    return read_database(path).records
