@@ -39,6 +39,8 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         for load in self.loads:
             load.release.set()
+            for caller in load.callers:
+                caller.exception(HANG_S)
         self.patch.undo()
 
     def ask(self, arch):
