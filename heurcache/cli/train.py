@@ -132,7 +132,7 @@ def _train_databases(
     if solver is not None and solver not in counts:
         tuned = ", ".join(sorted(filter(None, counts))) or "none, since only perf-dbs hold any"
         raise InvalidInput(f"no tuned configuration of {solver}. Solvers that have some: {tuned}")
-    wanted = [solver] if solver else sorted(counts, key=lambda name: name or "")
+    wanted = sorted((name for name in counts if solver in (None, name)), key=lambda one: one or "")
     starts = _starts(start, wanted, models)
     shortfalls = []
     for name in wanted:

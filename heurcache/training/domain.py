@@ -18,14 +18,18 @@ def conv_domain(problems: Iterable[ConvProblem]) -> list[Conditions]:
     """Return `Metadata.domain`: each combination of form seen, within its dimension's sizes.
 
     Sizes are pooled over forms, since a form with a dozen records says little about its range.
+    Channels mean the same in 2D and 3D, so theirs are pooled over dimensions too.
     """
     by_dim: dict[int, list[ConvProblem]] = defaultdict(list)
     for problem in problems:
         by_dim[problem.spatial_dim].append(problem)
+    everything = [problem for members in by_dim.values() for problem in members]
+    channels = _size_ranges(everything, ["in_channels", "out_channels"]) if everything else {}
     regions: list[Conditions] = []
     for spatial_dim, members in sorted(by_dim.items()):
         spatial = [f"{name}_{axis}" for name in _PER_AXIS for axis in "dhw"[-spatial_dim:]]
         sizes = _size_ranges(members, ["batch", "in_channels", "out_channels", "groups", *spatial])
+        sizes |= channels
         regions += [{"spatial_dim": spatial_dim, **form, **sizes} for form in _forms(members)]
     return regions
 

@@ -19,7 +19,7 @@ def require_torch() -> None:
     except ImportError as error:
         raise InvalidInput(
             f"training needs PyTorch, which cannot be imported ({error}). "
-            "Install the train extra: pip install 'heurcache[train]'"
+            "Install the train extra, in heurcache's checkout: pip install '.[train]'"
         ) from error
 
 

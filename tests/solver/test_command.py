@@ -104,4 +104,4 @@ def test_without_torch_it_names_the_extra(cli, db, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     status, _, err = cli("train", db, "-o", tmp_path)
     assert status == 2
-    assert "heurcache[train]" in err
+    assert ".[train]" in err

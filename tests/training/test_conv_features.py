@@ -7,7 +7,7 @@ from heurcache.conv.problem import ROW_FIELDS
 from heurcache.model.onnx_graph import GraphBuilder, constants_of
 from heurcache.model.recipes.conv import conv_rows
 from heurcache.model.session import Session
-from heurcache.training.conv_features import WIDTH, ConvFeatures
+from heurcache.training.conv_features import GEMM_TERMS, MIRRORED_TERMS, WIDTH, ConvFeatures
 from heurcache.training.domain import conv_domain
 
 
@@ -69,3 +69,26 @@ def test_divisibility_stands_out_even_for_large_sizes():
 def test_the_domain_is_the_forms_seen_with_a_margin_on_sizes(problem, inside):
     domain = conv_domain([conv(), conv(dtype="fp16", direction="backward_data")])
     assert any(all_hold(region, problem.facts()) for region in domain) == inside
+
+
+def test_channels_seen_in_2d_count_in_3d():
+    wide, narrow = (ConvProblem((8, 64, 4, 28, 28), (k, 64, 3, 3, 3)) for k in (64, 3))
+    assert not any(all_hold(one, narrow.facts()) for one in conv_domain([wide, conv()]))
+    assert any(all_hold(one, narrow.facts()) for one in conv_domain([wide, conv(k=3)]))
+
+
+@pytest.mark.parametrize("terms", [MIRRORED_TERMS, GEMM_TERMS])
+def test_the_graph_of_terms_with_products_matches_and_stays_finite(terms):
+    graph = GraphBuilder()
+    session = Session(graph.finish([terms.emit(graph, graph.input("row", len(ROW_FIELDS)))]), "t")
+    most = 2**31 - 1
+    huge = ConvProblem((most,) * 4, (3, most, 1, 1), direction="backward_data")
+    rows = np.vstack([ROWS, conv_rows([conv(c=24, direction="backward_data")])])
+    np.testing.assert_allclose(session.run(rows)[0], terms(rows), atol=1e-4)
+    assert np.isfinite(session.run(conv_rows([huge]))[0]).all()
+
+
+def test_a_backward_problem_has_the_terms_of_its_forward_twin_but_for_its_flag():
+    rows = conv_rows([conv(c=24, k=512), conv(c=512, k=24, direction="backward_data")])
+    forward, backward = MIRRORED_TERMS(rows)
+    assert np.count_nonzero(forward != backward) == 1

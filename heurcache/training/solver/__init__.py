@@ -151,7 +151,8 @@ class _Trainer:
                 examples,
                 names,
                 weights=np.append(weights, np.full(len(records) - len(own), each_related)),
-                related=np.arange(len(records)) >= len(own),
+                related=np.arange(len(records))
+                >= len(parts[0] if self._plan.favour_first else own),
                 features=features,
                 plan=self._plan,
                 start=start,

@@ -21,6 +21,8 @@ class Plan(NamedTuple):
     offered_weight: float = 2.0
     speed_weight: float = 0.0
     time_weight: float = 12.0
+    # Where sources disagree, answer as the first would, and treat the rest as another device's.
+    favour_first: bool = False
 
 
 def plan_for(records: int, *, from_start: bool) -> Plan:
