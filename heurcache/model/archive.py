@@ -31,7 +31,7 @@ def write_archive(members: Mapping[str, bytes]) -> bytes:
             entry = zipfile.ZipInfo(name)
             entry.create_system, entry.external_attr = 3, 0o644 << 16
             # Weights barely shrink, and inflating them would be the slowest step of a load.
-            shrinks = len(zlib.compress(content)) < 0.8 * len(content)
+            shrinks = len(zlib.compress(content)) < 0.5 * len(content)
             archive.writestr(entry, content, _DEFLATED if shrinks else _STORED)
     return buffer.getvalue()
 

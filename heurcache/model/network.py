@@ -150,7 +150,8 @@ class Network:
 def open_graph(members: Mapping[str, bytes], member: str, name: str) -> Session:
     """Vet one member and open it. `name` is the model's, for messages."""
     _vet(members, member, name)
-    return Session(members[member], f"{name}: {member}")
+    # The config encoder runs once a list of candidates, too seldom to repay optimising it.
+    return Session(members[member], f"{name}: {member}", optimise=member != CONFIG_ENCODER)
 
 
 def _vet(members: Mapping[str, bytes], member: str, name: str) -> list[str]:

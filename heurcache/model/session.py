@@ -25,7 +25,7 @@ class Session:
     it to itself until it puts it back; `list.pop` and `append` are atomic with or without the GIL.
     """
 
-    def __init__(self, graph: bytes, name: str) -> None:
+    def __init__(self, graph: bytes, name: str, *, optimise: bool = True) -> None:
         self._name = name
         self._lanes: list[_Lane] = []
         with gate.Pass():
@@ -35,6 +35,9 @@ class Session:
             # An arena would keep the memory of the largest batch for as long as the model lives.
             options.enable_cpu_mem_arena = options.enable_mem_pattern = False
             options.log_severity_level = _FATAL_ONLY
+            if not optimise:
+                level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+                options.graph_optimization_level = level
             # Else bytes that pass as ONNX could be taken for onnxruntime's own, unvetted format.
             options.add_session_config_entry("session.load_model_format", "ONNX")
             try:
