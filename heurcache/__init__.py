@@ -2,6 +2,14 @@
 
 import os
 
+# onnxruntime reads this as it is imported, and otherwise sends telemetry.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# These come first. At the bottom of our own chain of imports, CPython's frame stack crosses a
+# chunk boundary again and again while they load, which costs as much as a model's first load.
+import numpy  # noqa: F401
+import onnxruntime  # noqa: F401
+
 from heurcache.cache.default import default_cache, get_model, get_model_async, rank, rank_many
 from heurcache.cache.model_cache import ModelCache
 from heurcache.conv.problem import ConvProblem

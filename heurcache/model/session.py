@@ -1,19 +1,14 @@
 """One ONNX graph under onnxruntime, safe to run from any thread."""
 
-import os
 from functools import partial
 from threading import get_ident
 
 import numpy as np
+import onnxruntime
 
 from heurcache.errors import ModelCorrupt
 from heurcache.model import gate
 from heurcache.model.graph import Floats
-
-# onnxruntime reads this as it is imported, and otherwise sends telemetry.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
 
 _FATAL_ONLY = 4
 
