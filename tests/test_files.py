@@ -19,7 +19,7 @@ def test_text_reads_alike_however_it_was_saved(tmp_path, compress, encoding):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(gzip.compress(b"text" * 99)[:-9], "cannot read it"), (b"\xb5s", "Save it as UTF-8")],
+    [(gzip.compress(b"text" * 99, mtime=0)[:-9], "cannot read it"), (b"\xb5s", "Save it as UTF-8")],
 )
 def test_a_bad_file_is_named(tmp_path, content, cause):
     (tmp_path / "file").write_bytes(content)
