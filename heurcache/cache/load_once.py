@@ -310,9 +310,11 @@ def _copy_of(error: Exception) -> Exception:
         twin = copy.copy(error)
     except Exception:
         return HeurcacheError(f"{type(error).__name__}: {error}")
+    # Once Dask has installed tblib's pickling, a copy shares the attributes and has the traceback.
+    twin.__dict__ = dict(twin.__dict__)
     if hasattr(error, "__notes__"):
         twin.__notes__ = list(error.__notes__)
-    return twin
+    return twin.with_traceback(None)
 
 
 _instances: weakref.WeakSet[LoadOnce[Any, Any]] = weakref.WeakSet()

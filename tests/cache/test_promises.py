@@ -92,7 +92,18 @@ def test_a_slow_inference_delays_no_other_call_and_shares_no_buffer(cache):
     assert slow.result(HANG_S).scores == alone.rank("gfx942", PROBLEM).scores != quick.scores
 
 
-def test_one_attempt_fails_all_its_waiters_each_with_its_own_error(cache, hold):
+def copy_that_shares_attributes(error):
+    """What `copy.copy` does to an exception once Dask has installed tblib's pickling."""
+    twin = type(error)(*error.args)
+    twin.__dict__ = error.__dict__
+    return twin
+
+
+@pytest.mark.parametrize("copier", [None, copy_that_shares_attributes])
+def test_one_attempt_fails_all_its_waiters_each_with_its_own_error(
+    cache, hold, monkeypatch, copier
+):
+    monkeypatch.setattr(ModelCorrupt, "__copy__", copier, raising=False)
     futures = crowd_behind(held := hold(), cache)
     error = ModelCorrupt("bad bytes")
     error.add_note("from the loader")
