@@ -5,14 +5,14 @@ import os
 # onnxruntime reads this as it is imported, and otherwise sends telemetry.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# These come first. At the bottom of our own chain of imports, CPython's frame stack crosses a
-# chunk boundary again and again while they load, which costs as much as a model's first load.
-import numpy  # noqa: F401
-import onnxruntime  # noqa: F401
-
-from heurcache.cache.default import default_cache, get_model, get_model_async, rank, rank_many
-from heurcache.cache.model_cache import ModelCache
-from heurcache.conv.problem import ConvProblem
+from heurcache.cache.model_cache import (
+    ModelCache,
+    default_cache,
+    get_model,
+    get_model_async,
+    rank,
+    rank_many,
+)
 from heurcache.errors import (
     DeadlineExceeded,
     HeurcacheError,
@@ -21,6 +21,7 @@ from heurcache.errors import (
     ModelCorrupt,
     ModelNotFound,
 )
+from heurcache.families.conv.problem import ConvProblem, read_problems
 from heurcache.model.model import Model
 from heurcache.model.ranking import Ranking
 
@@ -44,13 +45,3 @@ __all__ = [
     "rank_many",
     "read_problems",
 ]
-
-
-def read_problems(path: str | os.PathLike[str]) -> list[ConvProblem]:
-    """Return the distinct convolutions in a log or list, in order of first sight.
-
-    `-` is standard input. Raises `InvalidProblem`, naming the line where one is at fault.
-    """
-    from heurcache.conv.logs import read_log  # Ranking alone should not pay for the parsers.
-
-    return read_log(path).problems

@@ -13,16 +13,15 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Number
 from typing import Any, TypeVar
 
-from heurcache.arch import parse_arch
-from heurcache.cache.default import default_cache
-from heurcache.cache.model_cache import ModelCache
+from heurcache._runtime.text import brief
+from heurcache.cache.model_cache import ModelCache, default_cache
+from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
+from heurcache.families.table.values import Value, plain
+from heurcache.formats.tables.append import Appender
+from heurcache.formats.tables.measurements import DEVICE_COLUMN
 from heurcache.model.package import check_solver_name
 from heurcache.model.ranking import Ranking
-from heurcache.tables.append import Appender
-from heurcache.tables.measurements import DEVICE_COLUMN
-from heurcache.tables.values import Value, plain
-from heurcache.text import brief
 
 __all__ = ["prune", "record"]
 

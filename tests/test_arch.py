@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heurcache import ModelNotFound
-from heurcache.arch import arch_of_database, parse_arch
+from heurcache.devices.names import arch_of_database, parse_arch
 
 SPELLINGS = {
     "gfx942": [" GFX942\n", "gfx942:sramecc+:xnack-", "amdgcn-amd-amdhsa--gfx942:xnack-", "MI300"],

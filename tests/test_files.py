@@ -5,8 +5,8 @@ import lzma
 import pytest
 
 from heurcache import InvalidInput
-from heurcache.files import atomic_writer, open_text, write_atomically
-from heurcache.text import printable
+from heurcache._runtime.files import atomic_writer, open_text, write_atomically
+from heurcache._runtime.text import printable
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from heurcache import ConvProblem
-from heurcache.conv.problem import ROW_FIELDS
+from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.model.build import assemble, save, with_checks
 from heurcache.model.metadata import Known, Metadata, Side
 from heurcache.model.recipes.conv import CONV_SIDE

@@ -15,18 +15,18 @@ from typing import Any, cast
 import numpy as np
 
 from heurcache.cli._output import BAD_INPUT, complain, say
-from heurcache.conv.problem import ConvProblem
 from heurcache.errors import HeurcacheError, InvalidInput
-from heurcache.miopen.models import load_any
+from heurcache.evaluation.judging import Outcome, is_usable, judge, outcome
+from heurcache.evaluation.scoring import summarise
+from heurcache.families.base import Record
+from heurcache.families.conv.convolution import conv_rows
+from heurcache.families.conv.problem import ConvProblem
+from heurcache.formats.miopen.models import load_any
 from heurcache.model.graph import Floats
 from heurcache.model.model import load_model, metadata_of
-from heurcache.model.recipes.conv import conv_rows
-from heurcache.records import Record
-from heurcache.training.conv_features import GEMM_TERMS, ConvFeatures
-from heurcache.training.judging import Outcome, is_usable, judge, outcome
+from heurcache.training.learners.conv_features import GEMM_TERMS, ConvFeatures
+from heurcache.training.learners.solver import folds_for
 from heurcache.training.manifest import Entry, read_manifest
-from heurcache.training.scoring import summarise
-from heurcache.training.solver import folds_for
 from heurcache.training.split import fold
 
 TOOLS = Path(__file__).resolve().parent

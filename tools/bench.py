@@ -27,7 +27,7 @@ import cachetools
 import numpy as np
 import onnxruntime
 
-from heurcache.miopen.databases import read_database
+from heurcache.formats.miopen.databases import read_database
 
 ARCH = "gfx942"
 FIRST_PICK = (
@@ -67,7 +67,7 @@ class Bare:
     """MIOpen's gfx942 TunaNet as a plain ONNX graph on one thread: no features, no cache."""
 
     def __init__(self, data: Path) -> None:
-        from heurcache.miopen.fdeep import translate
+        from heurcache.formats.miopen.fdeep import translate
 
         document = json.loads((data / "miopen-models" / "gfx942.tn.model").read_text())
         self._graph = translate(document).graph

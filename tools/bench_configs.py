@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain, say
-from heurcache.conditions import all_hold
-from heurcache.conv.problem import ConvProblem
 from heurcache.errors import HeurcacheError, InvalidInput
+from heurcache.families.conditions import all_hold
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.package import read_file, unpack
 from heurcache.model.recipes.instance import read_instance
-from heurcache.training.config.rules import solver_requires
+from heurcache.training.learners.config.rules import solver_requires
 from heurcache.training.manifest import Entry, build, read_manifest
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -16,14 +16,14 @@ from pathlib import Path
 import numpy as np
 import simulate_table
 
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
+from heurcache.evaluation.judging import Outcome
+from heurcache.evaluation.scoring import judge_held_out, summarise
+from heurcache.formats.tables.measurements import Measurements, read_measurements
 from heurcache.model.build import open_package
-from heurcache.tables.measurements import Measurements, read_measurements
-from heurcache.training.judging import Outcome
-from heurcache.training.scoring import judge_held_out, summarise
+from heurcache.training.learners.table.records import records_of
+from heurcache.training.learners.table.train import fit_model
 from heurcache.training.split import FOLDS, fold
-from heurcache.training.table.records import records_of
-from heurcache.training.table.train import fit_model
 
 MOE_PROBLEM = (
     "stage,cu_num,token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,"

@@ -10,9 +10,9 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from heurcache.arch import Arch
 from heurcache.cache.locate import Key, locate
 from heurcache.cache.settings import SHIPPED
+from heurcache.devices.names import Arch
 from heurcache.stress.plan import Plan
 from heurcache.stress.runner import run
 

@@ -7,9 +7,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from heurcache.formats.timings import read_timings
 from heurcache.model.build import save
 from heurcache.training.databases import train_from_records
-from heurcache.tuning.timings import read_timings
 
 TOOLS = Path(__file__).resolve().parent
 # A shared machine's timings are noisy, and longer training learns the noise.

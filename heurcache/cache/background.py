@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 from heurcache.errors import HeurcacheError
-from heurcache.log import ERROR, WARNING, log
+
+_log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
@@ -36,7 +40,7 @@ class Watcher:
                 thread.start()
             except RuntimeError as error:  # Ranking goes on, and the next miss tries again.
                 del self._threads[os.getpid()]
-                log(WARNING, f"cannot start the periodic refresh: {error}")
+                _log.warning(f"cannot start the periodic refresh: {error}")
 
     def _run(self, alive: threading.Lock) -> None:
         if (method := self._method()) is None:
@@ -47,15 +51,12 @@ class Watcher:
             try:
                 method()
             except Exception as error:
-                log(ERROR, f"a periodic refresh failed: {error!r}")
+                _log.error(f"a periodic refresh failed: {error!r}")
             del method
 
 
 async def in_own_thread(call: Callable[[], _T]) -> _T:
     """Await `call`. In the loop's small pool, waiters for one model would delay the others."""
-    import asyncio
-    from concurrent.futures import Future
-
     future: Future[_T] = Future()
 
     def run() -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from heurcache.arch import Arch
+from heurcache._runtime import gate
 from heurcache.cache.load_once import LoadOnce
 from heurcache.cache.settings import Settings
-from heurcache.model import gate
+from heurcache.devices.names import Arch
 
 if TYPE_CHECKING:
     from heurcache.model.errata import Erratum

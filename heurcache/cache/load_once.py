@@ -12,18 +12,21 @@ the callers who were already waiting for it, but is not stored. docs/cache.md li
 import contextlib
 import copy
 import itertools
+import logging
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
+from logging import DEBUG, INFO, WARNING
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import cachetools
 
 from heurcache.cache.flight import Flight
 from heurcache.errors import DeadlineExceeded, HeurcacheError
-from heurcache.log import DEBUG, INFO, WARNING, log
+
+_log = logging.getLogger(__name__)
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -236,7 +239,7 @@ class LoadOnce(Generic[K, V]):
                 level, message = self._land(key, flight, entry, self._clock() - started)
         finally:
             self._abandon(key, flight)
-        log(level, message)
+        _log.log(level, "%s", message)
 
     def _land(
         self, key: K, flight: Flight[Entry[V]], entry: Entry[V], took_s: float

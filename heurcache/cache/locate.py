@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from heurcache.arch import Arch
 from heurcache.cache.settings import StrPath
+from heurcache.devices.names import Arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model.package import check_solver_name, file_name
 

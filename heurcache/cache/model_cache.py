@@ -10,22 +10,22 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from heurcache.arch import Arch, parse_arch
+from heurcache._runtime.text import brief
 from heurcache.cache.background import Watcher, in_own_thread
 from heurcache.cache.desk import Desk, Held
 from heurcache.cache.errata_file import ErrataFile
 from heurcache.cache.load_once import Entry, LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, exists
-from heurcache.cache.settings import Settings, StrPath
+from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings, StrPath
 from heurcache.cache.source import Source
-from heurcache.conv.problem import ConvProblem
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import remember
 from heurcache.model.metadata import Candidate
 from heurcache.model.model import Model, metadata_of
 from heurcache.model.package import check_solver_name
 from heurcache.model.ranking import Ranking
-from heurcache.text import brief
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -313,3 +313,20 @@ def _seconds(name: str, value: float, least: float = 0) -> float:
 
 def _time_left(deadline: float | None) -> float | None:
     return None if deadline is None else deadline - time.monotonic()
+
+
+class _DefaultCache(ModelCache):
+    _settings_type = EnvironmentSettings
+
+
+_cache = _DefaultCache([SHIPPED])
+
+get_model = _cache.get_model
+get_model_async = _cache.get_model_async
+rank = _cache.rank
+rank_many = _cache.rank_many
+
+
+def default_cache() -> ModelCache:
+    """Return the process-wide cache: `HEURCACHE_MODEL_PATH`'s folders, then the shipped models."""
+    return _cache

@@ -6,8 +6,8 @@ Paths are strings throughout this package, since `pathlib` is slow to import.
 import os
 from collections.abc import Iterable
 
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.text import brief
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # A wheel has the models inside the package, and a checkout beside it.

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Sequence
 
-from heurcache.arch import Arch
+from heurcache._runtime import gate
 from heurcache.cache.locate import Key, find
+from heurcache.devices.names import Arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
-from heurcache.model import gate
 from heurcache.model.model import Model, load_model, metadata_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
 
@@ -56,11 +56,10 @@ def build_model(paths: tuple[str, ...], key: Key) -> Model:
         data = read_file(paths[0])  # Outside it: every encoder waits for a fork that waits.
         with gate.Pass():
             return load_model(paths[0], data)
-    gate.allow_logging()
     with gate.Pass():
         from pathlib import Path
 
-        from heurcache.miopen.models import load_miopen_model
+        from heurcache.formats.miopen.models import load_miopen_model
 
         return load_miopen_model(list(map(Path, paths)), key.arch.name, key.solver)
 

@@ -7,11 +7,10 @@ from typing import Annotated
 
 import typer
 
-from heurcache.arch import parse_arch
-from heurcache.cache.default import default_cache
 from heurcache.cache.locate import describe_archs
-from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.model_cache import ModelCache, default_cache
 from heurcache.cli._output import complain
+from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.model.model import Model
 
@@ -63,7 +62,7 @@ def choose_arch(arch: str | None, cache: ModelCache) -> str:
     """Return `arch`, or else the local GPU's."""
     if arch is not None:
         return arch
-    from heurcache.miopen.devices import detect
+    from heurcache.devices.detection import detect
 
     device = detect()
     if device is None:
@@ -82,7 +81,7 @@ def open_model(name: str, solver: str | None, cache: ModelCache) -> Model:
     if is_model_file(name) or os.path.isfile(name) or os.sep in name:
         if not os.path.lexists(name):
             raise ModelNotFound(f"{name}: no such file")
-        from heurcache.miopen.models import load_any
+        from heurcache.formats.miopen.models import load_any
 
         return load_any(Path(name))
     return cache.get_model(str(parse_arch(name)), solver)

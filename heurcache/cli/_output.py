@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from heurcache.text import printable
+from heurcache._runtime.text import printable
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -40,3 +41,27 @@ def say_table(
             for name, cell, width in zip(header, row, widths, strict=True)
         )
         print("  ".join(padded).rstrip())
+
+
+@contextmanager
+def showing_progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Give `progress(done, total)`. It draws a bar on a terminal, and elsewhere logs each tenth."""
+    if not sys.stderr.isatty():
+        shown = -1
+
+        def log(done: int, total: int) -> None:
+            nonlocal shown
+            if (tenths := 10 * done // total) > shown:
+                shown = tenths
+                complain(f"{title}: {10 * tenths}%")
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(escape(printable(title)), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

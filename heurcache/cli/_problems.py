@@ -8,16 +8,16 @@ from typing import Annotated, Any
 
 import typer
 
+from heurcache._runtime.files import open_text
+from heurcache._runtime.text import brief
 from heurcache.cli._output import complain
-from heurcache.conv.problem import ConvProblem
 from heurcache.errors import InvalidInput, InvalidProblem
-from heurcache.files import open_text
+from heurcache.families.base import Candidate, Problem
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.explanation import candidate_text
 from heurcache.model.metadata import MAX_CANDIDATES
 from heurcache.model.model import Model
 from heurcache.model.recipes.conv import ConvRecipe
-from heurcache.records import Candidate, Problem
-from heurcache.text import brief
 
 # Lets a driver line be pasted without quotes.
 PASTE_CONTEXT = {"ignore_unknown_options": True}
@@ -70,10 +70,10 @@ def problems_from_words(words: Sequence[str], convolutions: bool) -> Sequence[Pr
 
 def problems_from_file(path: str | Path, convolutions: bool) -> Sequence[Problem]:
     if not convolutions:
-        from heurcache.tables import read_mappings
+        from heurcache.formats.tables.table import read_mappings
 
         return read_mappings(path)
-    from heurcache.conv.logs import read_log
+    from heurcache.families.conv.problem import read_log
 
     log = read_log(path)
     for note in log.notes:
@@ -97,7 +97,7 @@ def candidates_from(
         lines = map(str.strip, text.splitlines())
         found += [line for line in lines if line and not line.startswith("#")]
     elif path is not None:
-        from heurcache.tables import read_mappings
+        from heurcache.formats.tables.table import read_mappings
 
         found += read_mappings(path)
     if not found:

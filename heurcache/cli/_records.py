@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from heurcache.arch import Arch, arch_of_database
 from heurcache.cli._output import complain
 from heurcache.cli._problems import ranks_convolutions
+from heurcache.devices.names import Arch, arch_of_database
 from heurcache.errors import InvalidInput
+from heurcache.families.base import Record
 from heurcache.model.model import Model
-from heurcache.records import Record
 
 
 def arch_of_files(paths: Sequence[str], device: str | None) -> Arch | None:
     """Return the arch that measured the files, if they tell and agree."""
-    from heurcache.tuning.timings import is_timings, read_timings
+    from heurcache.formats.timings import is_timings, read_timings
 
     archs = {read_timings(p, device).arch if is_timings(p) else arch_of_database(p) for p in paths}
     names = {arch and arch.name for arch in archs}
@@ -26,13 +26,13 @@ def read_records(
 ) -> list[Record]:
     """Return all records in the files, read as the kind that `model` learnt from."""
     if not ranks_convolutions(model):
-        from heurcache.training.table import records_for
+        from heurcache.training.learners.table import records_for
 
         return records_for(model, paths, where or ())
     if where:
         raise InvalidInput("--where filters a table's rows, and this model ranks convolutions")
-    from heurcache.miopen.databases import Database, read_database
-    from heurcache.tuning.timings import Timings, check_one_device, is_timings, read_timings
+    from heurcache.formats.miopen.databases import Database, read_database
+    from heurcache.formats.timings import Timings, check_one_device, is_timings, read_timings
 
     timings = [read_timings(path, device) for path in paths if is_timings(path)]
     check_one_device(timings)

@@ -8,13 +8,13 @@ import typer
 
 from heurcache.cli import _options, _problems, _records
 from heurcache.cli._output import say, say_json, say_table
-from heurcache.conv.problem import ConvProblem
 from heurcache.errors import InvalidInput
+from heurcache.evaluation.changes import Change, changes
+from heurcache.families.base import Problem, Record
+from heurcache.families.conv.problem import ConvProblem
+from heurcache.formats.timings import is_timings
 from heurcache.model.explanation import candidate_text
 from heurcache.model.model import Model
-from heurcache.records import Problem, Record
-from heurcache.training.changes import Change, changes
-from heurcache.tuning.timings import is_timings
 
 
 def command(

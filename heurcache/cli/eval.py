@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from heurcache.arch import Arch
+from heurcache._runtime.files import label, write_atomically
+from heurcache._runtime.text import brief
 from heurcache.cli import _options, _records
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
+from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.files import label, write_atomically
+from heurcache.evaluation.comparison import Evaluation
+from heurcache.evaluation.judging import is_usable
+from heurcache.evaluation.report import render_report, require_matplotlib
 from heurcache.model.model import Model, metadata_of
-from heurcache.text import brief
-from heurcache.training.evaluation import Evaluation
-from heurcache.training.judging import is_usable
-from heurcache.training.report import render_report, require_matplotlib
 
 
 def command(

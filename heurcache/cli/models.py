@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from heurcache.arch import parse_arch
 from heurcache.cache.locate import Key, available, describe_archs, locate
 from heurcache.cache.model_cache import ModelCache
 from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
+from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, ModelNotFound
 from heurcache.model.model import metadata_of
 

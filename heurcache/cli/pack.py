@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from heurcache.arch import Arch
+from heurcache._runtime.files import write_atomically
 from heurcache.cli._output import complain, say
+from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.files import write_atomically
 from heurcache.model import package as hcm
 from heurcache.model.build import verify
 from heurcache.model.model import load_model
@@ -45,7 +45,7 @@ def command(
       heurcache pack /opt/rocm/share/miopen/db/gfx942.tn.model -o my-models
       heurcache pack input.onnx config.onnx metadata.json -o my-models
     """
-    from heurcache.miopen.packing import packages_from
+    from heurcache.formats.miopen.packing import packages_from
 
     packages = packages_from(paths, arch, solver)
     to_file = output.suffix == hcm.SUFFIX and not output.is_dir()

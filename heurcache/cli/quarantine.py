@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from heurcache.arch import parse_arch
+from heurcache._runtime.text import brief
 from heurcache.cli import _options
 from heurcache.cli._output import complain, say, say_json, say_table
+from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput
-from heurcache.text import brief
 
 if TYPE_CHECKING:
     from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry

@@ -8,17 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
-from heurcache.arch import Arch, parse_arch
+from heurcache._runtime.files import write_atomically
 from heurcache.cache.locate import available
 from heurcache.cache.model_cache import ModelCache
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import complain, say, say_json, say_table
-from heurcache.conv.problem import ConvProblem
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound
-from heurcache.files import write_atomically
+from heurcache.families.base import Candidate, Problem
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.explanation import candidate_text
 from heurcache.model.ranking import Ranking
-from heurcache.records import Candidate, Problem
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -185,7 +185,7 @@ def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:
 
 
 def _write_perf_db(ranked: _Ranked, output: Path | None) -> None:
-    from heurcache.miopen.export import perf_db_lines
+    from heurcache.formats.miopen.perf_db import perf_db_lines
 
     picks, doubtful = [], 0
     for problem, solver, ranking in ranked:

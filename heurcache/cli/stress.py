@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from heurcache._runtime.text import brief
 from heurcache.cli._options import ModelsOption, open_cache
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
 from heurcache.errors import InvalidInput
 from heurcache.stress.plan import DEFAULT_ROUNDS, SCENARIOS, Plan
-from heurcache.text import brief
 
 if TYPE_CHECKING:
     from heurcache.stress.report import Report, Tally

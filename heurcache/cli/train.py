@@ -9,16 +9,15 @@ from typing import Annotated
 
 import typer
 
-from heurcache.arch import Arch, parse_arch
+from heurcache._runtime.files import label
 from heurcache.cli import _options
-from heurcache.cli._output import complain, say
-from heurcache.cli._progress import showing_progress
+from heurcache.cli._output import complain, say, showing_progress
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
-from heurcache.files import label
+from heurcache.families.base import Record
 from heurcache.model.build import save
 from heurcache.model.model import Model
 from heurcache.model.package import Package, check_solver_name, file_name
-from heurcache.records import Record
 from heurcache.training.torch_setup import TooFewRecords, require_torch
 
 _Sources = dict[str, list[Record]]
@@ -95,7 +94,7 @@ def command(
         raise InvalidInput(f"training from a table needs {', '.join(missing)} too")
     if start is not None or device is not None:
         raise InvalidInput("--from and --device are for databases and timings, not for a table")
-    from heurcache.training.table import train_table_model
+    from heurcache.training.learners.table import train_table_model
 
     train = partial(
         train_table_model,
@@ -157,8 +156,8 @@ def _train_databases(
 
 def _read(files: list[str], device: str | None) -> tuple[_Sources, dict[str, Arch]]:
     """Return each file's records by its name, and the devices of those that name one."""
-    from heurcache.miopen.databases import read_database
-    from heurcache.tuning.timings import check_one_device, is_timings, read_timings
+    from heurcache.formats.miopen.databases import read_database
+    from heurcache.formats.timings import check_one_device, is_timings, read_timings
 
     timings = {path: read_timings(path, device) for path in files if is_timings(path)}
     check_one_device(timings.values())

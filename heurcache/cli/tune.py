@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from heurcache.arch import parse_arch
+from heurcache._runtime.files import write_atomically
+from heurcache._runtime.text import brief
 from heurcache.cli._options import JsonOption, ModelsOption, open_cache
-from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
-from heurcache.cli._progress import showing_progress
-from heurcache.conv.problem import ConvProblem
+from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table, showing_progress
+from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem
-from heurcache.files import write_atomically
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem
 
 if TYPE_CHECKING:
-    from heurcache.tuning.timings import Result
+    from heurcache.formats.timings import Result
 
 _MOST_FAILURES_SHOWN = 10
 _MOST_TIMEOUT_S = 10**6
@@ -135,7 +134,7 @@ def command(
 
 
 def _read(word: str) -> list[ConvProblem]:
-    from heurcache.conv.logs import read_log
+    from heurcache.families.conv.problem import read_log
 
     if word != "-" and not os.path.lexists(word):
         try:

@@ -18,10 +18,10 @@ from typing import Any
 
 import distributed
 
+from heurcache._runtime.text import brief
 from heurcache.cluster.tasks import Done, Setup, TaskFailed
 from heurcache.cluster.worker import Worker
 from heurcache.errors import InvalidInput
-from heurcache.text import brief
 
 _CONNECT_S = 10.0
 # How long a cluster may have no worker, at the start or in mid-run, before the run gives up.

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.dispatch.kernel import Kernel
 from heurcache.errors import InvalidProblem
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem
 
 _DTYPES = {np.float32: "fp32", np.float16: "fp16", np.int8: "int8"}
 

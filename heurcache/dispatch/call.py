@@ -5,7 +5,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import printable
 from heurcache.dispatch import profile as stage
 from heurcache.dispatch.arrays import Operands
 from heurcache.dispatch.deadlines import Deadlines
@@ -17,7 +17,7 @@ from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.run import Run, State, Work
 from heurcache.dispatch.watchdog import Watchdog
 from heurcache.errors import DeadlineExceeded, HeurcacheError, InvalidProblem
-from heurcache.text import printable
+from heurcache.families.conv.problem import ConvProblem
 
 DOES_NOT_APPLY = "does not apply to this problem"
 _POLL_S = 0.005

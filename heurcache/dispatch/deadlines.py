@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from numbers import Real
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem
 
 # Multiply-adds a second, hundreds of times below what a healthy core or GPU does.
 _SLOWEST_CPU = 5e7

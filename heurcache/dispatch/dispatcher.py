@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from heurcache.arch import parse_arch
-from heurcache.cache.default import default_cache
-from heurcache.cache.model_cache import ModelCache
-from heurcache.conv.keys import parse_find_key
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.files import StrPath
+from heurcache._runtime.text import brief
+from heurcache.cache.model_cache import ModelCache, default_cache
+from heurcache.devices.names import parse_arch
 from heurcache.dispatch.arrays import Arrays, Operands
 from heurcache.dispatch.call import Call, Shared
 from heurcache.dispatch.deadlines import DEFAULTS, Deadlines
@@ -24,8 +23,7 @@ from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.quarantine_file import QuarantineEntry
 from heurcache.dispatch.watchdog import Watchdog
 from heurcache.errors import InvalidInput
-from heurcache.files import StrPath
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem, from_key
 
 _Axes = int | Sequence[int]
 
@@ -172,7 +170,7 @@ def _by_problem(winners: object) -> dict[ConvProblem, str]:
     found = {}
     for key, name in winners.items():
         try:
-            found[parse_find_key(key)] = name
+            found[from_key(key)] = name
         except InvalidInput as error:
             raise InvalidInput(f"winners: {brief(key)}: {error}") from error
     return found

@@ -5,13 +5,13 @@ from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.call import DOES_NOT_APPLY, Shared, ask
 from heurcache.dispatch.planner import Plan, Planner
 from heurcache.dispatch.run import describe_error
 from heurcache.errors import DeadlineExceeded
-from heurcache.text import printable
+from heurcache.families.conv.problem import ConvProblem
 
 
 def explain(shared: Shared, planner: Planner, problem: ConvProblem) -> str:

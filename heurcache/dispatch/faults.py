@@ -3,12 +3,12 @@
 import logging
 import threading
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
 from heurcache.dispatch.quarantine import Key, Quarantine
 from heurcache.dispatch.run import Run, State, describe_error
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import remember
-from heurcache.text import printable
 
 STRIKES = 3  # Failures in a row, with no success between, that quarantine a kernel.
 PASSES = 8  # Calls of a problem that pass over a kernel after it raised; doubled each time.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem
 
 MAX_NAME_LENGTH = 1000
 

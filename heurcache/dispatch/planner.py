@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 
-from heurcache.arch import parse_arch
+from heurcache._runtime.text import printable
 from heurcache.cache.model_cache import ModelCache, ruled_out
-from heurcache.conv.problem import ConvProblem
+from heurcache.devices.names import parse_arch
 from heurcache.dispatch import workers
 from heurcache.dispatch.deadlines import Deadlines, fitted, time_until
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.profile import MODEL_LOAD, MODEL_SEARCH, Profile
 from heurcache.dispatch.run import describe_error
 from heurcache.errors import HeurcacheError
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import remember
 from heurcache.model.model import Model
 from heurcache.model.ranking import Ranking
-from heurcache.text import printable
 
 SEARCH_AGAIN_S = 1.0  # How often to look, in the background, for a model that was missing or bad.
 MOST_LOAD_WAIT_S = 10.0  # After this, or half the call deadline, calls go on without the model.

@@ -8,9 +8,9 @@ from json import dumps
 from time import perf_counter
 from typing import Any
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
-from heurcache.text import printable
+from heurcache.families.conv.problem import ConvProblem
 
 Path = tuple[str, ...]
 Span = tuple[Path, float, float]  # A place in the tree, and `perf_counter` at its start and end.

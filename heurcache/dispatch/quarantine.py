@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
 
+from heurcache._runtime.files import StrPath
+from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
 from heurcache.dispatch.deadlines import time_until
 from heurcache.dispatch.quarantine_file import Contents, QuarantineEntry, QuarantineFile
 from heurcache.dispatch.quarantine_file import Key as Key
 from heurcache.dispatch.run import Run
 from heurcache.errors import InvalidInput
-from heurcache.files import StrPath
-from heurcache.text import printable
 
 POLL_S = 0.05  # How stale a busy process's view of the folder may be.
 PATIENCE_S = 2.0  # The longest that anyone waits for the folder.

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from heurcache._runtime.files import StrPath, open_text, write_atomically
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.files import StrPath, open_text, write_atomically
-from heurcache.text import brief
 
 FORMAT = 1
 LOCK_TIMEOUT_S = 5.0

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from heurcache.conv.problem import ConvProblem
+from heurcache.families.conv.problem import ConvProblem
 
 # Each stage's inner width and number of blocks. A block's output is four times as wide.
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))

@@ -8,11 +8,11 @@ from queue import SimpleQueue
 from threading import current_thread, get_ident
 from typing import Any
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.dispatch.deadlines import Deadlines
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.workers import Signal
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem
 
 # A run in the history: its thread's name, its kernel's name and its problem.
 Step = tuple[str, str, ConvProblem]

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from heurcache.arch import parse_arch
-from heurcache.conv.problem import ConvProblem
+from heurcache.devices.names import parse_arch
 from heurcache.dispatch.arrays import check_result_shape
 from heurcache.dispatch.kernel import Kernel
 from heurcache.errors import InvalidProblem
+from heurcache.families.conv.problem import ConvProblem
 
 _DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

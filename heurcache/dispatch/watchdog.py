@@ -19,11 +19,11 @@ from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 
+from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.kernel import call_cancel
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.run import Run, State, Step, Work, describe_error, waited_for_a_core
-from heurcache.text import printable
 
 HISTORY = 64  # More than one pass of ResNet-50.
 # Threads that may be stuck at once. One hang can strand a thread of every caller.

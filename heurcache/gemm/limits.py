@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.gemm import formulas
-from heurcache.text import brief
 
 # The rows that each schedule's consumers cover in one instruction.
 M_STEPS = {"cooperative": 128, "pingpong": 64}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.gemm.formulas import H100_SMS, ceil_div
 from heurcache.gemm.limits import (
@@ -13,7 +14,6 @@ from heurcache.gemm.limits import (
     wave_quantisation,
     whole,
 )
-from heurcache.text import brief
 
 _LARGEST_SIDE = 256
 _N_STEP = 16  # The instruction takes any multiple of 8, but the TMA epilogue does not.

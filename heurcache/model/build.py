@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from heurcache.arch import Arch, parse_arch
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.files import StrPath, write_atomically
+from heurcache._runtime.text import brief
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelCorrupt
-from heurcache.files import StrPath, write_atomically
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model import package as hcm
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Candidate, Metadata
@@ -17,7 +18,6 @@ from heurcache.model.model import Model, load_model
 from heurcache.model.network import open_graph
 from heurcache.model.ranker import Ranker
 from heurcache.model.recipes import ConfigRecipe, Unencodable, config_recipe
-from heurcache.text import brief
 
 # Processors differ in how they round a matrix product; a wrong weight or feature moves far more.
 TOLERANCE = 1e-3

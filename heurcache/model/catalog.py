@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from heurcache.conditions import Conditions, Facts, all_hold, holds, violations
-from heurcache.conv.problem import TRAIT_BITS
 from heurcache.errors import InvalidProblem
+from heurcache.families.conditions import Conditions, Facts, all_hold, holds, violations
+from heurcache.families.conv.convolution import TRAIT_BITS
 from heurcache.model.metadata import Candidate, Known
 from heurcache.model.slate import Slate
 

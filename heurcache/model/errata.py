@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from heurcache.arch import Arch, parse_arch
-from heurcache.conditions import Conditions, Facts, all_hold, check_conditions
-from heurcache.conv.form import DIRECTIONS, DTYPES, LAYOUTS
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.files import StrPath, open_text
+from heurcache._runtime.text import brief
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput
-from heurcache.files import StrPath, open_text
+from heurcache.families.conditions import Conditions, Facts, all_hold, check_conditions
+from heurcache.families.conv.form import DIRECTIONS, DTYPES, LAYOUTS
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.metadata import Candidate
-from heurcache.text import brief
 
 MAX_CHARACTERS = 2**20
 

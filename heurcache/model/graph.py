@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
-from heurcache.text import brief
 
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from heurcache.conditions import Conditions, check_conditions
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput, ModelCorrupt
-from heurcache.text import brief
+from heurcache.families.conditions import Conditions, check_conditions
 
 Candidate = str | Mapping[str, Any]
 

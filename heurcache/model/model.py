@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from heurcache.conditions import Facts, violations
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem, ModelCorrupt
+from heurcache.families.conditions import Facts, violations
 from heurcache.model.catalog import Catalog, candidate_key, remember
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Candidate, Metadata
@@ -17,7 +18,6 @@ from heurcache.model.network import Network
 from heurcache.model.package import Package, digest_of, read_file, unpack
 from heurcache.model.pool import Pool
 from heurcache.model.recipes import config_recipe, input_recipe
-from heurcache.text import brief
 
 if TYPE_CHECKING:
     from pathlib import Path

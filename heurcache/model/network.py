@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
-from heurcache.model import gate
 from heurcache.model.graph import Floats, vet, with_head
 from heurcache.model.package import CONFIG_ENCODER, ENCODINGS, INPUT_ENCODER, SCORER, TIME_ENCODINGS
 from heurcache.model.session import Session

@@ -1,18 +1,20 @@
 """The `.hcm` file: a zip of ONNX graphs, precomputed encodings and checksummed metadata."""
 
 import hashlib
+import io
 import json
 import os
 import re
 import stat
+import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from heurcache.arch import Arch
+from heurcache._runtime.text import brief
+from heurcache.devices.names import Arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
-from heurcache.model.archive import read_archive, write_archive
 from heurcache.model.metadata import Metadata, metadata_from_json
-from heurcache.text import brief
 
 FORMAT_VERSION = 1
 SUFFIX = ".hcm"
@@ -21,6 +23,7 @@ SUFFIX = ".hcm"
 MAX_BYTES = 64 * 2**20
 MAX_METADATA_BYTES = 8 * 2**20
 MAX_NESTING = 32
+_MOST_MEMBERS = 16
 
 METADATA = "metadata.json"
 INPUT_ENCODER = "input_encoder.onnx"
@@ -92,7 +95,7 @@ def parse_json(data: bytes) -> Any:
 
 def unpack(data: bytes) -> Package:
     """Check a file's structure, version and checksums, or raise `ModelCorrupt` with the cause."""
-    members = read_archive(data, MAX_BYTES)
+    members = _unzip(data)
     if METADATA not in members:
         raise ModelCorrupt(f"it has no {METADATA}")
     if len(members[METADATA]) > MAX_METADATA_BYTES:
@@ -126,7 +129,7 @@ def pack(package: Package) -> bytes:
     sums = {name: digest_of(content) for name, content in members.items()}
     document = {"format": FORMAT_VERSION, **package.metadata.to_json(), "sha256": sums}
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
-    return write_archive({METADATA: text.encode(), **members})
+    return _zip({METADATA: text.encode(), **members})
 
 
 def _check_nesting(document: object) -> None:
@@ -145,3 +148,57 @@ def _check_nesting(document: object) -> None:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
+
+
+def _zip(members: Mapping[str, bytes]) -> bytes:
+    """Return a zip with no timestamps, so that the same members give the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            entry = zipfile.ZipInfo(name)
+            entry.create_system, entry.external_attr = 3, 0o644 << 16
+            # Weights barely shrink, and inflating them would be the slowest step of a load.
+            shrinks = len(zlib.compress(content)) < 0.5 * len(content)
+            archive.writestr(
+                entry, content, zipfile.ZIP_DEFLATED if shrinks else zipfile.ZIP_STORED
+            )
+    return buffer.getvalue()
+
+
+def _unzip(data: bytes) -> dict[str, bytes]:
+    if not data:
+        raise ModelCorrupt("it is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelCorrupt("it is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        raise ModelCorrupt("it is truncated, or not a zip file")
+    # zipfile lists every member before they can be counted, which for millions takes seconds.
+    too_many = ModelCorrupt("its zip directory is damaged or lists too many members")
+    if len(data) > 2**20 and data.count(b"PK\x01\x02") > 2**10:
+        raise too_many
+    members: dict[str, bytes] = {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            entries = archive.infolist()
+            if len(entries) > _MOST_MEMBERS:
+                raise too_many
+            if sum(entry.file_size for entry in entries) > MAX_BYTES:
+                raise ModelCorrupt(f"it inflates past the size limit of {MAX_BYTES >> 20} MiB")
+            for entry in entries:
+                name = entry.filename
+                if name in members:
+                    raise ModelCorrupt(f"it holds {brief(name)} twice")
+                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise ModelCorrupt(f"its member {brief(name)} is neither stored nor deflated")
+                with archive.open(entry) as member:  # Without a size, it would inflate any amount.
+                    members[name] = member.read(entry.file_size + 1)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OverflowError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        raise ModelCorrupt(f"its zip data is damaged, or fails its checksum: {error}") from error
+    return members

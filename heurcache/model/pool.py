@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from heurcache.conditions import Conditions, Facts, violations
+from heurcache.families.conditions import Conditions, Facts, violations
 from heurcache.model.catalog import Catalog, group_equal, misfit
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Candidate

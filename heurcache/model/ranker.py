@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem, ModelCorrupt
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import remember
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import MAX_CANDIDATES, Candidate
@@ -18,7 +19,6 @@ from heurcache.model.pool import Pool
 from heurcache.model.ranking import Ranking
 from heurcache.model.recipes.conv import ConvInput, ConvRecipe
 from heurcache.model.slate import Slate
-from heurcache.text import brief
 
 if TYPE_CHECKING:
     from heurcache.model.errata import Erratum

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from heurcache.text import printable
+from heurcache._runtime.text import printable
 
 if TYPE_CHECKING:
     from heurcache.model.graph import Floats

@@ -6,8 +6,8 @@ from threading import get_ident
 import numpy as np
 import onnxruntime
 
+from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
-from heurcache.model import gate
 from heurcache.model.graph import Floats
 
 _FATAL_ONLY = 4

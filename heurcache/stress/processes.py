@@ -10,8 +10,8 @@ from functools import partial
 from random import Random
 from typing import NoReturn
 
+from heurcache._runtime import gate
 from heurcache.cache.model_cache import ModelCache
-from heurcache.model import gate
 from heurcache.stress.bench import Bench, Broken, Crowd, Rounds, describe, require
 from heurcache.stress.forcing import when_blocked
 from heurcache.stress.questions import encode

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from heurcache.cache.model_cache import ModelCache
-from heurcache.conv.form import DIRECTIONS
-from heurcache.conv.problem import ConvProblem
 from heurcache.errors import HeurcacheError
+from heurcache.families.conv.form import DIRECTIONS
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model, metadata_of
 from heurcache.model.ranking import Ranking
 from heurcache.stress.plan import Target

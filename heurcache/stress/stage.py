@@ -7,11 +7,11 @@ The user's own files are only ever read.
 from collections.abc import Sequence
 from pathlib import Path
 
-from heurcache.arch import Arch, parse_arch
+from heurcache._runtime.files import write_atomically
 from heurcache.cache.locate import Key, available, describe_archs, exists, locate
 from heurcache.cache.settings import SHIPPED
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
-from heurcache.files import write_atomically
 from heurcache.model import package as hcm
 from heurcache.stress.plan import Target
 

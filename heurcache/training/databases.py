@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
+from heurcache.families.base import Record
 from heurcache.model.package import Package
-from heurcache.records import Record
 
 
 def train_from_records(
@@ -21,11 +21,11 @@ def train_from_records(
     Each trainer picks the records that it can learn from.
     """
     if solver is None:
-        from heurcache.training.solver import train_solver_model
+        from heurcache.training.learners.solver import train_solver_model
 
         package = train_solver_model(sources, arch=arch, **options)
     else:
-        from heurcache.training.config import train_config_model
+        from heurcache.training.learners.config import train_config_model
 
         package = train_config_model(sources, arch=arch, solver=solver, **options)
     if credit is None:

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from heurcache.arch import Arch, parse_arch
+from heurcache._runtime.files import open_text
+from heurcache._runtime.text import brief
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput
-from heurcache.files import open_text
-from heurcache.miopen.databases import read_database
+from heurcache.evaluation.scoring import Figures
+from heurcache.families.base import Record
+from heurcache.formats.miopen.databases import read_database
 from heurcache.model.metadata import Metadata
 from heurcache.model.package import file_name, pack
-from heurcache.records import Record
-from heurcache.text import brief
 from heurcache.training.databases import train_from_records
-from heurcache.training.scoring import Figures
 
 MAX_BYTES = 1_000_000
 

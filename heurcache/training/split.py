@@ -7,8 +7,8 @@ import hashlib
 from collections.abc import Iterable
 from functools import lru_cache
 
-from heurcache.conv.problem import ConvProblem
-from heurcache.records import Problem, Record
+from heurcache.families.base import Problem, Record
+from heurcache.families.conv.problem import ConvProblem
 
 FOLDS = 5
 

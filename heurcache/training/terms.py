@@ -1,105 +1,84 @@
-"""Logarithmic terms of a row of sizes, cheap enough to compute inside a graph.
-
-Five nodes give every term: `log(max(ceil(row @ A + a) + row @ B, tiny))`. That covers a size's
-logarithm, its count of tiles, whether it passes a bound and whether a power of two divides it.
-Features are sums of terms, so they fold into a network's first layer for free.
-"""
+"""Arithmetic that writes ONNX. Training runs the same graphs as ranking, so they cannot differ."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from heurcache.model.graph import Floats
-from heurcache.model.onnx_graph import GraphBuilder
-
-Doubles = NDArray[np.float64]
-Sum = Mapping[str, float]  # Fields and their coefficients.
-Feature = Mapping[int, float]  # Terms and their coefficients.
-
-# Stands for zero under the logarithm: so far below any remainder that the term acts as a flag.
-_TINY = 2.0**-100
-_PER_FLAG = -1 / math.log(_TINY)
+from heurcache.model.graph_builder import GraphBuilder
+from heurcache.model.session import Session
 
 
-class Terms:
-    """Each method adds a term and returns it as a feature. Collect those wanted in `features`.
+class Term:
+    """A float32 matrix in a graph, one row an item. Operands may be terms, numbers or arrays."""
 
-    `products` are further fields, each a product of sums. Each factor costs two more nodes.
-    """
+    def __init__(self, graph: GraphBuilder, name: str) -> None:
+        self.graph, self.name = graph, name
 
-    def __init__(self, fields: Sequence[str], products: Mapping[str, Sequence[Sum]]) -> None:
-        self.features: list[Feature] = []
-        self._fields = [*fields, *products]
-        self._terms: list[tuple[Doubles, float, Doubles]] = []
-        self._factors: list[tuple[Floats, Floats]] = []
-        columns: list[Sequence[Sum]] = [*([{name: 1}] for name in fields), *products.values()]
-        for place in range(max(map(len, products.values()), default=0)):
-            sums = [factors[place] if place < len(factors) else {} for factors in columns]
-            matrix = np.array([self._vector(one)[: len(fields)] for one in sums], np.float32)
-            self._factors.append((matrix.T, np.array([not one for one in sums], np.float32)))
+    def apply(self, operator: str, *operands: Any, **attributes: Any) -> "Term":
+        names = [one.name if isinstance(one, Term) else one for one in operands]
+        return Term(self.graph, self.graph.node(operator, self.name, *names, **attributes))
 
-    def log(self, size: str | Sum, plus: float = 0) -> Feature:
-        return {self._add(size, 1, plus): 1}
+    def __getitem__(self, columns: int | Sequence[int]) -> "Term":
+        places = self.graph.constant(np.atleast_1d(columns), dtype=np.int64)
+        return self.apply("Gather", places, axis=1)
 
-    def flag(self, size: str | Sum) -> Feature:
-        return {self._add(size, 1): _PER_FLAG}
+    def __add__(self, other: Any) -> "Term":
+        return self.apply("Add", other)
 
-    def log_tiles(self, size: str | Sum, tile: int) -> Feature:
-        return {self._add(size, 1 / tile): 1}
+    def __sub__(self, other: Any) -> "Term":
+        return self.apply("Sub", other)
 
-    def exceeds(self, size: str | Sum, bound: int) -> Feature:
-        return {self._add(size, 2**-31, -bound * 2**-31): _PER_FLAG}
+    def __mul__(self, other: Any) -> "Term":
+        return self.apply("Mul", other)
 
-    def has_remainder(self, size: str | Sum, power_of_two: int) -> Feature:
-        return {self._add(size, 1 / power_of_two, outer=-1 / power_of_two): _PER_FLAG}
+    def __truediv__(self, other: Any) -> "Term":
+        return self.apply("Div", other)
 
-    @cached_property
-    def mix(self) -> Doubles:
-        """The matrix that sums terms into features."""
-        mix = np.zeros((len(self._terms), len(self.features)))
-        for column, feature in enumerate(self.features):
-            mix[list(feature), column] = list(feature.values())
-        return mix
+    def __rtruediv__(self, other: Any) -> "Term":
+        return Term(self.graph, self.graph.node("Div", other, self.name))
 
-    def __call__(self, rows: Floats) -> Floats:
-        if self._factors:
-            rows = np.prod([rows @ matrix + ones for matrix, ones in self._factors], axis=0)
-        inner, shift, outer = self._matrices
-        counts = np.ceil(rows @ inner + shift) + rows @ outer
-        terms: Floats = np.log(np.maximum(counts, np.float32(_TINY)))
-        return terms
+    def span(self, start: int, stop: int) -> "Term":
+        bounds = [self.graph.constant([bound], dtype=np.int64) for bound in (start, stop, 1)]
+        return self.apply("Slice", *bounds)
 
-    def emit(self, graph: GraphBuilder, row: str) -> str:
-        """Add nodes for `self(row)`. Their result is finite for sizes up to 2^31."""
-        for place, factor in enumerate([graph.dense(row, *one) for one in self._factors]):
-            row = graph.node("Mul", row, factor) if place else factor
-        inner, shift, outer = self._matrices
-        whole = graph.node("Ceil", graph.dense(row, inner, shift))
-        counts = graph.node("Gemm", row, outer, whole)
-        return graph.node("Log", graph.node("Clip", counts, _TINY))
+    def ceil(self) -> "Term":
+        return self.apply("Ceil")
 
-    @cached_property
-    def _matrices(self) -> list[Floats]:
-        return [np.array(part, np.float32).T for part in zip(*self._terms, strict=True)]
+    def floor(self) -> "Term":
+        return self.apply("Floor")
 
-    def _add(self, size: str | Sum, scale: float, shift: float = 0, outer: float = 0) -> int:
-        vector = self._vector({size: 1} if isinstance(size, str) else size)
-        self._terms.append((scale * vector, shift, outer * vector))
-        return len(self._terms) - 1
+    def log2(self) -> "Term":
+        return self.apply("Log") * (1 / math.log(2))
 
-    def _vector(self, size: Sum) -> Doubles:
-        vector = np.zeros(len(self._fields))
-        vector[[self._fields.index(name) for name in size]] = list(size.values())
-        return vector
+    def at_least(self, other: Any) -> "Term":
+        return self.apply("Max", other)
+
+    def at_most(self, other: Any) -> "Term":
+        return self.apply("Min", other)
+
+    def exceeds(self, other: Any) -> "Term":
+        """1 where it does, else 0."""
+        return self.apply("Sub", other).apply("Sign").apply("Relu")
+
+    def dense(self, weight: Any, bias: Any) -> "Term":
+        return Term(self.graph, self.graph.dense(self.name, weight, bias))
 
 
-def total(*features: Feature, less: Sequence[Feature] = ()) -> Feature:
-    """Return the sum of `features`, minus those in `less`."""
-    result: dict[int, float] = {}
-    for sign, group in ((1, features), (-1, less)):
-        for term, coefficient in (item for feature in group for item in feature.items()):
-            result[term] = result.get(term, 0) + sign * coefficient
-    return result
+def join(terms: Sequence[Term]) -> Term:
+    return terms[0].apply("Concat", *terms[1:], axis=1)
+
+
+def write_graph(body: Callable[..., Sequence[Term]], **widths: int) -> bytes:
+    """Return the graph that applies `body` to inputs of these names and widths."""
+    graph = GraphBuilder()
+    outputs = body(*(Term(graph, graph.input(name, width)) for name, width in widths.items()))
+    return graph.finish([output.name for output in outputs])
+
+
+def compiled(body: Callable[..., Term], **widths: int) -> Callable[..., Floats]:
+    """Return `body` as a function of numpy matrices."""
+    session = Session(write_graph(lambda *terms: [body(*terms)], **widths), "a feature graph")
+    return lambda *matrices: session.run(*matrices)[0]

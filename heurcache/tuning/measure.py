@@ -12,13 +12,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.kernels import builtin_kernels
 from heurcache.dispatch.kernels.threads import thread_count
 from heurcache.errors import InvalidInput
-from heurcache.text import brief
-from heurcache.tuning.timings import OK, Device
+from heurcache.families.conv.problem import ConvProblem
+from heurcache.formats.timings import OK, Device
 from heurcache.tuning.trial import Trial
 
 # A kernel this many times slower than the problem's best so far is not worth more runs.
@@ -83,7 +83,7 @@ def _gpu_name() -> str:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_available():
         return str(torch.cuda.get_device_name())
-    from heurcache.miopen.devices import detect
+    from heurcache.devices.detection import detect
 
     return str(detect() or "")
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from heurcache.conv.problem import ConvProblem
+from heurcache.families.conv.problem import ConvProblem
 
 Array = NDArray[Any]
 

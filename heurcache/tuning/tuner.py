@@ -6,14 +6,14 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
+from heurcache._runtime.files import StrPath
+from heurcache._runtime.text import brief
 from heurcache.cluster import Setup, TaskFailed, open_pool
-from heurcache.conv.problem import ConvProblem
 from heurcache.dispatch.kernel import Kernel
 from heurcache.errors import InvalidInput
-from heurcache.files import StrPath
-from heurcache.text import brief
+from heurcache.families.conv.problem import ConvProblem
+from heurcache.formats.timings import OK, Device, Result, Table, appending
 from heurcache.tuning.measure import Measurement, Step, load_kernels, measure, prepare
-from heurcache.tuning.timings import OK, Device, Result, Table, appending
 
 Plan = Mapping[ConvProblem, Sequence[str]]
 

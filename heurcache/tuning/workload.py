@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from heurcache.conv.problem import ConvProblem
+from heurcache.families.conv.problem import ConvProblem
 
 
 def runnable(

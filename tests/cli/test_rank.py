@@ -117,10 +117,12 @@ def test_users_text_cannot_drive_the_terminal(rank):
 
 
 def test_without_an_arch_the_local_gpu_is_used_or_the_archs_are_listed(cli, monkeypatch):
-    monkeypatch.setattr("heurcache.miopen.devices.detect", lambda: None)
+    monkeypatch.setattr("heurcache.devices.detection.detect", lambda: None)
     status, _, err = cli("rank", KEY)
     assert (status, "--arch" in err, "gfx942" in err) == (2, True, True)
-    monkeypatch.setattr("heurcache.miopen.devices.detect", lambda: hc.arch.Arch("gfx942", 80))
+    monkeypatch.setattr(
+        "heurcache.devices.detection.detect", lambda: hc.devices.names.Arch("gfx942", 80)
+    )
     (document,) = documents(cli("rank", KEY, "--json")[1])
     assert (document["arch"], document["in_domain"]) == ("gfx942", False)
 

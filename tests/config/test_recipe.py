@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import heurcache as hc
-from heurcache.conditions import all_hold
-from heurcache.miopen.databases import read_database
+from heurcache.families.conditions import all_hold
+from heurcache.formats.miopen.databases import read_database
 from heurcache.model.build import verify
 from heurcache.model.recipes import Unencodable, config_recipe
 from heurcache.model.recipes.instance import PARAMS, instance_side, read_instance
-from heurcache.training.config.rules import solver_requires
+from heurcache.training.learners.config.rules import solver_requires
 from tests.config.winners import ASSEMBLY, SOLVER, ck, conv
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "instance-1"

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from heurcache import HeurcacheError
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
+from heurcache.families.base import Record
 from heurcache.model.build import open_package, verify
 from heurcache.model.package import pack
 from heurcache.model.ranker import Ranker
-from heurcache.records import Record
-from heurcache.training import config
-from heurcache.training.config.examples import Examples
-from heurcache.training.config.plan import plan_for
-from heurcache.training.config.rules import Win
+from heurcache.training.learners import config
+from heurcache.training.learners.config.examples import Examples
+from heurcache.training.learners.config.plan import plan_for
+from heurcache.training.learners.config.rules import Win
 from heurcache.training.split import fold
 from heurcache.training.torch_setup import TooFewRecords
 from tests.config.winners import SOLVER, TWIN, by_width, ck, conv, winners

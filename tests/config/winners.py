@@ -1,7 +1,7 @@
 """Configurations as MIOpen spells them, and winners that follow a simple rule."""
 
 from heurcache import ConvProblem
-from heurcache.records import Record
+from heurcache.families.base import Record
 
 SOLVER = "ConvHipImplicitGemmGroupFwdXdlops"
 TWIN = "ConvHipImplicitGemm3DGroupFwdXdlops"

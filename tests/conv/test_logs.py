@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from heurcache import InvalidProblem, read_problems
-from heurcache.conv import scan
-from heurcache.conv.logs import read_log
+from heurcache import ConvProblem, InvalidProblem, read_problems
+from heurcache.families.conv import scan
+from heurcache.families.conv.problem import read_log
 
 PREFIX = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver"
 LOG = f"""Epoch 1 \N{EM DASH} starting
@@ -125,7 +125,7 @@ def test_nothing_is_misread_where_a_block_or_a_long_line_is_cut(monkeypatch, sep
         found = scan.Scan("log")
         with pytest.raises(InvalidProblem, match=f"line {text.count(chr(10)) + 1}: --batchsize"):
             found.read(io.StringIO(text))
-        assert [problem.key for problem in found.problems] == KEYS[:1]
+        assert list(found.problems) == [ConvProblem.parse(KEYS[0])]
 
 
 @pytest.mark.parametrize("filler", ["." * 99 + "\n", "." * 100, "." * 98 + "\\\n"])

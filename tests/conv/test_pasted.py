@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidProblem
-from heurcache.conv.arguments import LONG_NAMES
+from heurcache.families.conv.arguments import LONG_NAMES
 
 DEFAULTS = [
     "3-32-32-3x3-32-30-30-100-0x0-1x1-1x1-0-NCHW-FP32-F",

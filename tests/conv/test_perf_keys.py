@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidProblem
-from heurcache.conv.perf_keys import format_perf_key, parse_perf_key
+from heurcache.families.conv.keys import format_perf_key, parse_perf_key
 
 
 @pytest.mark.parametrize(

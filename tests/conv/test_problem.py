@@ -7,10 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidProblem
-from heurcache.conv.keys import parse_find_key
-from heurcache.conv.problem import ROW_FIELDS, TRAIT_BITS, _measure
-from heurcache.conv.shape import check_shape
-from heurcache.model.recipes.conv import conv_rows
+from heurcache.families.conv.convolution import (
+    ROW_FIELDS,
+    TRAIT_BITS,
+    _measure,
+    check_shape,
+    conv_rows,
+)
+from heurcache.families.conv.keys import parse_find_key
 
 X, W = (32, 256, 56, 56), (512, 256, 1, 1)
 

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidInput
-from heurcache.arch import Arch
-from heurcache.conv.perf_keys import PERF_FIELDS
-from heurcache.miopen.databases import MAX_LINE, read_database
-from heurcache.miopen.export import perf_db_lines
-from heurcache.records import Record
+from heurcache.devices.names import Arch
+from heurcache.families.base import Record
+from heurcache.families.conv.keys import PERF_FIELDS
+from heurcache.formats.miopen.databases import MAX_LINE, read_database
+from heurcache.formats.miopen.perf_db import perf_db_lines
 
 KEY = "4-9-9-3x3-2-7-7-8-0x0-1x1-1x1-0-NCHW-FP16-F"
 OTHER = "2-7-7-3x3-4-9-9-8-0x0-1x1-1x1-0-NCHW-FP16-W"

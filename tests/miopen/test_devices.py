@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from heurcache.arch import Arch
-from heurcache.miopen import devices
+from heurcache.devices import detection as devices
+from heurcache.devices.names import Arch
 
 ROCMINFO = """ROCk module is loaded
 *******

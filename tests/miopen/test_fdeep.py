@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from heurcache import ModelCorrupt
-from heurcache.miopen.documents import blame
-from heurcache.miopen.fdeep import translate
+from heurcache.formats.miopen.documents import blame
+from heurcache.formats.miopen.fdeep import translate
 from heurcache.model.session import Session
 from tests.miopen import sets
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heurcache import ModelCache, ModelCorrupt, ModelNotFound
-from heurcache.miopen.models import load_any
+from heurcache.formats.miopen.models import load_any
 from heurcache.model.build import verify
 from tests import toy
 from tests.miopen import sets

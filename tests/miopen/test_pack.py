@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from heurcache import ModelCache
-from heurcache.conv.problem import ROW_FIELDS
+from heurcache.families.conv.convolution import ROW_FIELDS
 from tests import toy
 from tests.miopen import sets
 from tests.miopen.sets import FWD

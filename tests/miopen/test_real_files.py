@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from heurcache import ConvProblem, ModelCache, ModelCorrupt, ModelNotFound
-from heurcache.conv.perf_keys import PERF_FIELDS, format_perf_key
-from heurcache.miopen.databases import read_database
-from heurcache.miopen.export import perf_db_lines
-from heurcache.miopen.models import load_any
+from heurcache.families.conv.keys import PERF_FIELDS, format_perf_key
+from heurcache.formats.miopen.databases import read_database
+from heurcache.formats.miopen.models import load_any
+from heurcache.formats.miopen.perf_db import perf_db_lines
 
 FORWARD = "3-224-224-7x7-64-112-112-32-3x3-2x2-1x1-0-NCHW-FP32-F"
 BACKWARD = "512-28-28-1x1-256-56-56-32-0x0-2x2-1x1-0-NCHW-FP16-B"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from heurcache import ConvProblem, InvalidProblem, ModelCache, ModelCorrupt
+from heurcache.families.conv.convolution import conv_rows
 from heurcache.model.build import assemble, save
 from heurcache.model.metadata import Known, Metadata, Side
-from heurcache.model.recipes.conv import conv_rows
 from tests import toy
 from tests.toy import PROBLEM
 

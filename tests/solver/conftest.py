@@ -1,6 +1,6 @@
 import pytest
 
-from heurcache.training import solver
+from heurcache.training.learners import solver
 from tests.solver.world import QUICK
 
 
@@ -11,4 +11,4 @@ def quick(monkeypatch):
     plan_for = solver.plan_for
     monkeypatch.setattr(solver, "plan_for", lambda *a, **k: plan_for(*a, **k)._replace(**QUICK))
     monkeypatch.setattr(solver, "_CROSS_VALIDATE_BELOW", 0)
-    monkeypatch.setattr("heurcache.training.solver.start._REHEARSED_PROBLEMS", 300)
+    monkeypatch.setattr("heurcache.training.learners.solver.start._REHEARSED_PROBLEMS", 300)

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import heurcache as hc
-from heurcache.records import Record
+from heurcache.families.base import Record
 from tests.solver.world import conv, records, write_find_db
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -61,7 +61,7 @@ def test_a_perf_db_with_few_winners_is_only_noted(cli, db, tmp_path):
 
 
 def test_a_table_reaches_its_trainer(cli, tmp_path, monkeypatch):
-    from heurcache.training import table
+    from heurcache.training.learners import table
     from tools import simulate_table
 
     full = table.train_table_model

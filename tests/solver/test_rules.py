@@ -1,9 +1,9 @@
 import pytest
 
-from heurcache.conditions import all_hold
-from heurcache.miopen.databases import read_database
-from heurcache.records import Record
-from heurcache.training.solver.rules import known_solvers
+from heurcache.families.base import Record
+from heurcache.families.conditions import all_hold
+from heurcache.formats.miopen.databases import read_database
+from heurcache.training.learners.solver.rules import known_solvers
 from tests.solver.world import conv
 
 BOTH_WAYS = ["forward", "backward_data"]

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from heurcache import ConvProblem
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
+from heurcache.evaluation.scoring import score_model
+from heurcache.families.base import Record
 from heurcache.model.build import open_package, save
 from heurcache.model.model import load_model
 from heurcache.model.package import pack
 from heurcache.model.ranker import Ranker
-from heurcache.records import Record
-from heurcache.training import solver
-from heurcache.training.scoring import score_model
-from heurcache.training.solver import train_solver_model
+from heurcache.training.learners import solver
+from heurcache.training.learners.solver import train_solver_model
 from heurcache.training.split import fold
 from heurcache.training.torch_setup import TooFewRecords
 from tests import toy

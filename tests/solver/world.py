@@ -3,7 +3,7 @@
 import itertools
 
 from heurcache import ConvProblem
-from heurcache.records import Record
+from heurcache.families.base import Record
 
 QUICK = {"hidden": (24, 15), "steps": 120, "batch": 64, "rate": 0.02}
 NAMES = {"forward": "Fwd", "backward_data": "Bwd", "backward_weights": "Wrw"}

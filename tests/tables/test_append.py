@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from heurcache import InvalidInput
-from heurcache.tables import read_mappings
-from heurcache.tables.append import Appender
-from heurcache.tables.measurements import read_measurements
+from heurcache.formats.tables.append import Appender
+from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.table import read_mappings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "table-1"
 

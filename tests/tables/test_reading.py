@@ -7,8 +7,8 @@ import math
 import pytest
 
 from heurcache import InvalidInput
-from heurcache.tables import read_mappings, rows, table
-from heurcache.tables.measurements import read_measurements
+from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.table import read_mappings, rows, table
 
 CLEAN = """\
 m,dtype,tile,fast,time_ms

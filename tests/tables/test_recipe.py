@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from heurcache import InvalidProblem, ModelCache, ModelCorrupt
+from heurcache.families.table.values import element_bits, meaning, plain
 from heurcache.model.build import verify
 from heurcache.model.recipes import Unencodable, config_recipe, input_recipe
 from heurcache.model.recipes.table import parts_of
-from heurcache.tables.values import element_bits, meaning, plain
-from heurcache.training.table.columns import describe, rows_of
+from heurcache.training.learners.table.columns import describe, rows_of
 
 PROBLEMS = [
     {"m": 64, "dtype": "fp16", "causal": True, "window": None},

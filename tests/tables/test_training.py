@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 
 import heurcache as hc
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
+from heurcache.formats.tables.measurements import read_measurements
 from heurcache.gemm import formulas
 from heurcache.model.build import open_package, save
 from heurcache.model.package import pack
 from heurcache.model.ranker import Ranker
-from heurcache.tables.measurements import read_measurements
+from heurcache.training.learners.table import columns, records_for, train, train_table_model
+from heurcache.training.learners.table.discovery import Half, discover
+from heurcache.training.learners.table.lists import LONGEST_LIST, Lists
+from heurcache.training.learners.table.tiling import Cut, Grid, Tiling, pair_features
 from heurcache.training.split import fold
-from heurcache.training.table import columns, records_for, train, train_table_model
-from heurcache.training.table.discovery import Half, discover
-from heurcache.training.table.lists import LONGEST_LIST, Lists
-from heurcache.training.table.terms import compiled
-from heurcache.training.table.tiling import Cut, Grid, Tiling, pair_features
+from heurcache.training.terms import compiled
 from tools import simulate_table as simulated
 
 CONFIGS = simulated.configs(36)

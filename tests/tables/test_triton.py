@@ -6,10 +6,10 @@ import math
 import pytest
 
 import heurcache as hc
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
+from heurcache.formats.tables.table import read_mappings
 from heurcache.model.build import save
-from heurcache.tables import read_mappings
-from heurcache.training.table import train_table_model
+from heurcache.training.learners.table import train_table_model
 from heurcache.triton import prune, record
 
 BLOCKS = (16, 64, 256, 1024)

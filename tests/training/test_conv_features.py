@@ -2,13 +2,17 @@ import numpy as np
 import pytest
 
 from heurcache import ConvProblem
-from heurcache.conditions import all_hold
-from heurcache.conv.problem import ROW_FIELDS
-from heurcache.model.onnx_graph import GraphBuilder, constants_of
-from heurcache.model.recipes.conv import conv_rows
+from heurcache.families.conditions import all_hold
+from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
+from heurcache.families.conv.domain import conv_domain
+from heurcache.model.graph_builder import GraphBuilder, constants_of
 from heurcache.model.session import Session
-from heurcache.training.conv_features import GEMM_TERMS, MIRRORED_TERMS, WIDTH, ConvFeatures
-from heurcache.training.domain import conv_domain
+from heurcache.training.learners.conv_features import (
+    GEMM_TERMS,
+    MIRRORED_TERMS,
+    WIDTH,
+    ConvFeatures,
+)
 
 
 def conv(n=8, c=64, k=64, size=28, **options):

@@ -3,10 +3,10 @@ import math
 import pytest
 
 from heurcache import ConvProblem, InvalidInput
+from heurcache.evaluation.judging import best_fixed_order, judge, outcome
+from heurcache.evaluation.scoring import held_out_entry, judge_held_out, score_model, summarise
+from heurcache.families.base import Record
 from heurcache.model.build import open_package
-from heurcache.records import Record
-from heurcache.training.judging import best_fixed_order, judge, outcome
-from heurcache.training.scoring import held_out_entry, judge_held_out, score_model, summarise
 from heurcache.training.split import fold, split
 from tests import toy
 from tests.toy import PROBLEM

@@ -13,7 +13,7 @@ import pytest
 
 from heurcache.cluster import Setup, TaskFailed, open_pool, run_tasks
 from heurcache.errors import InvalidInput
-from heurcache.tuning.timings import read_timings
+from heurcache.formats.timings import read_timings
 from tests.toy import HANG_S
 
 distributed = pytest.importorskip("distributed")

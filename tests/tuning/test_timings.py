@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from heurcache import ConvProblem
-from heurcache.arch import Arch
+from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.records import Record
-from heurcache.tuning.timings import (
+from heurcache.families.base import Record
+from heurcache.formats.timings import (
     Device,
     Result,
     appending,

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, ModelCache
-from heurcache.tuning.timings import read_timings
+from heurcache.formats.timings import read_timings
 from heurcache.tuning.trial import Trial
 from heurcache.tuning.workload import runnable
 from tests import toy

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from types import ModuleType
 
-from heurcache.conv.problem import ConvProblem
 from heurcache.dispatch.kernel import Kernel
+from heurcache.families.conv.problem import ConvProblem
 
 # Winograd's transformed filters, which it holds all at once: 128 MiB of float32.
 _MOST_WINOGRAD_FLOATS = 2**25

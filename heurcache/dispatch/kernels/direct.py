@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from heurcache.conv.problem import ConvProblem
 from heurcache.dispatch.kernels import operators
 from heurcache.dispatch.kernels.pieces import (
     SCRATCH_FLOATS,
@@ -17,6 +16,7 @@ from heurcache.dispatch.kernels.pieces import (
     work_of,
 )
 from heurcache.dispatch.kernels.threads import spread
+from heurcache.families.conv.problem import ConvProblem
 
 # A matrix product with fewer rows or columns than these spends its time packing the other side.
 _LEAST_FILTERS = 128

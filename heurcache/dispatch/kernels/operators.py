@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime import gate
 from heurcache.dispatch.kernels.pieces import Array, floats
-from heurcache.model import gate
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.session import onnxruntime  # type: ignore[attr-defined]
 
 # One for each mix of stride, padding, dilation and groups in use.

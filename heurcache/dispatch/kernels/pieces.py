@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from heurcache.conv.problem import ConvProblem
 from heurcache.dispatch.kernels.threads import thread_count
+from heurcache.families.conv.problem import ConvProblem
 
 Array = NDArray[Any]
 Box = tuple[slice, ...]

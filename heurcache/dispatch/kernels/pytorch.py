@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from heurcache.conv.problem import ConvProblem
+from heurcache._runtime import gate
 from heurcache.dispatch.kernels.pieces import Array, floats, work_of
-from heurcache.model import gate
+from heurcache.families.conv.problem import ConvProblem
 
 # Multiply-adds in one call of torch, about 0.1 s: a fork or an exit waits for the call to end.
 _MOST_WORK = 2**33

@@ -8,7 +8,6 @@ from functools import cache
 
 import numpy as np
 
-from heurcache.conv.problem import ConvProblem
 from heurcache.dispatch.kernels.direct import im2col_gemm
 from heurcache.dispatch.kernels.operators import matmul
 from heurcache.dispatch.kernels.pieces import (
@@ -22,6 +21,7 @@ from heurcache.dispatch.kernels.pieces import (
     work_of,
 )
 from heurcache.dispatch.kernels.threads import spread
+from heurcache.families.conv.problem import ConvProblem
 
 # Interpolation points by output tile, besides infinity. For 4, these round several times less
 # than the customary 0, 1, -1, 2, -2.

@@ -8,11 +8,11 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from heurcache.conditions import Conditions, Facts
+from heurcache._runtime.text import brief
 from heurcache.errors import HeurcacheError, ModelCorrupt
+from heurcache.families.conditions import Conditions, Facts
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Candidate, Side
-from heurcache.text import brief
 
 # A file can only choose from these; each module is imported when a model first needs it.
 _INPUT_RECIPES = {

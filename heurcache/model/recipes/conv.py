@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from heurcache.conditions import Facts
-from heurcache.conv.problem import ROW_FIELDS, ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem, ModelCorrupt
+from heurcache.families.conditions import Facts
+from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes import InputRecipe
-from heurcache.text import brief
 
 CONV_SIDE = Side("conv-1", ROW_FIELDS)
 
@@ -37,9 +36,3 @@ class ConvInput(ConvRecipe):
 
     def rows(self, problems: Sequence[ConvProblem]) -> Floats:
         return conv_rows(problems)
-
-
-def conv_rows(problems: Sequence[ConvProblem]) -> Floats:
-    """Return a read-only matrix with one row of `ROW_FIELDS` for each problem."""
-    packed = b"".join([problem._row for problem in problems])
-    return np.frombuffer(packed, np.float32).reshape(-1, len(ROW_FIELDS))

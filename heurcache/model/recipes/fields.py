@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from heurcache.conditions import Facts
+from heurcache._runtime.text import brief
 from heurcache.errors import HeurcacheError, InvalidProblem
+from heurcache.families.conditions import Facts
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Candidate
 from heurcache.model.recipes import ConfigRecipe, InputRecipe, Unencodable
-from heurcache.text import brief
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 

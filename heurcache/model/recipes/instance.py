@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from heurcache.conditions import Conditions, check_conditions
+from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
+from heurcache.families.conditions import Conditions, check_conditions
 from heurcache.model.metadata import Candidate, Side
 from heurcache.model.recipes import ConfigRecipe, Unencodable
-from heurcache.text import brief
 
 MAX_CHARACTERS = 2000
 MAX_NUMBERS = 16

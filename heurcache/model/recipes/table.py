@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from heurcache.conditions import Facts
+from heurcache._runtime.text import brief
 from heurcache.errors import HeurcacheError, InvalidProblem
+from heurcache.families.conditions import Facts
+from heurcache.families.table.values import Value, element_bits, folded, meaning, plain
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Candidate, Side
 from heurcache.model.recipes import ConfigRecipe, InputRecipe, Recipe, Unencodable
-from heurcache.tables.values import Value, element_bits, folded, meaning, plain
-from heurcache.text import brief
 
 RECIPE = "table-1"
 

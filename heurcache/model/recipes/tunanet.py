@@ -8,14 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from heurcache.conditions import Facts
-from heurcache.conv.keys import DIRECTION_LETTERS, in_key_order
-from heurcache.conv.problem import SIZE_FIELDS, ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
+from heurcache.families.conditions import Facts
+from heurcache.families.conv.convolution import SIZE_FIELDS, conv_rows, form_of
+from heurcache.families.conv.keys import DIRECTION_LETTERS, in_key_order
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
-from heurcache.model.recipes.conv import ConvRecipe, conv_rows
-from heurcache.text import brief
+from heurcache.model.recipes.conv import ConvRecipe
 
 # Each size, under the names that the generations give it. Always of the forward convolution.
 _SIZES = {
@@ -93,11 +94,14 @@ class TunaNetInput(ConvRecipe):
         facts = problem.facts()
         for size in ("fil", "pad", "stride", "dilation"):
             facts[f"{size}_h - {size}_w"] = facts[f"{size}_h"] - facts[f"{size}_w"]
-        return facts | {"first_layout": _names(problem)["Layout"], "bias": int(problem._form.bias)}
+        return facts | {
+            "first_layout": _names(problem)["Layout"],
+            "bias": int(form_of(problem).bias),
+        }
 
 
 def _names(problem: ConvProblem) -> dict[str, str]:
-    form = problem._form
+    form = form_of(problem)
     return {
         "Direction": DIRECTION_LETTERS[form.direction],
         "Precision": form.dtypes[1].upper(),

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from heurcache.conditions import Facts
-from heurcache.conv.form import DIRECTIONS
-from heurcache.conv.problem import SIZE_FIELDS, ConvProblem
+from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
+from heurcache.families.conditions import Facts
+from heurcache.families.conv.convolution import SIZE_FIELDS, form_of, sizes_of
+from heurcache.families.conv.form import DIRECTIONS
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.conv import ConvRecipe
-from heurcache.text import brief
 
 LAYOUT_PARAMS = ("in_layout", "fil_layout", "out_layout")
 
@@ -73,7 +74,7 @@ class TwoTowerInput(ConvRecipe):
             return np.concatenate([*hot, numbers], axis=1, dtype=np.float32)
 
     def facts(self, problem: ConvProblem) -> Facts:
-        form = problem._form
+        form = form_of(problem)
         names = dict(zip(LAYOUT_PARAMS, form.layouts, strict=True))
         return _numbers(problem) | problem.facts() | names | {"precision": form.dtypes[1].upper()}
 
@@ -85,8 +86,8 @@ def _class_counts(encodings: Mapping[str, Any]) -> dict[str, int]:
 
 def _numbers(problem: ConvProblem) -> dict[str, Any]:
     """Return MIOpen's named features. `in_*` is the forward input in every direction."""
-    form = problem._form
-    numbers = dict(zip(SIZE_FIELDS, problem._sizes, strict=True))
+    form = form_of(problem)
+    numbers = dict(zip(SIZE_FIELDS, sizes_of(problem), strict=True))
     for axis in "dhw":
         stride = numbers.pop(f"stride_{axis}")
         numbers[f"conv_stride_{axis}"] = 1 if numbers[f"out_{axis}"] == 1 else stride

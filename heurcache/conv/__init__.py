@@ -1,1 +1,0 @@
-"""Convolution problems and their text forms."""

@@ -1,0 +1,1 @@
+"""GPUs: their names, and finding the local one."""

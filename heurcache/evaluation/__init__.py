@@ -1,0 +1,1 @@
+"""What picks would have cost: scores, baselines, changes and the report."""

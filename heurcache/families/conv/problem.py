@@ -1,0 +1,82 @@
+"""`ConvProblem`: one convolution, in one direction, and the ways to write it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from heurcache._runtime.files import StrPath, label
+from heurcache.errors import InvalidProblem
+from heurcache.families.conv.convolution import Convolution, recast
+from heurcache.families.conv.keys import format_find_key, parse_find_key
+from heurcache.families.conv.scan import scan_file, scan_pasted
+
+
+class ConvProblem(Convolution):
+    """A 2D or 3D convolution. Immutable, hashable, and equal to another exactly when its key is.
+
+    Shapes are those of the forward convolution, in PyTorch's order whatever the layout: input
+    `(N, C, [D,] H, W)` and weight `(K, C / groups, [Z,] Y, X)`. `dtype`, `layout` and `casts`
+    take one name or three (input, weight, output). An impossible shape raises `InvalidProblem`.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def parse(cls, text: str) -> ConvProblem:
+        """Read a find-db key, perf-db key or MIOpenDriver line that means exactly one problem."""
+        problems = cls.parse_all(text)
+        if len(problems) != 1:
+            raise InvalidProblem(
+                f"the text means {len(problems)} problems, not one. Choose a direction with "
+                "-F 1, 2 or 4, or use ConvProblem.parse_all."
+            )
+        return problems[0]
+
+    @classmethod
+    def parse_all(cls, text: str) -> list[ConvProblem]:
+        """Read every distinct problem that `text` means, in order."""
+        return [recast(one, ConvProblem) for one in scan_pasted(text)]
+
+    @property
+    def key(self) -> str:
+        """The find-db key, as MIOpen spells it."""
+        return format_find_key(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A problem's kind means something only in this process, so copies travel as their key.
+        return from_key, (self.key,)
+
+    def __repr__(self) -> str:
+        return f"ConvProblem.parse({self.key!r})"
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class Log(NamedTuple):
+    """A file's distinct convolutions in order of first sight, and remarks on what else it held."""
+
+    problems: list[ConvProblem]
+    notes: list[str]
+
+
+def read_log(path: StrPath) -> Log:
+    """Read a file of any size (`-` is standard input). Raises only `InvalidProblem`."""
+    scan = scan_file(path)
+    others = scan.other_operations()
+    notes = [f"{label(path)}: passed over other operations: {others}"] if others else []
+    return Log([recast(one, ConvProblem) for one in scan.problems], notes)
+
+
+def from_key(key: str) -> ConvProblem:
+    """Read exactly one find-db key, or raise `InvalidProblem`."""
+    return recast(parse_find_key(key), ConvProblem)
+
+
+def read_problems(path: str | os.PathLike[str]) -> list[ConvProblem]:
+    """Return the distinct convolutions in a log or list, in order of first sight.
+
+    `-` is standard input. Raises `InvalidProblem`, naming the line where one is at fault.
+    """
+    return read_log(path).problems

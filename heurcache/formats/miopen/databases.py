@@ -1,0 +1,214 @@
+"""Reading MIOpen's find-dbs (solvers' times) and perf-dbs (tuned configurations)."""
+
+import io
+import math
+import sqlite3
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+from heurcache._runtime.files import StrPath, label, open_text
+from heurcache.devices.names import Arch, arch_of_database
+from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.families.base import Record
+from heurcache.families.conv.convolution import recast
+from heurcache.families.conv.keys import (
+    PERF_FIELDS,
+    is_find_key,
+    is_perf_key,
+    parse_find_key,
+    parse_perf_key,
+)
+from heurcache.families.conv.problem import ConvProblem
+
+# A record with every solver that MIOpen has takes some 10,000 characters.
+MAX_LINE = 2**20
+
+_DAMAGED_LINE = "damaged line"
+_DAMAGED_ITEM = "damaged item"
+_NO_TIME = "time of zero or less"
+_IMPOSSIBLE = "impossible shape"
+_REPEATED_KEY = "repeated key"
+_REPEATED_SOLVER = "repeated solver"
+
+
+@dataclass(frozen=True)
+class Database:
+    """The sound records of one file, and a count of what was left out, by cause.
+
+    A find-db gives one record a problem, with solvers and times in the file's order. A perf-db
+    gives one a problem and solver, which holds only the tuned configuration.
+    """
+
+    name: str
+    records: list[Record]
+    device: Arch | None
+    skipped: Counter[str]
+
+    def summary(self) -> str:
+        """Say in one line what was read and what was skipped."""
+        read = f"{self.name}: {_count(len(self.records), 'record')}"
+        causes = ", ".join(_count(count, cause) for cause, count in self.skipped.most_common())
+        return f"{read}; skipped {causes}" if causes else read
+
+
+def read_database(path: StrPath) -> Database:
+    """Read a find-db or a perf-db, text or SQLite, compressed or not. Its content tells which.
+
+    Raises `InvalidInput` if the file cannot be read or holds no sound record.
+    """
+    reader = _Reader()
+    with open_text(path) as text:
+        stream = cast(io.BufferedReader, text.buffer)
+        if stream.peek(len(SQLITE_MAGIC)).startswith(SQLITE_MAGIC):
+            for key, items in read_sqlite(path, stream):
+                reader.add(key, items)
+        else:
+            for line in _lines(text):
+                key, _, value = line.partition("=")
+                reader.add(key.strip().lstrip("\ufeff"), value.split(";"))
+    database = Database(label(path), reader.records, arch_of_database(path), reader.skipped)
+    if not database.records:
+        found = database.summary() if database.skipped else f"{database.name}: it is empty"
+        raise InvalidInput(
+            f"{found}. Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
+        )
+    return database
+
+
+class _Reader:
+    """Collects records. As in MIOpen, the first of a repeated key or solver counts."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.skipped: Counter[str] = Counter()
+        self._timed: set[ConvProblem] = set()
+        self._tuned: set[ConvProblem] = set()
+
+    def add(self, key: str, items: list[str]) -> None:
+        timed = "-" in key
+        try:
+            problem = recast((parse_find_key if timed else parse_perf_key)(key), ConvProblem)
+        except InvalidProblem:
+            well_spelt = is_find_key(key) or is_perf_key(key)
+            self.skipped[_IMPOSSIBLE if well_spelt else _DAMAGED_LINE] += 1
+            return
+        seen = self._timed if timed else self._tuned
+        if problem in seen:
+            self.skipped[_REPEATED_KEY] += 1
+            return
+        items = [item for item in map(str.strip, items) if item]
+        if not items:
+            self.skipped[_DAMAGED_LINE] += 1
+        elif timed and (times := self._times(items)):
+            self.records.append(Record(problem, tuple(times), tuple(times.values())))
+            seen.add(problem)
+        elif not timed and (winners := self._winners(items)):
+            self.records += (Record(problem, (one,), None, by) for by, one in winners.items())
+            seen.add(problem)
+
+    def _times(self, items: Iterable[str]) -> dict[str, float]:
+        times: dict[str, float] = {}
+        for item in items:
+            solver, _, values = item.partition(":")
+            fields = values.split(",")
+            if solver.startswith("miopenConvolution"):  # The old form, keyed by algorithm.
+                solver = fields.pop(0)
+            try:
+                # With fewer fields the line was cut short, perhaps inside the time. A second
+                # field that is no number, or a third that is one, tells of a decimal comma.
+                sound = fields[1].strip().isdigit() and not fields[2].strip().isdigit()
+                time_ms = float(fields[0]) if sound else math.nan
+            except (ValueError, IndexError):
+                time_ms = math.nan
+            solver = sys.intern(solver.strip())
+            if not (math.isfinite(time_ms) and _is_name(solver)):
+                self.skipped[_DAMAGED_ITEM] += 1
+            elif time_ms <= 0:
+                self.skipped[_NO_TIME] += 1
+            elif solver in times:
+                self.skipped[_REPEATED_SOLVER] += 1
+            else:
+                times[solver] = time_ms
+        return times
+
+    def _winners(self, items: Iterable[str]) -> dict[str, str]:
+        winners: dict[str, str] = {}
+        for item in items:
+            solver, _, configuration = (part.strip() for part in item.partition(":"))
+            cut_short = "<" in configuration and ">" not in configuration
+            if cut_short or not (_is_name(solver) and _is_name(configuration)):
+                self.skipped[_DAMAGED_ITEM] += 1
+            elif solver in winners:
+                self.skipped[_REPEATED_SOLVER] += 1
+            else:
+                winners[sys.intern(solver)] = sys.intern(configuration)
+        return winners
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    """Yield the lines that are not blank. One that is too long comes as a line with no key."""
+    while line := text.readline(MAX_LINE):
+        if len(line) == MAX_LINE and not line.endswith("\n"):
+            while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
+                pass
+            yield "="
+        elif not line.isspace():
+            yield line
+
+
+def _is_name(text: str) -> bool:
+    return bool(text) and text.isascii() and text.isprintable()
+
+
+def _count(number: int, noun: str) -> str:
+    head, of, tail = noun.partition(" of ")
+    return f"{number:,} {head}{'' if number == 1 else 's'}{of}{tail}"
+
+
+SQLITE_MAGIC = b"SQLite format 3\0"
+MAX_BYTES = 2**30  # MIOpen's largest perf-db is under a tenth of this.
+
+_QUERY = (
+    f"SELECT perf_db.solver, perf_db.params, {', '.join(f'config.{one}' for one in PERF_FIELDS)} "
+    "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.rowid"
+)
+
+
+def read_sqlite(path: StrPath, stream: IO[bytes]) -> list[tuple[str, list[str]]]:
+    """Return each key with its `solver:params` items. `stream` is the file, decompressed."""
+    items: dict[str, list[str]] = {}
+    try:
+        with closing(_connect(path, stream)) as connection:
+            connection.text_factory = lambda data: data.decode(errors="replace")
+            tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            if missing := {"config", "perf_db"} - {name for (name,) in tables}:
+                raise InvalidInput(
+                    f"{label(path)}: SQLite, but not a MIOpen perf-db: "
+                    f"it has no table {' or '.join(sorted(missing))}"
+                )
+            for solver, params, *fields in connection.execute(_QUERY):
+                item = f"{solver or ''}:{'' if params is None else params}"
+                items.setdefault("x".join(map(str, fields)), []).append(item)
+    except sqlite3.Error as error:
+        raise InvalidInput(f"{label(path)}: cannot read it as a SQLite perf-db: {error}") from error
+    return list(items.items())
+
+
+def _connect(path: StrPath, stream: IO[bytes]) -> sqlite3.Connection:
+    if Path(f"{path}-wal").is_file():  # The newest rows are in the log beside the file.
+        return sqlite3.connect(f"{Path(path).absolute().as_uri()}?mode=ro", uri=True)
+    # A copy in memory takes no lock on the user's file and leaves nothing beside it.
+    image = bytearray()
+    while block := stream.read(2**20):
+        image += block
+        if len(image) > MAX_BYTES:
+            raise InvalidInput(f"{label(path)}: a SQLite perf-db may take {MAX_BYTES:,} bytes")
+    image[18:20] = b"\1\1"  # SQLite opens no image that is marked for write-ahead logging.
+    connection = sqlite3.connect(":memory:")
+    connection.deserialize(image)
+    return connection

@@ -1,0 +1,127 @@
+"""Translating a frugally-deep file, of Keras 2 or 3, into a checked ONNX graph."""
+
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from heurcache._runtime.text import brief
+from heurcache.errors import ModelCorrupt
+from heurcache.formats.miopen.documents import blame
+from heurcache.formats.miopen.layers import LAYERS, Layer, Tensor, decode_floats
+from heurcache.model.graph import vet
+from heurcache.model.graph_builder import GraphBuilder
+from heurcache.model.session import Session
+
+# MIOpen's networks have some twenty layers of at most 512 units.
+MAX_LAYER_CALLS = 512
+MAX_WIDTH = 2**14
+# MIOpen's own tolerance, and a share of the value for the rounding of large outputs.
+_ABSOLUTE_TOLERANCE = 1e-4
+_RELATIVE_TOLERANCE = 1e-5
+
+_Call = tuple[str, int]  # A layer's name, and which of its calls.
+
+
+class Tower(NamedTuple):
+    """A serialised ONNX graph from one matrix to another."""
+
+    graph: bytes
+    input_width: int
+    output_width: int
+
+
+def translate(document: Mapping[str, Any]) -> Tower:
+    """Translate a parsed file and run its test vectors. Call it under `blame`."""
+    model = document["architecture"]["config"]
+    layers = {layer["name"]: layer for layer in model["layers"]}
+    for name, layer in layers.items():
+        if layer["class_name"] not in ("InputLayer", *LAYERS):
+            raise ModelCorrupt(
+                f"its layer {brief(name)} is a {brief(layer['class_name'])}, which is not "
+                f"supported. These are: {', '.join(LAYERS)}."
+            )
+    first, last = _only(model["input_layers"], "inputs"), _only(model["output_layers"], "outputs")
+    sources = {
+        (name, number): _sources(call)
+        for name, layer in layers.items()
+        for number, call in enumerate(layer["inbound_nodes"])
+    }
+    graph = GraphBuilder()
+    width = _input_width(layers[first[0]]["config"], document)
+    tensors = {first: Tensor(graph.input("row", width), width)}
+    arrays = document["trainable_params"] or {}
+    built = {
+        name: Layer(graph, one["config"], arrays.get(name, {})) for name, one in layers.items()
+    }
+    for call in _in_order(sources):
+        if call == first:
+            continue
+        if call not in sources:
+            raise ModelCorrupt(f"it uses an output of {brief(call[0])}, which no layer gives")
+        with blame(f"its layer {brief(call[0])}"), np.errstate(all="ignore"):
+            apply = LAYERS[layers[call[0]]["class_name"]]
+            tensors[call] = apply(built[call[0]], *(tensors[one] for one in sources[call]))
+            _check_width(tensors[call].width)
+    output = tensors[last]
+    tower = Tower(graph.finish([graph.node("Identity", output.name)]), width, output.width)
+    vet(tower.graph)
+    _run_tests(tower, document.get("tests") or [])
+    return tower
+
+
+def _only(references: Any, what: str) -> _Call:
+    listed = [references] if isinstance(references[0], str) else references
+    if len(listed) != 1:
+        raise ModelCorrupt(f"it has {len(listed)} {what}, and only one is supported")
+    return listed[0][0], listed[0][1]
+
+
+def _sources(call: Any) -> list[_Call]:
+    if isinstance(call, dict):  # Keras 3
+        given = call["args"][0] if call["args"] else call["kwargs"]["inputs"]
+        tensors = given if isinstance(given, list) else [given]
+        call = [tensor["config"]["keras_history"] for tensor in tensors]
+    return [(reference[0], reference[1]) for reference in call]
+
+
+def _in_order(sources: Mapping[_Call, list[_Call]]) -> list[_Call]:
+    if len(sources) > MAX_LAYER_CALLS:
+        raise ModelCorrupt(f"it has more than {MAX_LAYER_CALLS} layers")
+    try:
+        return list(TopologicalSorter(sources).static_order())
+    except CycleError:
+        raise ModelCorrupt("its layers form a cycle") from None
+
+
+def _input_width(config: Mapping[str, Any], document: Mapping[str, Any]) -> int:
+    shape = (config.get("batch_input_shape") or config["batch_shape"])[1:]
+    if len(shape) != 1:
+        raise ModelCorrupt(f"its input has the shape {brief(shape)}; only a vector is supported")
+    if (stated := document.get("input_shapes", [shape])) != [shape]:
+        raise ModelCorrupt(f"input_shapes is {brief(stated)}, but its input layer's is {shape}")
+    return _check_width(shape[0])
+
+
+def _check_width(width: object) -> int:
+    if type(width) is not int or not 0 < width <= MAX_WIDTH:
+        raise ModelCorrupt(f"a width must be from 1 to {MAX_WIDTH}, not {brief(width)}")
+    return width
+
+
+def _run_tests(tower: Tower, tests: list[Any]) -> None:
+    if not tests:
+        return
+    session = Session(tower.graph, "its translation")
+    for number, test in enumerate(tests, 1):
+        given, expected = (decode_floats(test[side][0]["values"]) for side in ("inputs", "outputs"))
+        if (given.size, expected.size) != (tower.input_width, tower.output_width):
+            raise ModelCorrupt(f"its test vector {number} does not fit its layers' widths")
+        computed = session.run(given[None])[0][0]
+        with np.errstate(all="ignore"):
+            if not np.allclose(computed, expected, _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE):
+                raise ModelCorrupt(
+                    f"it fails its test vector {number} by {abs(computed - expected).max():.3g}: "
+                    "its weights are not those that it was saved with"
+                )

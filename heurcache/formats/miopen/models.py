@@ -1,0 +1,101 @@
+"""Loading MIOpen's own model files: TunaNet, and two-tower sets."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from heurcache.errors import ModelNotFound
+from heurcache.formats.miopen.documents import blame, parse_document
+from heurcache.model.build import assemble
+from heurcache.model.metadata import Metadata, metadata_from_json
+from heurcache.model.model import Model, load_model
+from heurcache.model.package import Package, digest_of, read_file
+from heurcache.model.recipes import config_recipe, input_recipe
+
+SUFFIX = ".tn.model"
+
+_TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
+SET_FILE = re.compile(
+    rf"([a-z0-9]+)(?:_metadata|_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)}))?{re.escape(SUFFIX)}"
+)
+
+
+class FileSet(NamedTuple):
+    """The files of one model: its one or two networks, then its metadata."""
+
+    paths: tuple[Path, ...]
+    arch: str
+    solver: str | None
+
+
+def load_miopen_model(paths: Sequence[Path], arch: str, solver: str | None) -> Model:
+    """Load a set whose `paths` are in `FileSet`'s order. Raises `ModelCorrupt`."""
+    package, digest = translate_set(FileSet(tuple(paths), arch, solver))
+    return Model(package, paths[0], digest)
+
+
+def load_any(path: Path) -> Model:
+    """Load a `.hcm`, or the set of MIOpen's that `path` is one file of."""
+    if path.name.endswith((SUFFIX, ".ktn.model")):
+        return load_miopen_model(*set_of(path))
+    return load_model(path)
+
+
+def set_of(path: Path) -> FileSet:
+    """Return the complete set that `path` belongs to, or raise `ModelNotFound`."""
+    if path.name.endswith(".ktn.model"):
+        raise ModelNotFound(f"{path}: it is part of a KernelTuningNet, which is not supported")
+    match = SET_FILE.fullmatch(path.name)
+    if match is None:
+        raise ModelNotFound(
+            f"{path}: only its name can tell its arch and solver, so it must be <arch>{SUFFIX}, "
+            f"<arch>_metadata{SUFFIX} or <arch>_<solver>_<{'|'.join(_TWO_TOWER_PARTS)}>{SUFFIX}"
+        )
+    arch, solver = match.groups()
+    parts = [f"_{solver}_{part}" for part in _TWO_TOWER_PARTS] if solver else ["", "_metadata"]
+    paths = tuple(path.with_name(f"{arch}{part}{SUFFIX}") for part in parts)
+    if missing := [one.name for one in paths if not os.path.lexists(one)]:
+        raise ModelNotFound(
+            f"{path.parent}: MIOpen's set of files is incomplete; missing: {', '.join(missing)}"
+        )
+    return FileSet(paths, arch, solver)
+
+
+def translate_set(files: FileSet) -> tuple[Package, str]:
+    """Return the set as a package, and its digest."""
+    # These import onnx, which `load_any` does not need for a `.hcm`.
+    from heurcache.formats.miopen.fdeep import translate
+    from heurcache.formats.miopen.translation import describe_tunanet, describe_two_tower
+
+    contents = [read_file(path) for path in files.paths]
+    towers = []
+    for path, data in zip(files.paths[:-1], contents, strict=False):
+        with blame(path):
+            towers.append(translate(parse_document(data)))
+    with blame(files.paths[-1]):
+        document = parse_document(contents[-1])
+        if files.solver is None:
+            metadata, config_encoder = describe_tunanet(document, towers[0], files.arch)
+        else:
+            widths = towers[0].input_width, towers[1].input_width
+            metadata = describe_two_tower(document, widths, files.arch, files.solver)
+            config_encoder = towers[1].graph
+        metadata = with_origin(metadata, document, [path.name for path in files.paths])
+        return assemble(metadata, towers[0].graph, config_encoder), digest_of(*contents)
+
+
+def with_origin(metadata: Metadata, document: Mapping[str, Any], names: list[str]) -> Metadata:
+    """Add where a set came from, and check its metadata as a `.hcm`'s is checked."""
+    units = document.get("gpu", document).get("num_cu") or []
+    provenance = {"data": names, "credit": "translated from MIOpen's model files"}
+    if isinstance(document.get("generated_on"), str):
+        provenance["generated_on"] = document["generated_on"]
+    counts = [int(one) for one in (units if isinstance(units, list) else [units])]
+    metadata = metadata._replace(trained_compute_units=counts, provenance=provenance)
+    checked = metadata_from_json(json.loads(json.dumps(metadata.to_json(), allow_nan=False)))
+    input_recipe(checked.input)
+    config_recipe(checked.config)
+    return checked

@@ -1,0 +1,1 @@
+"""Tables of timings, as CSV, TSV or JSON Lines."""

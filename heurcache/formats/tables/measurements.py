@@ -1,0 +1,196 @@
+"""Tables as problems, configurations and one time for each pair of them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heurcache._runtime.files import StrPath
+from heurcache._runtime.text import brief
+from heurcache.errors import InvalidInput
+from heurcache.families.table.values import Value, is_number, meaning
+from heurcache.formats.tables.table import FORMAT_COLUMN, Column, Indexes, Table
+from heurcache.formats.tables.times import parse_unit, times_ms
+from heurcache.formats.tables.where import parse_filter
+
+DEVICE_COLUMN = "device"
+MAX_SIDE_COLUMNS = 128
+LARGEST_NUMBER = 2**63
+LONGEST_TEXT = 4096
+
+# Text in a column of numbers is a slip of the hand, unless it fills this share of the rows.
+_LEAST_TEXT_SHARE = 0.005
+
+
+class Measurements(NamedTuple):
+    """Pair i is `problems[problem_of[i]]` with `configs[config_of[i]]`, sorted by problem.
+
+    `times_ms` is inf where a run failed, and `None` where each pair is a winner.
+    """
+
+    problems: list[dict[str, Any]]
+    configs: list[dict[str, Any]]
+    problem_of: Indexes
+    config_of: Indexes
+    times_ms: NDArray[np.float64] | None
+
+    def starts(self) -> Indexes:
+        """Return where each problem's pairs start, and last where they all end."""
+        return np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
+
+    def of_problems(self, chosen: NDArray[np.bool_]) -> "Measurements":
+        """Return the chosen problems, with only the configurations that they name."""
+        return self.of_pairs(chosen[self.problem_of])
+
+    def of_pairs(self, pairs: NDArray[np.bool_]) -> "Measurements":
+        problems, problem_of = np.unique(self.problem_of[pairs], return_inverse=True)
+        configs, config_of = np.unique(self.config_of[pairs], return_inverse=True)
+        return Measurements(
+            [self.problems[index] for index in problems],
+            [self.configs[index] for index in configs],
+            problem_of,
+            config_of,
+            None if self.times_ms is None else self.times_ms[pairs],
+        )
+
+
+def read_measurements(
+    paths: Sequence[StrPath],
+    problem: Sequence[str],
+    config: Sequence[str],
+    time: str | None = None,
+    time_unit: str | None = None,
+    where: Sequence[str] = (),
+) -> Measurements:
+    """Read the rows that pass `where` and combine repeats. The rows' order makes no difference."""
+    _check_names(problem, config, time, time_unit)
+    if not paths:
+        raise InvalidInput("no table was given")
+    unit = None if time_unit is None else parse_unit(time_unit)
+    filters = [parse_filter(text) for text in where]
+    named = [*problem, *config, *([] if time is None else [time]), *(f.column for f in filters)]
+    spellings = {name: _Spellings() for name in (*problem, *config)}
+    times = []
+    devices: set[str] = set()
+    for path in paths:
+        table = Table(path, list(dict.fromkeys(named)), [DEVICE_COLUMN])
+        for test in filters:
+            table.keep(test.passes(table))
+        for name, known in spellings.items():
+            known.add(table, table.columns[name], name in problem)
+        if time is not None:
+            times.append(times_ms(table, time, unit))
+        if DEVICE_COLUMN not in problem and any(table.columns[FORMAT_COLUMN].cells):
+            column = table.columns[DEVICE_COLUMN]
+            devices.update(column.cells[code] for code in np.unique(column.codes))
+    if len(devices) > 1:
+        raise InvalidInput(
+            f"the timings come from unlike devices, {brief(sorted(devices))}. "
+            f"Choose one with --where '{DEVICE_COLUMN}=...'."
+        )
+    problems, problem_of = _distinct({name: spellings[name] for name in problem})
+    configs, config_of = _distinct({name: spellings[name] for name in config})
+    if not problems:
+        raise InvalidInput(f"no row passes --where {' and '.join(map(str, filters))}")
+    pairs, pair_of = np.unique(problem_of * len(configs) + config_of, return_inverse=True)
+    combined = _combined(pair_of, np.concatenate(times)) if times else None
+    if combined is not None and np.isinf(combined).all():
+        raise InvalidInput(f"--time {brief(time)}: that column holds no positive number")
+    return Measurements(problems, configs, *np.divmod(pairs, len(configs)), combined)
+
+
+class _Spellings:
+    """One column across files. Values that mean the same share a number and one spelling."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Value, int] = {}
+        self._values: list[Value] = []
+        self._parts: list[Indexes] = []
+
+    def add(self, table: Table, column: Column, of_problem: bool) -> None:
+        values = table.values(column)
+        counts = np.bincount(column.codes, minlength=len(values))
+        used = np.flatnonzero(counts).tolist()
+        _check_cells(table, column, {code: values[code] for code in used}, counts, of_problem)
+        numbers = np.zeros(len(values), np.intp)
+        for code in used:
+            value = values[code]
+            numbers[code] = number = self._numbers.setdefault(meaning(value), len(self._values))
+            if number == len(self._values):
+                self._values.append(value)
+            self._values[number] = min(self._values[number], value, key=repr)
+        self._parts.append(numbers[column.codes])
+
+    def sorted(self) -> tuple[list[Value], Indexes]:
+        """Return the values in order, and each row's place among them."""
+        values = self._values
+        if all(is_number(value) or meaning(value) is None for value in values) and any(
+            map(is_number, values)
+        ):
+            values = [value if is_number(value) else None for value in values]
+        order = sorted(range(len(values)), key=lambda number: _sort_key(values[number]))
+        return [values[i] for i in order], np.argsort(order)[np.concatenate(self._parts)]
+
+
+def _sort_key(value: Value) -> tuple[float, str]:
+    return (value, "") if isinstance(value, (int, float)) else (np.inf, str(value))
+
+
+def _check_names(
+    problem: Sequence[str], config: Sequence[str], time: str | None, time_unit: str | None
+) -> None:
+    for option, names in (("--problem", problem), ("--config", config)):
+        if isinstance(names, str) or not all(names) or not 0 < len(names) <= MAX_SIDE_COLUMNS:
+            raise InvalidInput(
+                f"{option} must name 1 to {MAX_SIDE_COLUMNS} columns, not {brief(names)}"
+            )
+    named = [*problem, *config, time]
+    for name in named:
+        if named.count(name) > 1:
+            raise InvalidInput(f"{brief(name)} is named twice among --problem, --config and --time")
+    if time is None and time_unit is not None:
+        raise InvalidInput("--time-unit needs --time")
+
+
+def _check_cells(
+    table: Table, column: Column, values: dict[int, Value], counts: Indexes, of_problem: bool
+) -> None:
+    texts = [code for code, value in values.items() if isinstance(meaning(value), str)]
+    has_numbers = any(map(is_number, values.values()))
+    if texts and has_numbers and counts[texts].sum() <= max(1, _LEAST_TEXT_SHARE * len(table)):
+        raise table.fault(column, texts[0], "but the rest of that column holds numbers")
+    for code, value in values.items():
+        if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
+            raise table.fault(column, code, "which is not UTF-8. Save the table as UTF-8.")
+        if isinstance(value, str) and len(value) > LONGEST_TEXT:
+            raise table.fault(column, code, f"longer than {LONGEST_TEXT} characters")
+        if isinstance(value, (int, float)) and abs(value) > LARGEST_NUMBER:
+            raise table.fault(column, code, "beyond the limit of 2^63")
+        # Merged cells are saved so, and would all be taken for one problem.
+        if of_problem and has_numbers and not column.cells[code]:
+            raise table.fault(column, code, "but a problem needs it. Fill it in, or write None.")
+
+
+def _distinct(columns: dict[str, _Spellings]) -> tuple[list[dict[str, Any]], Indexes]:
+    """Return the distinct rows of these columns, in order, and each row's place among them."""
+    ordered = [column.sorted() for column in columns.values()]
+    places = np.zeros(len(ordered[0][1]), np.intp)
+    for values, codes in ordered:
+        _, firsts, places = np.unique(
+            places * len(values) + codes, return_index=True, return_inverse=True
+        )
+    cells = [[values[code] for code in codes[firsts].tolist()] for values, codes in ordered]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)], places
+
+
+def _combined(pair_of: Indexes, times: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return each pair's median over the runs that worked, or inf if most of its runs failed."""
+    ordered = times[np.lexsort((times, pair_of))]
+    runs = np.bincount(pair_of)
+    worked = np.bincount(pair_of[np.isfinite(times)], minlength=len(runs))
+    starts = np.cumsum(runs) - runs
+    middle = (
+        ordered[starts + np.maximum(worked - 1, 0) // 2] / 2 + ordered[starts + worked // 2] / 2
+    )
+    return np.where(2 * worked >= runs, middle, np.inf)

@@ -1,0 +1,74 @@
+"""A column of times, in milliseconds whatever its unit."""
+
+import logging
+import math
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heurcache._runtime.text import brief
+from heurcache.errors import InvalidInput
+from heurcache.formats.tables import numbers
+from heurcache.formats.tables.table import Table
+
+_MILLISECONDS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
+_UNIT = re.compile(
+    r"(?P<ms>m(?:s|secs?)|milli(?:s|secs?|seconds?))|(?P<ns>n(?:s|secs?)|nano(?:s|secs?|seconds?))"
+    r"|(?P<us>[u\N{GREEK SMALL LETTER MU}](?:s|secs?|seconds?)|micro(?:s|secs?|seconds?))"
+    r"|(?P<s>s|secs?|seconds?)"
+)
+_RATE = re.compile(r"flop|throughput|bandwidth|speedup|^bw$|[gmt]bps|/s$|per.s")
+# A cell without digits is a failure whatever it says. One with digits must say so.
+_FAILURE = re.compile(r"(?i)^#|fail|err|exception|oom|out.?of|time.?out|crash|invalid|unsupported")
+
+_log = logging.getLogger(__name__)
+
+
+def parse_unit(text: str) -> str:
+    """Return `s`, `ms`, `us` or `ns`, or raise `InvalidInput`."""
+    unit = _unit(text)
+    if unit is None:
+        raise InvalidInput(f"--time-unit {brief(text)} is not s, ms, us or ns")
+    return unit
+
+
+def unit_of(column: str) -> str | None:
+    """Return the unit in a name such as `us`, `time_ms`, `timeNs` or `Time (s)`."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", column))
+    return next(filter(None, map(_unit, reversed(words))), None)
+
+
+def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
+    """Return each row's time. A run that failed gives inf: it is empty, a word, or not positive."""
+    column = table.columns[name]
+    if unit is None and _RATE.search(name.lower()):
+        raise InvalidInput(
+            f"--time {brief(name)} sounds like a rate, but the lowest value wins. "
+            "Name a column of times, or give --time-unit if this is one."
+        )
+    unit = unit or unit_of(name)
+    mark = table.decimal_mark(column)
+    times = np.full(len(column.cells), math.inf)
+    guessed = False
+    for code in np.unique(column.codes).tolist():
+        cell = column.cells[code]
+        text, suffix = numbers.split_unit(cell)
+        value = numbers.number(text, mark)
+        if value is None:
+            value = numbers.number(text, "," if mark == "." else ".")
+        own_unit = _unit(suffix) if suffix else unit or "ms"
+        if value is None or own_unit is None:
+            if re.search(r"\d", cell) and not _FAILURE.search(cell):
+                raise table.fault(column, code, "which is neither a time nor a failure")
+        elif value > 0 and value is not True:
+            times[code] = value * _MILLISECONDS[own_unit]
+            guessed = guessed or not (unit or suffix)
+    if guessed:
+        _log.warning("%s: took %s for milliseconds; --time-unit says otherwise", table.label, name)
+    return times[column.codes]
+
+
+def _unit(word: str) -> str | None:
+    match = _UNIT.fullmatch(word.strip().casefold())
+    return match.lastgroup if match else None

@@ -1,0 +1,57 @@
+"""A solver model's weights, to and from its two graphs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from heurcache.families.conv.convolution import ROW_FIELDS
+from heurcache.model.graph import Floats
+from heurcache.model.graph_builder import GraphBuilder
+from heurcache.training.learners.conv_features import ConvFeatures
+from heurcache.training.learners.log_terms import Terms
+
+# x * sigmoid(x) is 1 here. The encoding's last unit is held at it, and carries the outputs' biases.
+_SILU_IS_ONE = 1.2784645427610738
+# Features are never shrunk by more than this: time follows the widest ones, such as the work, most.
+_MOST_SPREAD = 0.7
+
+
+def standardised(rows: Floats, terms: Terms) -> ConvFeatures:
+    return ConvFeatures.fit(rows, terms, _MOST_SPREAD)
+
+
+class Layer(NamedTuple):
+    """`x @ weight + bias`"""
+
+    weight: Floats
+    bias: Floats
+
+
+class Network(NamedTuple):
+    """Hidden layers with SiLU, then a score and the log of a time in ms for each of `names`."""
+
+    features: ConvFeatures
+    hidden: Sequence[Layer]
+    score: Layer
+    time: Layer
+    names: Sequence[str]
+
+    def input_encoder(self) -> bytes:
+        weight, bias = self.hidden[-1]
+        last = Layer(np.pad(weight, ((0, 0), (0, 1))), np.append(bias, np.float32(_SILU_IS_ONE)))
+        graph = GraphBuilder()
+        value = graph.input("problem", len(ROW_FIELDS))
+        for depth, layer in enumerate([*self.hidden[:-1], last]):
+            if depth:
+                value = graph.dense(value, *layer, f"hidden{depth}")
+            else:
+                value = self.features.emit(graph, value, *layer)
+            value = graph.node("Mul", value, graph.node("Sigmoid", value))
+        return graph.finish([value])
+
+    def config_encoder(self) -> bytes:
+        graph = GraphBuilder()
+        one_hot = graph.input("solver", len(self.names))
+        heads = (np.vstack(head).T for head in (self.score, self.time))
+        return graph.finish([graph.node("MatMul", one_hot, head) for head in heads])

@@ -1,0 +1,225 @@
+"""Which configuration columns tile which problem columns: by their names, and by the timings."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, combinations, islice, product
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heurcache.devices.names import Arch
+from heurcache.gemm import formulas
+from heurcache.model.graph import Floats
+from heurcache.training.learners.table.tiling import Cut, Grid, Matmul, Tiling
+
+_Option = TypeVar("_Option", Cut, Grid)
+Doubles = NDArray[np.float64]
+
+_MOST_CUTS = 6
+_LEAST_SIZES = 4  # With fewer values, a column is a kind of problem rather than a size.
+_MOST_TRIED = 400
+_MOST_SMOOTH_TERMS = 400
+# A feature is taken if it explains this share of what smooth features leave unexplained.
+# Few problems explain much by chance, so with few it must explain what some of them would.
+_LEAST_GAIN = 0.01
+_LEAST_GAIN_PROBLEMS = 6
+_FAR_BEHIND = 1.5
+
+# The commonest device's compute units and shared memory. Other sizes are found in the timings.
+_DEVICES = {
+    "sm70": (80, 96 << 10),
+    "sm80": (108, 163 << 10),
+    "sm86": (84, 99 << 10),
+    "sm89": (128, 99 << 10),
+    "sm90": (formulas.H100_SMS, formulas.SHARED_BYTES),
+    "sm100": (148, formulas.SHARED_BYTES),
+    "gfx908": (120, 64 << 10),
+    "gfx90a": (104, 64 << 10),
+    "gfx942": (304, 64 << 10),
+    "gfx950": (256, 160 << 10),
+}
+_OTHER_DEVICE = (128, 64 << 10)
+_UNIT_COUNTS = (*range(2, 161, 2), 170, 188, 228, 256, 304)
+
+_SIZE_WORDS = "size|dim|len|problem|shape"
+_TILE_WORDS = "block|tile|blk|cta|threadblock|tb|size|shape|macro|per|config|cfg"
+_UNITS_NAME = "(num|n)?(cu|sm|computeunit)s?(num|count)?"
+
+
+class Half(NamedTuple):
+    """Problems or configurations: their params, the quantities among them, and each pair's row."""
+
+    params: Sequence[str]
+    amounts: Sequence[int]
+    rows: Floats
+
+    def named(self, pattern: str, fillers: str = "config|cfg") -> int | None:
+        """Find the first quantity whose name, bare of `fillers` and punctuation, is `pattern`."""
+        for place in self.amounts:
+            name = re.sub(r"[\W_]", "", self.params[place].lower())
+            if re.fullmatch(f"(?:{fillers})*(?:{pattern})(?:{fillers})*", name):
+                return place
+        return None
+
+    def counts(self, least: int) -> list[int]:
+        """Return the quantities that are whole numbers, with `least` or more positive values."""
+        values = {place: np.unique(self.rows[:, place]) for place in self.amounts}
+        return [p for p, v in values.items() if (v > 0).sum() >= least and (v % 1 == 0).all()]
+
+    def positive(self, place: int) -> Doubles:
+        return np.maximum(self.rows[:, place], 1).astype(np.float64)
+
+
+def discover(
+    problem: Half, config: Half, owners: NDArray[np.intp], losses: Floats, arch: Arch
+) -> Tiling:
+    """Pair i is of problem `owners[i]`, and falls short of that problem's best by `losses[i]`."""
+    units, shared_bytes = _DEVICES.get(arch.name, _OTHER_DEVICE)
+    stated = problem.named(_UNITS_NAME)
+    if stated is not None:
+        units = int(np.median(problem.positive(stated)))
+    units = arch.compute_units or units
+    split = config.named("splitk(slices|factor)?|ksplits?|(num)?splits")
+    named = dict(_cuts_by_name(problem, config))
+    evidence = _Evidence(problem, config, owners, losses)
+
+    cuts = list(dict.fromkeys(named.values()))
+    for cut in cuts:
+        evidence.take(evidence.of(cut))
+    sizes = problem.counts(_LEAST_SIZES)
+    possible = [Cut(*both) for both in product(sizes, config.counts(2))][:_MOST_TRIED]
+    likely = evidence.ranked([cut for cut in possible if cut not in cuts])[: 2 * _MOST_CUTS]
+    while len(cuts) < _MOST_CUTS and (found := evidence.take_best(likely)):
+        cuts.append(found)
+
+    matmul = None
+    if "m" in named and "n" in named and named["m"] != named["n"]:
+        batch = problem.named("b|l|batch(es|count)?", _SIZE_WORDS)
+        matmul = Matmul(
+            Grid((named["m"], named["n"]), units, batch, split),
+            named.get("k"),
+            bits=problem.named(".+bits"),
+            stages=config.named("(num|n|pipeline)?stages?"),
+            warps=config.named("(num|n)?warps?"),
+            pingpong=[p for p, name in enumerate(config.params) if _is_pingpong(name)][:1],
+            shared_bytes=shared_bytes,
+        )
+        grids = shapes = [matmul.grid]
+        evidence.take(evidence.of(matmul.grid))
+    else:  # Waves may show where no single axis's padding does.
+        pool = list(dict.fromkeys(cuts + likely))[: _MOST_CUTS + 2]
+        grids = []
+        shapes = evidence.ranked(islice(_grids(pool, units, sizes, split), _MOST_TRIED))[:1]
+    # A stated count is trusted; the arch alone leaves it open, as sm90 has 114 SMs or 132.
+    counts = _UNIT_COUNTS if arch.compute_units is None and stated is None else [units]
+    if grid := evidence.take_best([one._replace(units=n) for one in shapes for n in counts]):
+        grids.append(grid)
+    return Tiling(list(dict.fromkeys(chain(cuts, *(one.cuts for one in grids)))), grids, matmul)
+
+
+def _is_pingpong(param: str) -> bool:
+    return "pingpong" in param.lower() and "=" not in param
+
+
+def _cuts_by_name(problem: Half, config: Half) -> Iterator[tuple[str, Cut]]:
+    """Match `m` with `BLOCK_SIZE_M`, `tile_m`, `bm`, `MPerBlock` or `tile` holding 128x64x32."""
+    triple = [
+        p for p in config.amounts if re.search(r"tile.*:#x#(x#)?\.\d$", config.params[p].lower())
+    ]
+    for size in problem.amounts:
+        name = re.sub(r"[\W_]", "", problem.params[size].lower())
+        axis = re.sub(f"^(?:{_SIZE_WORDS})|(?:{_SIZE_WORDS})$", "", name) or name
+        tile = config.named(f"[bt]?{re.escape(axis)}", _TILE_WORDS)
+        if tile is None and axis in ("m", "n", "k")[: len(triple)]:
+            tile = triple["mnk".index(axis)]
+        if tile is not None:
+            yield axis, Cut(size, tile)
+
+
+def _grids(
+    cuts: Sequence[Cut], units: int, factors: list[int], split: int | None
+) -> Iterator[Grid]:
+    for count in (1, 2, 3):
+        for some in combinations(cuts, count):
+            sizes, tiles = map(set, zip(*some, strict=True))
+            if len(sizes) == len(tiles) == count:
+                others = [size for size in factors[:_MOST_CUTS] if size not in sizes]
+                for factor in (None, *others):
+                    yield Grid(some, units, factor, split)
+
+
+class _Evidence:
+    """Forward selection: what a linear fit of the losses gains from a feature that has steps.
+
+    The fit starts with each side's logarithms and their products, which the network has anyway.
+    """
+
+    def __init__(self, problem: Half, config: Half, owners: NDArray[np.intp], losses: Floats):
+        self._problem, self._config, self._owners = problem, config, owners
+        self._sizes = np.maximum(np.bincount(owners), 1)
+        self._least_gain = max(_LEAST_GAIN, _LEAST_GAIN_PROBLEMS / len(self._sizes))
+        ours, theirs = _components(problem.rows, 8), _components(config.rows, 24)
+        ours = np.column_stack([np.ones(len(ours)), ours, ours[:, :4] ** 2])
+        smooth = (ours[:, :, None] * theirs[:, None, :]).reshape(len(ours), -1)
+        self._basis = np.zeros((len(owners), 0))
+        self._left = self._within(np.minimum(losses[:, None], _FAR_BEHIND, dtype=np.float64))[:, 0]
+        self.take(smooth[:, : min(_MOST_SMOOTH_TERMS, len(owners) // 10)])
+
+    def of(self, option: Cut | Grid) -> Doubles:
+        """Return how full the last tile is, or the last wave."""
+        if isinstance(option, Cut):
+            ratio = self._ratio(option)
+            return np.column_stack([np.log(ratio / np.ceil(ratio)), ratio % 1 == 0])
+        share = np.prod([np.ceil(self._ratio(cut)) for cut in option.cuts], axis=0) / option.units
+        for half, place in ((self._problem, option.batch), (self._config, option.split)):
+            share = share if place is None else share * half.positive(place)
+        fill = np.log(share / np.ceil(share))
+        return np.column_stack([fill, fill * (share > 1)])
+
+    def ranked(self, options: Iterable[_Option]) -> list[_Option]:
+        return sorted(options, key=self._gain, reverse=True)
+
+    def take_best(self, options: Iterable[_Option]) -> _Option | None:
+        """Take the option that gains most, if that is enough."""
+        best = max(options, key=self._gain, default=None)
+        if best is None or self._gain(best) <= self._least_gain * (self._left @ self._left):
+            return None
+        self.take(self.of(best))
+        return best
+
+    def _gain(self, option: Cut | Grid) -> float:
+        return float(np.square(self._left @ self._new(self.of(option))).sum())
+
+    def take(self, features: Doubles) -> None:
+        new = self._new(features)
+        self._basis = np.column_stack([self._basis, new])
+        self._left = self._left - new @ (self._left @ new)
+
+    def _ratio(self, cut: Cut) -> Doubles:
+        return self._problem.positive(cut.size) / self._config.positive(cut.tile)
+
+    def _new(self, features: Doubles) -> Doubles:
+        """Return an orthonormal basis of what `features` add to those taken."""
+        rest = self._within(features)
+        return _orthonormal(rest - self._basis @ (self._basis.T @ rest))
+
+    def _within(self, features: Doubles) -> Doubles:
+        """Take away each problem's mean, which no ranking depends on."""
+        means = [np.bincount(self._owners, column) / self._sizes for column in features.T]
+        rest: Doubles = features - np.reshape(means, (-1, len(self._sizes))).T[self._owners]
+        return rest
+
+
+def _orthonormal(matrix: Doubles) -> Doubles:
+    """Return a basis of the columns' span, the strongest direction first."""
+    strengths, directions = np.linalg.eigh(matrix.T @ matrix)
+    kept = np.flatnonzero(strengths > 1e-8 * len(matrix))[::-1]
+    basis: Doubles = matrix @ (directions[:, kept] / np.sqrt(strengths[kept]))
+    return basis
+
+
+def _components(rows: Floats, most: int) -> Doubles:
+    logs = np.log1p(np.abs(rows), dtype=np.float64)
+    return _orthonormal(logs - logs.mean(axis=0))[:, :most] * math.sqrt(len(rows))

@@ -1,0 +1,94 @@
+"""Features of a problem alone or of a configuration alone, and how features are scaled."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from heurcache.model.graph import Floats
+from heurcache.training.terms import Term, compiled, join
+
+_DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)
+# A column with few values gets a ramp between each two; any other gets a few between quantiles.
+_FEW_VALUES = 32
+_RAMPS = 8
+_SAMPLED_ROWS = 20_000
+# A feature may leave its range in training by this share of the range, and is then held.
+_REACH = 0.5
+_LEAST_SPREAD = 0.5
+
+
+class Scaled:
+    """Features without constants and copies, centred, scaled and bounded as `samples` suggest."""
+
+    def __init__(self, derive: Callable[..., Term], *samples: Floats) -> None:
+        self._derive = derive
+        widths = {f"rows{number}": rows.shape[1] for number, rows in enumerate(samples)}
+        found = compiled(derive, **widths)(*samples).astype(np.float64)
+        mean, spread = found.mean(axis=0), found.std(axis=0)
+        varied = np.flatnonzero(spread > 1e-4).tolist()
+        forms = np.round((found - mean) / np.maximum(spread, 1e-4), 3).T + 0.0
+        firsts = {forms[place].tobytes(): place for place in reversed(varied)}
+        self._kept = kept = sorted(firsts.values()) or [0]
+        low, high = found.min(axis=0)[kept], found.max(axis=0)[kept]
+        self._bounds = low - _REACH * (high - low), high + _REACH * (high - low)
+        self._mean, self._spread = mean[kept], np.maximum(spread[kept], _LEAST_SPREAD)
+        self.width = len(kept)
+        self.compute = compiled(self, **widths)
+
+    def __call__(self, *rows: Term) -> Term:
+        found = self._derive(*rows)[self._kept]
+        held = found.at_least(self._bounds[0]).at_most(self._bounds[1])
+        return held.apply("Sub", self._mean).apply("Div", self._spread)
+
+
+def side_features(rows: Floats, amounts: Sequence[int], *, sizes: bool) -> Scaled:
+    """Give flags as they are, and each quantity as its logarithm and as ramps between its values.
+
+    Ramps let the network treat each value that it saw on its own, and still put a new value
+    between its neighbours. `sizes` adds divisibility.
+    """
+    varied = [place for place in amounts if np.ptp(rows[:, place]) > 0]
+    flags = sorted(set(range(rows.shape[1])).difference(amounts))
+    magnitudes = np.abs(rows[:, varied])
+    floors = np.where(magnitudes > 0, magnitudes, np.inf).min(axis=0) / 2
+    logs = np.sign(rows[:, varied]) * np.log2(np.maximum(magnitudes / floors, 1))
+    ramps = [
+        (place, low, high - low)
+        for place, column in enumerate(logs.T)
+        for knots in [_knots(column)]
+        for low, high in pairwise(knots)
+    ]
+    whole = [place for place in varied if sizes and _has_remainders(rows[:, place])]
+
+    def derive(row: Term) -> Term:
+        terms = [row[flags] if flags else row[0] * 0]
+        if varied:
+            values = row[varied]
+            log = (values.apply("Abs") / floors).at_least(1).log2() * values.apply("Sign")
+            terms.append(log)
+        if ramps:
+            places, lows, widths = zip(*ramps, strict=True)
+            terms.append(((log[places] - lows) / widths).at_least(0).at_most(1))
+        if whole:
+            parts = row[np.repeat(whole, len(_DIVISORS)).tolist()] / np.tile(_DIVISORS, len(whole))
+            terms.append(parts.exceeds(parts.floor()))
+        return join(terms)
+
+    if len(rows) > _SAMPLED_ROWS:
+        extremes = [*rows.argmin(axis=0), *rows.argmax(axis=0)]
+        return Scaled(derive, rows[[*range(0, len(rows), len(rows) // _SAMPLED_ROWS), *extremes]])
+    return Scaled(derive, rows)
+
+
+def _has_remainders(column: Floats) -> bool:
+    """Among powers of two alone, divisibility says nothing that size does not."""
+    return bool((column % 1 == 0).all() and (np.frexp(column)[0] > 0.5).any())
+
+
+def _knots(column: Floats) -> list[float]:
+    distinct = np.unique(column)
+    if len(distinct) > _FEW_VALUES:
+        distinct = distinct[np.linspace(0, len(distinct) - 1, _RAMPS + 1).round().astype(int)]
+    knots: list[float] = distinct.tolist()
+    return knots

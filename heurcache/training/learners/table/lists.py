@@ -1,0 +1,85 @@
+"""Measurements as the network learns from them: for each problem, a list of candidates."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heurcache.formats.tables.measurements import Measurements
+from heurcache.formats.tables.table import Indexes
+from heurcache.model.graph import Floats
+
+LONGEST_LIST = 64
+# In log time. A failed run, or a candidate that did not win, is this much behind the slowest.
+_FAILURE_LOSS = 1.0
+
+
+class Batch(NamedTuple):
+    """Pair i is at place `places[i]` in the list of `problems[owners[i]]`."""
+
+    problems: Indexes
+    owners: Indexes
+    places: Indexes
+    pairs: Indexes  # Names the pair, from 0 up to `Lists.pair_count`.
+    configs: Indexes
+    losses: Floats  # The log of its time over its problem's best.
+    log_times: Floats  # NaN where there is no time.
+
+
+class Lists:
+    """Each problem's pairs, fastest first. With winners alone, all other candidates lost."""
+
+    def __init__(self, data: Measurements) -> None:
+        self.is_timed = data.times_ms is not None
+        self._config_count = len(data.configs)
+        starts = data.starts()
+        self._starts, self._lengths = starts[:-1], np.diff(starts)
+        self._keys = data.problem_of * len(data.configs) + data.config_of
+        if data.times_ms is None:
+            self._configs = data.config_of
+            self.pair_count = len(data.problems) * len(data.configs)
+            self.usable = np.arange(len(data.problems))
+            self.mean_length = float(min(LONGEST_LIST, len(data.configs)))
+            return
+        self.pair_count = len(data.config_of)
+        order = np.lexsort((data.times_ms, data.problem_of))
+        self._configs = data.config_of[order]
+        logs = np.log(data.times_ms[order])
+        logs[np.isinf(logs)] = np.nan
+        losses = logs - logs[self._starts][data.problem_of]
+        slowest = np.fmax.reduceat(losses, self._starts)[data.problem_of]
+        self._losses = np.where(np.isnan(losses), slowest + _FAILURE_LOSS, losses).astype(
+            np.float32
+        )
+        self._log_times = logs.astype(np.float32)
+        self.usable = np.flatnonzero(np.isfinite(logs[self._starts]))
+        self.mean_length = float(np.minimum(self._lengths, LONGEST_LIST).mean())
+
+    def batch(self, problems: Indexes, random: np.random.Generator) -> Batch:
+        """Return these problems' lists. A long one is sampled, most densely near its best."""
+        if not self.is_timed:
+            return self._winner_batch(problems, random)
+        whole = self._lengths[problems]
+        lengths = np.minimum(whole, LONGEST_LIST)
+        owners, places = _unrolled(lengths)
+        spread = ((places + random.random(len(places))) / lengths[owners]) ** 2
+        skipped = (spread * (whole - lengths + 1)[owners]).astype(np.intp)
+        pairs = self._starts[problems][owners] + places + skipped
+        found = self._configs[pairs], self._losses[pairs], self._log_times[pairs]
+        return Batch(problems, owners, places, pairs, *found)
+
+    def _winner_batch(self, problems: Indexes, random: np.random.Generator) -> Batch:
+        count, length = self._config_count, int(self.mean_length)
+        owners, places = _unrolled(np.full(len(problems), length))
+        winners = self._configs[self._starts[problems] + random.integers(self._lengths[problems])]
+        steps = np.concatenate([[0], 1 + random.choice(count - 1, length - 1, replace=False)])
+        configs = (winners[owners] + steps[places]) % count
+        keys = problems[owners] * count + configs
+        won = self._keys[np.searchsorted(self._keys, keys) % len(self._keys)] == keys
+        losses = np.where(won, 0, _FAILURE_LOSS).astype(np.float32)
+        return Batch(problems, owners, places, keys, configs, losses, np.full_like(losses, np.nan))
+
+
+def _unrolled(lengths: NDArray[np.intp]) -> tuple[Indexes, Indexes]:
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    return owners, np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
