@@ -17,9 +17,9 @@ import torch
 from heurcache import ConvProblem
 from heurcache.dispatch import Dispatcher
 from heurcache.dispatch.kernels import builtin_kernels
-from heurcache.dispatch.resnet50 import layers
 from heurcache.tuning.measure import settle
 from heurcache.tuning.trial import Array, Trial
+from resnet50_layers import layers
 
 Run = Callable[[], object]
 

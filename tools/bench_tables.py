@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import simulate_table
 
+import simulate_table
 from heurcache.devices.names import Arch
 from heurcache.evaluation.judging import Outcome
 from heurcache.evaluation.scoring import judge_held_out, summarise

@@ -13,7 +13,7 @@ from pathlib import Path
 from heurcache.cache.locate import Key, locate
 from heurcache.cache.settings import SHIPPED
 from heurcache.devices.names import Arch
-from heurcache.stress.plan import Plan
+from heurcache.stress.report import StressOptions
 from heurcache.stress.runner import run
 
 BROKEN = "tests.stress.broken"
@@ -25,27 +25,27 @@ def main() -> int:
     )
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=2, help="as for heurcache stress")
-    options = parser.parse_args()
+    arguments = parser.parse_args()
     sys.path.append(str(Path(__file__).resolve().parents[1]))
     keys = [Key(Arch(name), None) for name in ("gfx942", "gfx950")]  # The quickest to load.
     models = {key: locate([SHIPPED], key) for key in keys}
-    plans = [Plan(rounds=options.rounds, seed=seed) for seed in range(options.runs)]
+    runs = [StressOptions(rounds=arguments.rounds, seed=seed) for seed in range(arguments.runs)]
     misses = 0
     for name, (scenario, cause) in pkgutil.resolve_name(f"{BROKEN}:CAUGHT_BY").items():
         caught = 0
-        for plan in plans:
-            report = run(plan._replace(scenarios=(scenario,), cache=f"{BROKEN}:{name}"), models)
+        for options in runs:
+            report = run(options._replace(scenarios=(scenario,), cache=f"{BROKEN}:{name}"), models)
             caught += any(cause in finding.message for finding in report.findings)
-        print(f"{name}: caught by {scenario} in {caught} of {len(plans)} runs", flush=True)
-        misses += len(plans) - caught
+        print(f"{name}: caught by {scenario} in {caught} of {len(runs)} runs", flush=True)
+        misses += len(runs) - caught
     passed = 0
-    for plan in plans:
-        findings = run(plan, models).findings
+    for options in runs:
+        findings = run(options, models).findings
         passed += not findings
         for finding in findings:
-            print(f"seed {plan.seed}, {finding.scenario}: {finding.message}\n{finding.stacks}")
-    print(f"the real cache: passed every scenario in {passed} of {len(plans)} runs")
-    return 1 if misses or passed < len(plans) else 0
+            print(f"seed {options.seed}, {finding.scenario}: {finding.message}\n{finding.stacks}")
+    print(f"the real cache: passed every scenario in {passed} of {len(runs)} runs")
+    return 1 if misses or passed < len(runs) else 0
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from collections.abc import Iterable, Sequence
 
 from heurcache import ConvProblem, InvalidProblem, read_problems
 from heurcache.dispatch.kernels.pieces import work_of
-from heurcache.dispatch.resnet50 import layers
 from heurcache.training.split import layer
-from heurcache.tuning.workload import runnable
+from heurcache.tuning.tuner import runnable
+from resnet50_layers import layers
 
 MOST_WORK = 2.5e9  # Multiply-adds, with the cost of moving the data.
 SMALL_WORK = 2e7  # Most draws are below this, where a wrong pick costs little; many are dropped.

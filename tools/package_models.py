@@ -12,12 +12,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain, say
-from heurcache.cluster import run_tasks
 from heurcache.errors import HeurcacheError, InvalidInput, ModelCorrupt
 from heurcache.model.build import save
 from heurcache.model.package import read_file, unpack
 from heurcache.training.manifest import Entry, build, objections, read_manifest
 from heurcache.training.torch_setup import require_torch
+from heurcache.tuning.pools import run_tasks
 
 TOOLS = Path(__file__).resolve().parent
 

@@ -14,10 +14,9 @@ from pathlib import Path
 from statistics import median
 
 import heurcache
-from heurcache.stress.plan import Plan
-from heurcache.stress.report import Tally
+from heurcache.stress.report import StressOptions, Tally
 from heurcache.stress.runner import run
-from heurcache.stress.stage import Located, choose, with_company
+from heurcache.stress.targets import ModelFiles, choose, with_second_model
 
 FLAT_WITHIN = 0.10
 # A soak shares its machine with other work for a long time.
@@ -36,7 +35,7 @@ def growth(resident: list[int]) -> tuple[float, float, float]:
     return level, median(settled[-tenth:]) / level - 1, max(settled) / level - 1
 
 
-def soak(plan: Plan, models: Located) -> bool:
+def soak(options: StressOptions, models: ModelFiles) -> bool:
     resident: list[int] = []
 
     def watch(tally: Tally) -> None:
@@ -45,7 +44,7 @@ def soak(plan: Plan, models: Located) -> bool:
         if tally.rounds and tally.rounds % 500 == 0:
             print(f"{tally.name}: round {tally.rounds}", file=sys.stderr)
 
-    report = run(plan, models, watch)
+    report = run(options, models, watch)
     (tally,) = report.tallies
     figures = ", ".join(f"{name} {value}" for name, value in tally.figures().items())
     print(f"{tally.name}: {figures}, findings {len(report.findings)}")
@@ -69,19 +68,21 @@ def main() -> int:
     parser.add_argument("--arch", action="append", default=[])
     parser.add_argument("--solver")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-    options = parser.parse_args()
-    folders = [*options.models, *heurcache.default_cache().folders]
-    models = with_company(choose(folders, options.arch, options.solver, own=options.models))
-    plan = Plan(seed=options.seed, deadline_s=DEADLINE_S)
-    print(f"seed {plan.seed}, {plan.threads} threads, {', '.join(map(str, models))}")
-    plans = []
-    if options.cold_rounds > 0:
-        each = -(-options.cold_rounds // len(models))
-        plans.append(plan._replace(scenarios=("latch",), rounds=each))
-    if options.churn_seconds > 0:
-        seconds = options.churn_seconds
-        plans.append(plan._replace(scenarios=("churn",), rounds=None, duration_s=seconds))
-    passed = [soak(one, models) for one in plans]
+    arguments = parser.parse_args()
+    folders = [*arguments.models, *heurcache.default_cache().folders]
+    models = with_second_model(
+        choose(folders, arguments.arch, arguments.solver, own=arguments.models)
+    )
+    options = StressOptions(seed=arguments.seed, deadline_s=DEADLINE_S)
+    print(f"seed {options.seed}, {options.threads} threads, {', '.join(map(str, models))}")
+    runs = []
+    if arguments.cold_rounds > 0:
+        each = -(-arguments.cold_rounds // len(models))
+        runs.append(options._replace(scenarios=("latch",), rounds=each))
+    if arguments.churn_seconds > 0:
+        seconds = arguments.churn_seconds
+        runs.append(options._replace(scenarios=("churn",), rounds=None, duration_s=seconds))
+    passed = [soak(one, models) for one in runs]
     return 0 if all(passed) else 1
 
 

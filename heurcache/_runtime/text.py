@@ -1,6 +1,7 @@
 """Showing users' text without letting it act on a terminal."""
 
 import reprlib
+from collections.abc import Collection, Iterable, Sequence
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 160
@@ -18,3 +19,18 @@ def brief(value: object) -> str:
         return _brief.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         return "a very large number"
+
+
+def aligned(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
+) -> str:
+    """Return a table's lines, with printable cells. The columns named in `right` align right."""
+    cells = [[printable(one).replace("\n", " ") for one in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if name in right else cell.ljust(width)
+            for name, cell, width in zip(header, row, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    )

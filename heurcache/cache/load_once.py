@@ -23,7 +23,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import cachetools
 
-from heurcache.cache.flight import Flight
+from heurcache._runtime.flag import Flag
 from heurcache.errors import DeadlineExceeded, HeurcacheError
 
 _log = logging.getLogger(__name__)
@@ -57,6 +57,17 @@ class Entry(Generic[V]):
         self.size = size
         self.used = 0
         self.last_failure = ""
+
+
+class Flight(Flag, Generic[V]):
+    """One attempt to load, set once it is over. Only its owner writes the outcome, before that.
+
+    Set with neither an entry nor an error, it was interrupted, and its waiters try again.
+    """
+
+    owner: int | None = None
+    entry: Entry[V] | None = None
+    error: Exception | None = None
 
 
 class _Store(cachetools.Cache[Any, Entry[Any]]):
@@ -104,7 +115,7 @@ class LoadOnce(Generic[K, V]):
         deadline = None if timeout is None else time.monotonic() + timeout
         first_try, in_background = True, deadline is not None
         while True:
-            mine: Flight[Entry[V]] = Flight()
+            mine: Flight[V] = Flight()
             try:
                 with self._lock:
                     entry = self._ready.get(key)
@@ -143,7 +154,7 @@ class LoadOnce(Generic[K, V]):
                 continue
             if entry is None or not is_stale(entry.value):
                 return None
-            mine: Flight[Entry[V]] = Flight()
+            mine: Flight[V] = Flight()
             try:
                 with self._lock:
                     if key in self._loading or self._ready.get(key) is not entry:
@@ -198,7 +209,7 @@ class LoadOnce(Generic[K, V]):
 
     def _forget_all(self) -> None:
         self._ready: cachetools.Cache[K, Entry[V]] = _Store(self._max_bytes)
-        self._loading: dict[K, Flight[Entry[V]]] = {}
+        self._loading: dict[K, Flight[V]] = {}
         self._failed: cachetools.Cache[K, Exception] = cachetools.TTLCache(
             _MOST_FAILURES, FAILURE_MEMORY_S, self._clock
         )
@@ -209,7 +220,7 @@ class LoadOnce(Generic[K, V]):
         self._counts["peeks"] += 1
         return self.tick()
 
-    def _start(self, key: K, flight: Flight[Entry[V]], *, in_background: bool) -> None:
+    def _start(self, key: K, flight: Flight[V], *, in_background: bool) -> None:
         if in_background:  # So that the caller can leave at its timeout while the load goes on.
             name = f"heurcache load {key}"
             thread = threading.Thread(target=self._fly, args=(key, flight), name=name, daemon=True)
@@ -220,13 +231,13 @@ class LoadOnce(Generic[K, V]):
                 return
         self._fly(key, flight)
 
-    def _wait(self, key: K, flight: Flight[Entry[V]], deadline: float | None) -> None:
-        if flight.owner == threading.get_ident() and not flight.done:
+    def _wait(self, key: K, flight: Flight[V], deadline: float | None) -> None:
+        if flight.owner == threading.get_ident() and not flight.is_set:
             raise HeurcacheError(f"the loader of {key} asked for {key}, and would wait for ever")
         if not flight.wait(None if deadline is None else deadline - time.monotonic()):
             raise DeadlineExceeded(f"{key} was still loading at the timeout; the load goes on")
 
-    def _fly(self, key: K, flight: Flight[Entry[V]]) -> None:
+    def _fly(self, key: K, flight: Flight[V]) -> None:
         try:
             flight.owner = threading.get_ident()
             started = self._clock()
@@ -241,9 +252,7 @@ class LoadOnce(Generic[K, V]):
             self._abandon(key, flight)
         _log.log(level, "%s", message)
 
-    def _land(
-        self, key: K, flight: Flight[Entry[V]], entry: Entry[V], took_s: float
-    ) -> tuple[int, str]:
+    def _land(self, key: K, flight: Flight[V], entry: Entry[V], took_s: float) -> tuple[int, str]:
         fits = entry.size <= self._max_bytes
         with self._lock:
             self._counts["loads"] += 1
@@ -274,7 +283,7 @@ class LoadOnce(Generic[K, V]):
         message = f"{verb} {key}: {entry.value} in {took_s * 1e3:.1f} ms"
         return INFO, message + (f", evicting {evicted}" if evicted else "")
 
-    def _fail(self, key: K, flight: Flight[Entry[V]], error: Exception) -> tuple[int, str]:
+    def _fail(self, key: K, flight: Flight[V], error: Exception) -> tuple[int, str]:
         # The copy has no traceback, which would keep the loader's data alive.
         remembered, cause = _copy_of(error), str(error)
         with self._lock:
@@ -292,12 +301,12 @@ class LoadOnce(Generic[K, V]):
             serving.last_failure = cause
         return level, f"could not swap {key}, so the old one still serves: {cause}"
 
-    def _abandon(self, key: K, flight: Flight[Entry[V]]) -> None:
+    def _abandon(self, key: K, flight: Flight[V]) -> None:
         """End a flight, whatever has become of it, and wake its waiters."""
         with self._lock:
             if self._loading.get(key) is flight:
                 del self._loading[key]
-        flight.finish()
+        flight.set()
 
     def _renew_in_child(self) -> None:
         if self._lock.locked():  # A thread that the child lacks was half-way through a change.

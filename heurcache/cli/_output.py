@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from heurcache._runtime.text import printable
+from heurcache._runtime.text import aligned, printable
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -33,14 +33,7 @@ def say_table(
 
     No cell is cut or wrapped, whatever the terminal's width: people copy kernel names from here.
     """
-    cells = [[printable(one).replace("\n", " ") for one in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (
-            cell.rjust(width) if name in right else cell.ljust(width)
-            for name, cell, width in zip(header, row, widths, strict=True)
-        )
-        print("  ".join(padded).rstrip())
+    print(aligned(header, rows, right=right))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,10 +11,8 @@ from heurcache._runtime.text import brief
 from heurcache.cli import _options
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import parse_arch
+from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry, QuarantineFile
 from heurcache.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry
 
 
 def command(
@@ -35,8 +33,6 @@ def command(
       heurcache quarantine list --state-dir state --calls
       heurcache quarantine lift winograd_4x4 --state-dir state
     """
-    from heurcache.dispatch.quarantine_file import QuarantineFile
-
     if action not in ("list", "lift"):
         raise InvalidInput(f"the action is list or lift, not {brief(action)}")
     if action == "lift" and bool(kernels) == everything:
@@ -46,7 +42,7 @@ def command(
         raise InvalidInput(f"--state-dir: there is no folder {state_dir}")
     wanted_arch = None if arch is None else parse_arch(arch).name
 
-    def is_wanted(entry: "QuarantineEntry") -> bool:
+    def is_wanted(entry: QuarantineEntry) -> bool:
         return wanted_arch in (None, entry.arch) and (not kernels or entry.kernel in kernels)
 
     contents = file.read()
@@ -61,7 +57,7 @@ def command(
                 f"{min(missing)} is not quarantined there. These are: {names or 'none'}."
             )
 
-        def without_them(contents: "Contents") -> "dict[Key, QuarantineEntry]":
+        def without_them(contents: Contents) -> dict[Key, QuarantineEntry]:
             found[:] = filter(is_wanted, contents.entries.values())
             return {key: one for key, one in contents.entries.items() if not is_wanted(one)}
 
@@ -70,7 +66,7 @@ def command(
     _show(found, action, calls=calls, as_json=as_json)
 
 
-def _show(entries: "list[QuarantineEntry]", action: str, *, calls: bool, as_json: bool) -> None:
+def _show(entries: list[QuarantineEntry], action: str, *, calls: bool, as_json: bool) -> None:
     if as_json:
         for entry in entries:
             say_json(asdict(entry))

@@ -1,25 +1,23 @@
 """`heurcache stress`."""
 
-from __future__ import annotations
-
 import secrets
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
 from heurcache._runtime.text import brief
 from heurcache.cli._options import ModelsOption, open_cache
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
 from heurcache.errors import InvalidInput
-from heurcache.stress.plan import DEFAULT_ROUNDS, SCENARIOS, Plan
-
-if TYPE_CHECKING:
-    from heurcache.stress.report import Report, Tally
-    from heurcache.stress.runner import Progress
+from heurcache.stress.report import DEFAULT_ROUNDS, SCENARIOS, Report, StressOptions, Tally
+from heurcache.stress.runner import Progress, run
+from heurcache.stress.targets import choose, with_second_model
 
 MAX_THREADS = 4096
 MAX_CALLS_A_ROUND = 10**7
@@ -73,15 +71,12 @@ def command(
     Example:
       heurcache stress --models my-models --arch gfx942 --threads 64 --duration 60
     """
-    from heurcache.stress.runner import run
-    from heurcache.stress.stage import choose, with_company
-
     _check_range("--threads", threads, 1, MAX_THREADS)
     _check_range("--iterations", iterations, 1, MAX_CALLS_A_ROUND // threads)
     _check_range("--rounds", rounds, 1, 10**9)
     _check_range("--duration", duration, 0.001, MAX_SECONDS)
     _check_range("--deadline", deadline, 0.001, MAX_SECONDS)
-    plan = Plan(
+    options = StressOptions(
         _scenarios(scenarios),
         threads,
         iterations,
@@ -92,10 +87,10 @@ def command(
     )
     folders = open_cache(models).folders
     chosen = choose(folders, archs or (), solver, own=folders[: len(models or ())])
-    if {"mixed", "churn"}.intersection(plan.scenarios):
-        chosen = with_company(chosen)
-    with _progress(plan) as progress:
-        report = run(plan, chosen, progress)
+    if {"mixed", "churn"}.intersection(options.scenarios):
+        chosen = with_second_model(chosen)
+    with _progress(options) as progress:
+        report = run(options, chosen, progress)
     if as_json:
         say_json(report.to_json())
     else:
@@ -118,18 +113,15 @@ def _scenarios(given: list[str] | None) -> tuple[str, ...]:
 
 
 @contextmanager
-def _progress(plan: Plan) -> Iterator[Progress]:
+def _progress(options: StressOptions) -> Iterator[Progress]:
     """Keep one line current on a terminal; in a log, add one now and then."""
 
     def line(tally: Tally) -> str:
-        place = f"{plan.scenarios.index(tally.name) + 1}/{len(plan.scenarios)}"
+        place = f"{options.scenarios.index(tally.name) + 1}/{len(options.scenarios)}"
         state = f"round {tally.rounds}" if tally.rounds else SCENARIOS[tally.name]
-        return f"[{place}, seed {plan.seed}] {tally.name}: {state}"
+        return f"[{place}, seed {options.seed}] {tally.name}: {state}"
 
     if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.text import Text
-
         with Console(stderr=True).status("starting") as status:
             yield lambda tally: status.update(Text(line(tally)))
         return
@@ -145,8 +137,8 @@ def _progress(plan: Plan) -> Iterator[Progress]:
 
 
 def _show(report: Report) -> None:
-    plan = report.plan
-    say(f"{plan.threads} threads, {plan.iterations} iterations, seed {plan.seed}")
+    options = report.options
+    say(f"{options.threads} threads, {options.iterations} iterations, seed {options.seed}")
     for target in report.targets:
         say(f"model: {target}, from {target.origin}")
     say()

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,10 +15,9 @@ from heurcache.cli._options import JsonOption, ModelsOption, open_cache
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table, showing_progress
 from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem
-from heurcache.families.conv.problem import ConvProblem
-
-if TYPE_CHECKING:
-    from heurcache.formats.timings import Result
+from heurcache.families.conv.problem import ConvProblem, read_log
+from heurcache.formats.timings import Result
+from heurcache.tuning import tuner
 
 _MOST_FAILURES_SHOWN = 10
 _MOST_TIMEOUT_S = 10**6
@@ -78,9 +77,6 @@ def command(
       heurcache tune miopen.log --max-batch 16 -o timings.jsonl
       heurcache train timings.jsonl --arch cpu -o my-models
     """
-    from heurcache.tuning import tuner
-    from heurcache.tuning.workload import runnable
-
     device = parse_arch(arch)
     if device.name != "cpu" and kernels is None:
         raise InvalidInput(f"the built-in kernels run on cpu; give {device}'s with --kernels")
@@ -96,24 +92,24 @@ def command(
         cache.get_model(str(device))
 
     found = [problem for word in workload for problem in _read(word)]
-    problems, notes = runnable(found, max_batch=max_batch, max_bytes=max_gib * 2**30)
+    problems, notes = tuner.runnable(found, max_batch=max_batch, max_bytes=max_gib * 2**30)
     names = [name.strip() for listed in only or () for name in listed.split(",")]
-    plan = tuner.plan(problems, kernels, names)
-    notes["passed over, as no kernel applies"] = len(problems) - len(plan)
+    wanted = tuner.applicable_kernels(problems, kernels, names)
+    notes["passed over, as no kernel applies"] = len(problems) - len(wanted)
     for note, count in (+notes).items():
         complain(f"note: {count} of {len(set(found))} problems: {note}")
-    if not plan:
+    if not wanted:
         raise InvalidInput("no problem is left to time")
     if top is not None:
-        plan = {
+        wanted = {
             problem: cache.rank(str(device), problem, candidates=serving).names[:top]
-            for problem, serving in plan.items()
+            for problem, serving in wanted.items()
         }
 
-    options = tuner.Options(str(device), kernels, repeats, timeout, retry, scheduler)
+    options = tuner.TuneOptions(str(device), kernels, repeats, timeout, retry, scheduler)
     try:
-        with showing_progress(f"timing {len(plan)} problems") as progress:
-            tuned = tuner.tune(plan, output, options, progress)
+        with showing_progress(f"timing {len(wanted)} problems") as progress:
+            tuned = tuner.tune(wanted, output, options, progress)
     except KeyboardInterrupt:
         complain(f"stopped; {output} holds the results so far, and the same command resumes")
         raise typer.Exit(130) from None
@@ -127,15 +123,13 @@ def command(
         write_atomically(winners, json.dumps(document, indent=1) + "\n")
     if tuned.lost:
         complain(f"{tuned.lost} results were lost with their workers; the same command resumes")
-    if unserved := len(plan) - len({result.problem for result in best}):
-        complain(f"{unserved} of {len(plan)} problems have no kernel that works")
+    if unserved := len(wanted) - len({result.problem for result in best}):
+        complain(f"{unserved} of {len(wanted)} problems have no kernel that works")
     if unserved or tuned.lost:
         raise typer.Exit(CHECK_FAILED)
 
 
 def _read(word: str) -> list[ConvProblem]:
-    from heurcache.families.conv.problem import read_log
-
     if word != "-" and not os.path.lexists(word):
         try:
             return ConvProblem.parse_all(word)
@@ -147,7 +141,7 @@ def _read(word: str) -> list[ConvProblem]:
     return log.problems
 
 
-def _show(lists: Sequence[Sequence["Result"]], as_json: bool) -> None:
+def _show(lists: Sequence[Sequence[Result]], as_json: bool) -> None:
     failures = [result for results in lists for result in results if result.time_ms == math.inf]
     for result in failures[:_MOST_FAILURES_SHOWN]:
         complain(f"warning: {result.kernel} on {result.problem}: {result.status}: {result.note}")

@@ -6,15 +6,12 @@ from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 from heurcache._runtime.text import printable
-from heurcache.dispatch import profile as stage
-from heurcache.dispatch.arrays import Operands
-from heurcache.dispatch.deadlines import Deadlines
+from heurcache.dispatch import profile
 from heurcache.dispatch.faults import Fault, Faults
-from heurcache.dispatch.kernel import Kernel
-from heurcache.dispatch.planner import Plan, Planner
-from heurcache.dispatch.profile import Profile, Span
+from heurcache.dispatch.kernel import Kernel, Operands, ask
+from heurcache.dispatch.planner import CallPlan, Planner
 from heurcache.dispatch.quarantine import Quarantine
-from heurcache.dispatch.run import Run, State, Work
+from heurcache.dispatch.run import Deadlines, Run, State, Work
 from heurcache.dispatch.watchdog import Watchdog
 from heurcache.errors import DeadlineExceeded, HeurcacheError, InvalidProblem
 from heurcache.families.conv.problem import ConvProblem
@@ -34,7 +31,7 @@ class Shared(NamedTuple):
     watchdog: Watchdog
     quarantine: Quarantine
     faults: Faults
-    profile: Profile
+    profile: profile.Profile
 
 
 class Call:
@@ -47,11 +44,11 @@ class Call:
 
     def __init__(self, shared: Shared, planner: Planner, operands: Operands, began: float) -> None:
         self._shared, self._planner, self._operands = shared, planner, operands
-        self._arch = planner.family
+        self._arch = planner.arch_name
         self._began = began
         self._limit = shared.deadlines.call
         self._until = began + self._limit
-        self._spans: list[Span] = []
+        self._spans: list[profile.Span] = []
         self._tried: list[str] = []
         self._hung: set[str] = set()
         self._raised: dict[str, Fault] = {}
@@ -62,7 +59,7 @@ class Call:
             shared.quarantine.poll(self._until)
             ranking_began = perf_counter()
             plan = self._planner.plan(problem, self._until)
-            self._spans.append((stage.RANK, ranking_began, perf_counter()))
+            self._spans.append((profile.RANK, ranking_began, perf_counter()))
             if plan is None:
                 self._time_out("the errata were being read")
             self._limit = plan.deadlines.call
@@ -70,12 +67,12 @@ class Call:
             return self._try_in_turn(plan, problem)
         finally:
             self._last_error = None
-            self._spans.append((stage.DISPATCH, self._began, perf_counter()))
+            self._spans.append((profile.DISPATCH, self._began, perf_counter()))
             shared.profile.add_call(
                 self._planner.arch, problem, self._winner, self._kernel_runs, self._spans
             )
 
-    def _try_in_turn(self, plan: Plan, problem: ConvProblem) -> Any:
+    def _try_in_turn(self, plan: CallPlan, problem: ConvProblem) -> Any:
         watchdog, faults = self._shared.watchdog, self._shared.faults
         kernels = plan.kernels
         if passed_over := faults.passed_over(self._arch, problem, count=True):
@@ -103,7 +100,7 @@ class Call:
                 self._winner = kernel.name
                 return result
 
-    def _choose(self, kernels: tuple[Kernel, ...], plan: Plan) -> Kernel | None:
+    def _choose(self, kernels: tuple[Kernel, ...], plan: CallPlan) -> Kernel | None:
         quarantined = self._shared.quarantine.entries
         for kernel in kernels:
             name = kernel.name
@@ -116,20 +113,20 @@ class Call:
                 return kernel
         return None
 
-    def _last_chance(self, kernels: tuple[Kernel, ...], plan: Plan) -> Kernel | None:
+    def _last_chance(self, kernels: tuple[Kernel, ...], plan: CallPlan) -> Kernel | None:
         """Another thread's hang may explain our exceptions, or another process has just lifted."""
         began = perf_counter()
         while any(fault.in_doubt for fault in self._raised.values()):
             if perf_counter() >= self._until:
                 self._time_out("it waited to learn whether another kernel had wedged the device")
             time.sleep(_POLL_S)
-        if any(fault.company for fault in self._raised.values()):
-            self._spans.append((stage.WAIT, began, perf_counter()))
+        if any(fault.alongside for fault in self._raised.values()):
+            self._spans.append((profile.WAIT, began, perf_counter()))
             self._shared.faults.review()
         self._shared.quarantine.sync(self._until)
         return self._choose(kernels, plan)
 
-    def _attempt(self, kernel: Kernel, plan: Plan, resets: int) -> Run:
+    def _attempt(self, kernel: Kernel, plan: CallPlan, resets: int) -> Run:
         """Run the kernel or, if it has not yet been asked about this problem, its `applies`."""
         operands, asks = self._operands, kernel.name not in plan.applies
         run = Run(self._arch, kernel, operands.problem, plan.deadlines, asks=asks)
@@ -155,11 +152,11 @@ class Call:
     def _record(self, run: Run) -> None:
         if run.started is not None:
             now = perf_counter()
-            path = stage.APPLIES if run.asks else (*stage.KERNEL, run.kernel.name)
+            path = profile.APPLIES if run.asks else (*profile.KERNEL, run.kernel.name)
             self._spans.append((path, run.started, min(run.hung_at or run.ended or now, now)))
             self._kernel_runs += not run.asks
             if run.hung_at:
-                self._spans.append((stage.CLEANUP, min(run.hung_at, now), now))
+                self._spans.append((profile.CLEANUP, min(run.hung_at, now), now))
 
     def _take_failure(self, run: Run) -> None:
         name = run.kernel.name
@@ -186,7 +183,7 @@ class Call:
     def _wait_for_device(self) -> None:
         began = perf_counter()
         opened = self._shared.watchdog.wait_until_open(self._until)
-        self._spans.append((stage.WAIT, began, perf_counter()))
+        self._spans.append((profile.WAIT, began, perf_counter()))
         if not opened:
             self._time_out("the device was being reset")
 
@@ -200,7 +197,7 @@ class Call:
             ["Calls resume when some of them end. If none does, restart the process."],
         )
 
-    def _give_up(self, plan: Plan) -> NoReturn:
+    def _give_up(self, plan: CallPlan) -> NoReturn:
         quarantine = self._shared.quarantine
         entries, lines, liftable = quarantine.entries, [], False
         for name in self._planner.kernels:
@@ -232,8 +229,3 @@ class Call:
         tried = ["Tried:", *(f"  {one}" for one in self._tried)] if self._tried else []
         first = f"{headline}, for {self._operands.problem} on {self._arch}."
         return printable("\n".join([first, *tried, *lines]))
-
-
-def ask(kernel: Kernel, problem: ConvProblem) -> bool:
-    """Call the kernel's `applies`."""
-    return kernel.applies is None or bool(kernel.applies(problem))

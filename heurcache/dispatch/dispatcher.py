@@ -10,17 +10,16 @@ from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.cache.model_cache import ModelCache, default_cache
 from heurcache.devices.names import parse_arch
-from heurcache.dispatch.arrays import Arrays, Operands
 from heurcache.dispatch.call import Call, Shared
-from heurcache.dispatch.deadlines import DEFAULTS, Deadlines
 from heurcache.dispatch.explanation import explain
 from heurcache.dispatch.faults import Faults
-from heurcache.dispatch.kernel import Kernel
+from heurcache.dispatch.kernel import Arrays, Kernel, Operands
 from heurcache.dispatch.kernels import builtin_kernels
 from heurcache.dispatch.planner import Planner
 from heurcache.dispatch.profile import Profile
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.quarantine_file import QuarantineEntry
+from heurcache.dispatch.run import DEFAULTS, Deadlines
 from heurcache.dispatch.watchdog import Watchdog
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem, from_key
@@ -123,7 +122,7 @@ class Dispatcher:
         """Return why each kernel in `quarantined` is out, and the last calls before it."""
         self._shared.faults.review()
         self._shared.quarantine.sync()
-        archs = {one.family for one in (self._planner, *self._tensor_planners.copy().values())}
+        archs = {one.arch_name for one in (self._planner, *self._tensor_planners.copy().values())}
         return [one for one in self._shared.quarantine.entries.values() if one.arch in archs]
 
     def lift(self, kernel: str | None = None) -> list[str]:

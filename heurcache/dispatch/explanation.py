@@ -7,8 +7,9 @@ from time import perf_counter
 
 from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
-from heurcache.dispatch.call import DOES_NOT_APPLY, Shared, ask
-from heurcache.dispatch.planner import Plan, Planner
+from heurcache.dispatch.call import DOES_NOT_APPLY, Shared
+from heurcache.dispatch.kernel import ask
+from heurcache.dispatch.planner import CallPlan, Planner
 from heurcache.dispatch.run import describe_error
 from heurcache.errors import DeadlineExceeded
 from heurcache.families.conv.problem import ConvProblem
@@ -20,13 +21,13 @@ def explain(shared: Shared, planner: Planner, problem: ConvProblem) -> str:
     plan = planner.plan(problem, until)
     if plan is None:
         raise DeadlineExceeded("the call deadline fired while the errata were being read")
-    passed_over = shared.faults.passed_over(planner.family, problem, count=False)
+    passed_over = shared.faults.passed_over(planner.arch_name, problem, count=False)
     dropped, notes, order = dict(plan.forbidden), _notes(plan), []
     if problem in planner.winners:
         notes[planner.winners[problem]] = "the measured winner"
     for kernel in sorted(plan.kernels, key=lambda kernel: kernel.name in passed_over):
         name = kernel.name
-        entry = shared.quarantine.entries.get((planner.family, name))
+        entry = shared.quarantine.entries.get((planner.arch_name, name))
         if entry is not None:
             dropped[name] = f"quarantined: {entry.reason}, for {entry.problem} at {entry.time}"
         elif name in passed_over:
@@ -51,7 +52,7 @@ def explain(shared: Shared, planner: Planner, problem: ConvProblem) -> str:
     return printable("\n".join(lines))
 
 
-def _about_the_model(plan: Plan) -> list[str]:
+def _about_the_model(plan: CallPlan) -> list[str]:
     ranking = plan.ranking
     if ranking is None:
         first, *rest = plan.why_fixed.split("\n")
@@ -64,7 +65,7 @@ def _about_the_model(plan: Plan) -> list[str]:
     ]
 
 
-def _notes(plan: Plan) -> dict[str, str]:
+def _notes(plan: CallPlan) -> dict[str, str]:
     ranking = plan.ranking
     if ranking is None:
         return {}

@@ -5,7 +5,8 @@ import threading
 
 from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
-from heurcache.dispatch.quarantine import Key, Quarantine
+from heurcache.dispatch.quarantine import Quarantine
+from heurcache.dispatch.quarantine_file import Key
 from heurcache.dispatch.run import Run, State, describe_error
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import remember
@@ -21,7 +22,7 @@ class Fault:
 
     def __init__(self, run: Run, error: BaseException) -> None:
         self.run = run
-        self.company, run.company = run.company, ()
+        self.alongside, run.alongside = run.alongside, ()
         cause = describe_error(error)
         self.text = f"{'its applies() ' * run.asks}raised {cause}"
         self.out_of_memory = isinstance(error, MemoryError) or "out of memory" in cause.lower()
@@ -30,12 +31,12 @@ class Fault:
     @property
     def excused(self) -> bool:
         """Another kernel had wedged the device."""
-        return any(run.state is State.HUNG for run in self.company)
+        return any(run.state is State.HUNG for run in self.alongside)
 
     @property
     def in_doubt(self) -> bool:
         """Another kernel may yet turn out to have wedged the device."""
-        return any(run.state is State.RUNNING for run in self.company)
+        return any(run.state is State.RUNNING for run in self.alongside)
 
 
 class Faults:
@@ -51,7 +52,7 @@ class Faults:
         self._lock = threading.Lock()
         for faults in self._strikes.values():
             for fault in faults:
-                fault.company = ()
+                fault.alongside = ()
 
     def add(self, run: Run, error: BaseException) -> Fault:
         fault, key = Fault(run, error), (run.arch, run.kernel.name)

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 
+from heurcache._runtime.flag import Flag
 from heurcache._runtime.text import printable
 from heurcache.cache.model_cache import ModelCache, ruled_out
 from heurcache.devices.names import parse_arch
 from heurcache.dispatch import workers
-from heurcache.dispatch.deadlines import Deadlines, fitted, time_until
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.profile import MODEL_LOAD, MODEL_SEARCH, Profile
-from heurcache.dispatch.run import describe_error
+from heurcache.dispatch.run import Deadlines, describe_error, fitted
 from heurcache.errors import HeurcacheError
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import remember
@@ -32,7 +32,7 @@ _log = logging.getLogger("heurcache")
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CallPlan:
     """`kernels` are best first, without those that errata have `forbidden`."""
 
     kernels: tuple[Kernel, ...]
@@ -49,7 +49,7 @@ class _Source:
 
     model: Model | None
     why_none: str = ""
-    plans: dict[ConvProblem, Plan] = field(default_factory=dict)
+    plans: dict[ConvProblem, CallPlan] = field(default_factory=dict)
 
 
 class _Lookup:
@@ -59,8 +59,8 @@ class _Lookup:
         self.generation = generation
         self.wait_until = wait_until
         self.search_again_at = math.inf
-        self.errata_read = workers.Flag()  # Then there is a source, or else an error.
-        self.done = workers.Flag()
+        self.errata_read = Flag()  # Then there is a source, or else an error.
+        self.done = Flag()
         self.source: _Source | None = None
         self.error: Exception | None = None
 
@@ -78,7 +78,7 @@ class Planner:
         winners: Mapping[ConvProblem, str],
     ) -> None:
         self.arch = arch
-        self.family = parse_arch(arch).name  # A quarantine holds whatever the compute units.
+        self.arch_name = parse_arch(arch).name  # A quarantine holds whatever the compute units.
         self.kernels = {kernel.name: kernel for kernel in kernels}
         self._cache, self._deadlines, self._profile = cache, deadlines, profile
         self.winners = winners
@@ -91,15 +91,15 @@ class Planner:
         self._lock = threading.Lock()
         self._lookup = _Lookup(None, 0.0)
 
-    def plan(self, problem: ConvProblem, until: float) -> Plan | None:
+    def plan(self, problem: ConvProblem, until: float) -> CallPlan | None:
         """Return the problem's plan, or None if the errata are still unread at `until`."""
         lookup = self._lookup
         # The cache replaces this table whenever a model or the errata may have changed.
         if lookup.generation is not self._cache._store.shortcuts:
             lookup = self._start_lookup()
         if not lookup.done.is_set:
-            lookup.done.wait(min(lookup.wait_until, until))
-            if not lookup.errata_read.wait(until):
+            lookup.done.wait(workers.time_until(min(lookup.wait_until, until)))
+            if not lookup.errata_read.wait(workers.time_until(until)):
                 return None
         source = lookup.source
         if source is None:
@@ -157,13 +157,13 @@ class Planner:
             self._profile.add_span((MODEL_LOAD, began, ended), thread)
         lookup.source = source
 
-    def _make_plan(self, source: _Source, problem: ConvProblem, until: float) -> Plan:
+    def _make_plan(self, source: _Source, problem: ConvProblem, until: float) -> CallPlan:
         names, ranking, why_fixed = list(self.kernels), None, source.why_none
         forbidden = ruled_out(self._cache, self.arch, problem, names)
         if source.model is not None and names:
             try:
                 ranking = self._cache.rank(
-                    self.arch, problem, None, names, timeout=time_until(until)
+                    self.arch, problem, None, names, timeout=workers.time_until(until)
                 )
                 names = ranking.names
             except HeurcacheError as error:
@@ -181,5 +181,7 @@ class Planner:
         winner = self.winners.get(problem)
         names.sort(key=lambda name: name != winner)
         kernels = tuple(self.kernels[name] for name in names if name not in forbidden)
-        deadlines = fitted(self._deadlines, problem, on_gpu=self.family.startswith(("gfx", "sm")))
-        return Plan(kernels, forbidden, ranking, why_fixed, deadlines, applies)
+        deadlines = fitted(
+            self._deadlines, problem, on_gpu=self.arch_name.startswith(("gfx", "sm"))
+        )
+        return CallPlan(kernels, forbidden, ranking, why_fixed, deadlines, applies)

@@ -8,7 +8,7 @@ from json import dumps
 from time import perf_counter
 from typing import Any
 
-from heurcache._runtime.text import printable
+from heurcache._runtime.text import aligned
 from heurcache.dispatch import workers
 from heurcache.families.conv.problem import ConvProblem
 
@@ -84,7 +84,8 @@ class Profile:
         for op in self._summary():
             rows.append(_summary_row(op["op"], op["target"], op))
             rows += [_summary_row(f"  {p['problem']}", p["kernel"], p) for p in op["problems"]]
-        return _table(("Op", "Target", "Runs", "Kernel runs", "Total µs", "Avg µs"), rows, 2)
+        figures = ("Runs", "Kernel runs", "Total µs", "Avg µs")
+        return aligned(("Op", "Target", *figures), rows, right=figures)
 
     def tree(self) -> str:
         """Return the nested stages of all calls. Self is a stage's time less its children's."""
@@ -99,7 +100,8 @@ class Profile:
 
         for root in self._tree():
             visit(root, 0)
-        return _table(("Stage", "Calls", "Total µs", "Per call µs", "Self µs", "Share"), rows, 1)
+        figures = ("Calls", "Total µs", "Per call µs", "Self µs", "Share")
+        return aligned(("Stage", *figures), rows, right=figures)
 
     def json(self) -> str:
         """Return the summary and the tree as a JSON document."""
@@ -191,15 +193,3 @@ def _figures(runs: float, kernel_runs: float, seconds: float) -> dict[str, float
 def _summary_row(op: str, target: str, row: dict[str, Any]) -> tuple[str, ...]:
     times = (f"{row['total_us']:.1f}", f"{row['avg_us']:.1f}")
     return (op, target, str(row["runs"]), str(row["kernel_runs"]), *times)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if column < text_columns else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in cells
-    )

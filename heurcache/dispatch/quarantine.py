@@ -9,11 +9,10 @@ from functools import partial
 from time import perf_counter
 
 from heurcache._runtime.files import StrPath
+from heurcache._runtime.flag import Flag
 from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
-from heurcache.dispatch.deadlines import time_until
-from heurcache.dispatch.quarantine_file import Contents, QuarantineEntry, QuarantineFile
-from heurcache.dispatch.quarantine_file import Key as Key
+from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry, QuarantineFile
 from heurcache.dispatch.run import Run
 from heurcache.errors import InvalidInput
 
@@ -42,7 +41,7 @@ class Quarantine:
     def renew(self) -> None:
         self._lock = threading.Lock()
         self._disk = threading.Lock()
-        self._next: workers.Flag | None = None  # The end of an exchange that has yet to begin.
+        self._next: Flag | None = None  # The end of an exchange that has yet to begin.
         self._fresh_until = 0.0
         self._patient = True
 
@@ -101,14 +100,14 @@ class Quarantine:
         with self._lock:
             done = self._next
             if done is None:  # An exchange under way may have missed what we came for.
-                done = workers.Flag()
+                done = Flag()
                 workers.start(partial(self._sync, self._file, done))
                 self._next = done
-        patience = min(time_until(until) / 2, PATIENCE_S)
-        if patience and self._patient and not done.wait(perf_counter() + patience):
+        patience = min(workers.time_until(until) / 2, PATIENCE_S)
+        if patience and self._patient and not done.wait(patience):
             self._patient = False  # Nobody waits for this folder again until it has answered.
 
-    def _sync(self, file: QuarantineFile, done: workers.Flag) -> None:
+    def _sync(self, file: QuarantineFile, done: Flag) -> None:
         with self._disk:
             with self._lock:
                 self._next = None

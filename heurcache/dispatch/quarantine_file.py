@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock, Timeout
+
 from heurcache._runtime.files import StrPath, open_text, write_atomically
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
@@ -70,8 +72,6 @@ class QuarantineFile:
         self, edit: Callable[[Contents], dict[Key, QuarantineEntry]]
     ) -> dict[Key, QuarantineEntry]:
         """Store and return what `edit` makes of the contents, with other writers kept out."""
-        from filelock import FileLock, Timeout
-
         lock_path = self.folder / "quarantine.lock"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

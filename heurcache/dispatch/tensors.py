@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from heurcache.devices.names import parse_arch
-from heurcache.dispatch.arrays import check_result_shape
-from heurcache.dispatch.kernel import Kernel
+from heurcache.dispatch.kernel import Kernel, check_result_shape
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.problem import ConvProblem
 

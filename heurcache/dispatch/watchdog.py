@@ -19,6 +19,7 @@ from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 
+from heurcache._runtime.flag import Flag
 from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.kernel import call_cancel
@@ -55,7 +56,7 @@ class Watchdog:
         self._lock = threading.Lock()
         self._running: dict[Run, None] = {}  # Oldest first.
         self._abandoned: set[object] = set()
-        self._open = workers.Flag(is_set=True)
+        self._open = Flag(is_set=True)
 
     def is_open(self) -> bool:
         """Say whether no recovery is under way."""
@@ -63,7 +64,7 @@ class Watchdog:
 
     def wait_until_open(self, until: float) -> bool:
         """Wait for a recovery to end; False if `until` came first."""
-        return self._open.wait(until)
+        return self._open.wait(workers.time_until(until))
 
     def too_many_abandoned(self) -> int:
         """Return the number of stuck threads if it is at the limit, or else 0."""
@@ -120,7 +121,7 @@ class Watchdog:
                 self._end_locked(run, State.DONE)
                 run.result, run.error = result, error
                 if error is not None and self._reset is not None:
-                    run.company = tuple(self._running)
+                    run.alongside = tuple(self._running)
                 run.settled = True  # The worker gives the signal, once it is free for the next run.
         del error  # Its traceback holds this frame.
 

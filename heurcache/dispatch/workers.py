@@ -8,12 +8,12 @@ import contextlib
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from heurcache.dispatch.deadlines import time_until
 from heurcache.errors import HeurcacheError
 
 IDLE_S = 10.0
@@ -44,6 +44,11 @@ def start(job: Callable[[], object], done: Signal | None = None) -> None:
         inbox.put((job, done))
 
 
+def time_until(moment: float) -> float:
+    """Return the seconds left until a `time.perf_counter` reading, as a timeout that locks take."""
+    return min(max(moment - time.perf_counter(), 0.0), threading.TIMEOUT_MAX / 2)
+
+
 def wait(signal: Signal, until: float) -> bool:
     """Take a signal, or return False at `until`."""
     try:
@@ -51,31 +56,6 @@ def wait(signal: Signal, until: float) -> bool:
     except Empty:
         return False
     return True
-
-
-class Flag:
-    """A `threading.Event` that takes no lock. Ctrl-C in an Event's waiter can leave its lock held.
-
-    A waiter enters itself before it reads `is_set`, and `set` writes that before it reads them.
-    """
-
-    def __init__(self, *, is_set: bool = False) -> None:
-        self.is_set = is_set
-        self._waiters: dict[Signal, None] = {}
-
-    def set(self) -> None:
-        self.is_set = True
-        for signal in self._waiters.copy():
-            signal.put(None)
-
-    def wait(self, until: float) -> bool:
-        """Return False if `until` came first."""
-        signal: Signal = SimpleQueue()
-        try:
-            self._waiters[signal] = None
-            return self.is_set or wait(signal, until)
-        finally:
-            self._waiters.pop(signal, None)
 
 
 def _serve(inbox: _Inbox) -> None:

@@ -4,23 +4,24 @@ import faulthandler
 import json
 import logging
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from heurcache.stress import crowds, processes, sweeps
-from heurcache.stress.bench import Bench, Rounds, Unusable, describe, first_traceback
-from heurcache.stress.plan import Job, job_from_json
+from heurcache.stress import contention, preemption, processes
+from heurcache.stress.harness import Harness, Rounds, Unusable, describe, first_traceback
 from heurcache.stress.report import histogram
+from heurcache.stress.runner import Job
 
-_SCENARIOS: dict[str, Callable[[Bench], Rounds]] = {
-    "latch": crowds.latch,
-    "mixed": crowds.mixed,
-    "churn": crowds.churn,
-    "damaged": crowds.damaged,
-    "preempt": sweeps.preempt_each_line,
+_SCENARIOS: dict[str, Callable[[Harness], Rounds]] = {
+    "latch": contention.latch,
+    "mixed": contention.mixed,
+    "churn": contention.churn,
+    "damaged": contention.damaged,
+    "preempt": preemption.preempt_each_line,
     "fork": processes.fork,
     "exit": processes.exit_while_busy,
 }
@@ -30,7 +31,7 @@ _SWITCH_INTERVALS_S = (2e-5, 2e-4, 2e-3)
 
 
 def main() -> None:
-    job = job_from_json(sys.stdin.read())
+    job = pickle.load(sys.stdin.buffer)
     faulthandler.enable()
     logging.getLogger("heurcache").addHandler(logging.NullHandler())  # Damage is expected here.
     try:
@@ -47,14 +48,14 @@ def main() -> None:
 def _run(job: Job) -> None:
     def begin_round() -> None:
         # It prints every thread's stack and ends the process, and needs no GIL to do so.
-        faulthandler.dump_traceback_later(job.plan.round_deadline_s, exit=True)
-        sys.setswitchinterval(bench.random.choice(_SWITCH_INTERVALS_S))
+        faulthandler.dump_traceback_later(job.options.round_deadline_s, exit=True)
+        sys.setswitchinterval(harness.random.choice(_SWITCH_INTERVALS_S))
 
-    bench = Bench(job)
+    harness = Harness(job)
     begin_round()
     started = time.perf_counter()
-    for loads in _SCENARIOS[job.scenario](bench):
-        latencies, bench.latencies_ns = bench.latencies_ns, []
+    for loads in _SCENARIOS[job.scenario](harness):
+        latencies, harness.latencies_ns = harness.latencies_ns, []
         now = time.perf_counter()
         _send(
             loads=loads,

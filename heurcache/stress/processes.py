@@ -12,64 +12,62 @@ from typing import NoReturn
 
 from heurcache._runtime import gate
 from heurcache.cache.model_cache import ModelCache
-from heurcache.stress.bench import Bench, Broken, Crowd, Rounds, describe, require
-from heurcache.stress.forcing import when_blocked
-from heurcache.stress.questions import encode
-from heurcache.stress.sweeps import Pair, first_rank, reusing_models, sweep
+from heurcache.stress.harness import Broken, Harness, Rounds, ThreadGroup, describe, encode, require
+from heurcache.stress.preemption import Pair, first_rank, reusing_models, sweep, when_blocked
 
 _FORKS_A_ROUND = 2
 # Enough that a thread spends most of its time inside the encoder.
 _MANY_ROWS = 1024
 
 
-def fork(bench: Bench) -> Rounds:
-    """Fork at each line of a load, so also with each lock held; then amid a busy crowd."""
-    bench.learn_answers()
+def fork(harness: Harness) -> Rounds:
+    """Fork at each line of a load, so also with each lock held; then amid busy threads."""
+    harness.learn_answers()
     warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-    target = bench.random.choice(bench.targets)
+    target = harness.random.choice(harness.targets)
     pair = Pair(
         "a load against a fork",
-        first_rank(bench, target),
-        lambda cache: _in_child(bench, partial(bench.ask_current, cache, target)),
+        first_rank(harness, target),
+        lambda cache: _in_child(harness, partial(harness.ask_current, cache, target)),
         # A fork waits for a thread inside onnxruntime, so one cannot be stopped there.
         allowed=lambda: not gate.running,
     )
     with reusing_models():
-        yield from sweep(bench, pair)
-    for _ in bench.rounds():
-        yield _fork_round(bench)
+        yield from sweep(harness, pair)
+    for _ in harness.rounds():
+        yield _fork_round(harness)
 
 
-def _fork_round(bench: Bench) -> int:
-    cache, forked = bench.cold_cache(), threading.Event()
+def _fork_round(harness: Harness) -> int:
+    cache, forked = harness.cold_cache(), threading.Event()
 
     def ask_all() -> None:
-        for target in bench.targets:
-            bench.ask_current(cache, target)
+        for target in harness.targets:
+            harness.ask_current(cache, target)
 
     def work(number: int, random: Random) -> None:
         if number == 0:
             try:
                 for _ in range(_FORKS_A_ROUND):
-                    bench.ask_any(cache, random.choice(bench.targets), random)
-                    _in_child(bench, ask_all)
+                    harness.ask_any(cache, random.choice(harness.targets), random)
+                    _in_child(harness, ask_all)
             finally:
                 forked.set()
         # The pause leaves the processor to the child.
-        while not forked.wait(random.random() * bench.plan.threads / 1000):
+        while not forked.wait(random.random() * harness.options.threads / 1000):
             if number == 1:
                 cache.clear()
-            bench.ask_any(cache, random.choice(bench.targets), random)
+            harness.ask_any(cache, random.choice(harness.targets), random)
 
-    bench.crowd(work, extra=1)
+    harness.run_threads(work, extra=1)
     return cache.stats().loads
 
 
-def _in_child(bench: Bench, check: Callable[[], object]) -> None:
+def _in_child(harness: Harness, check: Callable[[], object]) -> None:
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
-        _be_the_child(check, writer, bench.plan.round_deadline_s / 2)
+        _be_the_child(check, writer, harness.options.round_deadline_s / 2)
     os.close(writer)
     with open(reader, encoding="utf-8", errors="replace") as stream:
         finding = stream.read()
@@ -97,27 +95,27 @@ def _be_the_child(check: Callable[[], object], writer: int, deadline_s: float) -
         os._exit(status)
 
 
-def exit_while_busy(bench: Bench) -> Rounds:
+def exit_while_busy(harness: Harness) -> Rounds:
     """One round a process: it leaves its threads running, and the runner sees how it ends."""
-    bench.learn_answers()
-    cache: ModelCache = bench.cold_cache()
-    busy = threading.Barrier(bench.plan.threads + 1)
+    harness.learn_answers()
+    cache: ModelCache = harness.cold_cache()
+    busy = threading.Barrier(harness.options.threads + 1)
 
     def work(number: int, random: Random) -> None:
-        target = random.choice(bench.targets)
+        target = random.choice(harness.targets)
         try:
-            bench.ask_any(cache, target, random)
+            harness.ask_any(cache, target, random)
         finally:
             busy.wait()
         while True:
             if number == 1:
                 cache.invalidate(target.arch, target.solver)
             if number % 4 == 3:
-                random.choice(bench.questions[target]).ask(cache)
+                random.choice(harness.questions[target]).ask(cache)
             else:
                 encode(cache.get_model(target.arch, target.solver), rows=_MANY_ROWS)
 
-    crowd = Crowd(bench.plan.threads, work, bench.random)
+    threads = ThreadGroup(harness.options.threads, work, harness.random)
     busy.wait()
-    crowd.check()
+    threads.check()
     yield cache.stats().loads

@@ -1,4 +1,4 @@
-"""What a run found and measured."""
+"""What a run is asked to do, and what it found and measured."""
 
 import math
 from collections import Counter
@@ -6,10 +6,46 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from heurcache.stress.plan import Plan, Target
+from heurcache.stress.targets import Target
+
+SCENARIOS = {
+    "latch": "threads released together on a cold cache",
+    "mixed": "several archs at once, one load held open",
+    "churn": "calls during eviction, clear and swap",
+    "damaged": "damaged files, cold and under refresh",
+    "preempt": "one thread stopped at each line while another runs",
+    "fork": "forks at each line of a load, then at random",
+    "exit": "interpreter exit with threads in the encoders",
+}
+DEFAULT_ROUNDS = 4
+
+# A round's default deadline: far above a healthy round on a busy machine.
+_BASE_DEADLINE_S = 30.0
+_DEADLINE_A_CALL_S = 0.01
 
 # Latencies are counted in steps of 2%, so a run of any length reports in fixed memory.
 _STEPS_A_DOUBLING = 32
+
+
+class StressOptions(NamedTuple):
+    """A scenario ends after `rounds` or its share of `duration_s`, whichever is given and first.
+
+    `cache` names what is under test, as `module:class`, built as `ModelCache` is.
+    """
+
+    scenarios: tuple[str, ...] = tuple(SCENARIOS)
+    threads: int = 32
+    iterations: int = 8
+    rounds: int | None = DEFAULT_ROUNDS
+    duration_s: float | None = None
+    seed: int = 0
+    deadline_s: float | None = None
+    cache: str = "heurcache:ModelCache"
+
+    @property
+    def round_deadline_s(self) -> float:
+        calls = self.threads * self.iterations
+        return self.deadline_s or _BASE_DEADLINE_S + _DEADLINE_A_CALL_S * calls
 
 
 def histogram(latencies_ns: Iterable[int]) -> list[tuple[int, int]]:
@@ -70,7 +106,7 @@ class Tally:
 
 @dataclass
 class Report:
-    plan: Plan
+    options: StressOptions
     targets: tuple[Target, ...]
     tallies: list[Tally] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -87,9 +123,9 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         return {
             "ok": not self.findings,
-            "seed": self.plan.seed,
-            "threads": self.plan.threads,
-            "iterations": self.plan.iterations,
+            "seed": self.options.seed,
+            "threads": self.options.threads,
+            "iterations": self.options.iterations,
             "models": [
                 {"arch": one.arch, "solver": one.solver, "folder": one.origin}
                 for one in self.targets

@@ -1,8 +1,9 @@
-"""Running a plan. No model is loaded here, so no crash or hang in one can end the run."""
+"""Running the scenarios. No model is loaded here, so no crash or hang in one can end the run."""
 
 import itertools
 import json
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -13,12 +14,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from heurcache.errors import InvalidInput
-from heurcache.stress.plan import Job, Plan
-from heurcache.stress.report import Finding, Report, Tally
-from heurcache.stress.stage import Located, set_stage
+from heurcache.stress.report import Finding, Report, StressOptions, Tally
+from heurcache.stress.targets import ModelFiles, Target, copy_models
 
 # A child ends itself at its deadline. This much later, it is past doing even that.
 _GRACE_S = 30.0
@@ -29,23 +29,34 @@ _MOST_STACK_BYTES = 2**20
 Progress = Callable[[Tally], object]
 
 
-def run(plan: Plan, models: Located, progress: Progress = lambda _: None) -> Report:
+class Job(NamedTuple):
+    """One child process's work. `until` is a `time.time()`; `copy_models` has filled `scratch`."""
+
+    options: StressOptions
+    targets: tuple[Target, ...]
+    scratch: str
+    scenario: str
+    number: int
+    until: float | None
+
+
+def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda _: None) -> Report:
     """Run each scenario until it ends or finds something, calling `progress` after each round.
 
     Raises a `HeurcacheError` if a model cannot be used even by one thread.
     """
-    end = None if plan.duration_s is None else time.time() + plan.duration_s
-    with tempfile.TemporaryDirectory(prefix="heurcache-stress-") as stage:
-        report = Report(plan, set_stage(Path(stage), models))
-        for index, name in enumerate(plan.scenarios):
+    end = None if options.duration_s is None else time.time() + options.duration_s
+    with tempfile.TemporaryDirectory(prefix="heurcache-stress-") as scratch:
+        report = Report(options, copy_models(Path(scratch), models))
+        for index, name in enumerate(options.scenarios):
             now = time.time()
-            until = None if end is None else now + (end - now) / (len(plan.scenarios) - index)
+            until = None if end is None else now + (end - now) / (len(options.scenarios) - index)
             report.tallies.append(tally := Tally(name))
             if name == "fork" and not hasattr(os, "fork"):
                 tally.skipped = "this system has no fork"
                 continue
             progress(tally)
-            for job in _jobs(Job(plan, report.targets, stage, name, 0, until)):
+            for job in _jobs(Job(options, report.targets, scratch, name, 0, until)):
                 if finding := _supervise(job, tally, progress):
                     report.findings.append(finding)
                     break
@@ -56,7 +67,10 @@ def _jobs(first: Job) -> Iterator[Job]:
     yield first
     if first.scenario == "exit":
         for number in itertools.count(1):
-            if first.plan.rounds is not None and number * _ROUNDS_AN_EXIT >= first.plan.rounds:
+            if (
+                first.options.rounds is not None
+                and number * _ROUNDS_AN_EXIT >= first.options.rounds
+            ):
                 return
             if first.until is not None and time.time() >= first.until:
                 return
@@ -65,8 +79,8 @@ def _jobs(first: Job) -> Iterator[Job]:
 
 def _supervise(job: Job, tally: Tally, progress: Progress) -> Finding | None:
     last: dict[str, Any] = {}
-    patience_s = job.plan.round_deadline_s + _GRACE_S
-    with tempfile.TemporaryFile(dir=job.stage) as stderr:
+    patience_s = job.options.round_deadline_s + _GRACE_S
+    with tempfile.TemporaryFile(dir=job.scratch) as stderr:
         child = _start(job, stderr)
         try:
             for last in _messages(child, patience_s):
@@ -90,7 +104,7 @@ def _supervise(job: Job, tally: Tally, progress: Progress) -> Finding | None:
         return Finding(job.scenario, number, "broken", last["finding"], last["traceback"] + stacks)
     what = "the interpreter's exit" if "done" in last else "the round"
     if status is None or "Timeout (" in stacks:
-        message = f"{what} did not end within {job.plan.round_deadline_s:g} s"
+        message = f"{what} did not end within {job.options.round_deadline_s:g} s"
         return Finding(job.scenario, number, "hang", message, stacks)
     return Finding(job.scenario, number, "crash", f"{what} ended with {_ending(status)}", stacks)
 
@@ -105,7 +119,7 @@ def _start(job: Job, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
     )
     assert child.stdin is not None
     with suppress(BrokenPipeError), child.stdin as stdin:  # Its status will tell why.
-        stdin.write(job.to_json().encode())
+        stdin.write(pickle.dumps(job))
     return child
 
 

@@ -1,1 +1,1 @@
-"""Timing kernels on a workload, and the table that holds the results."""
+"""Timing kernels on a workload, on this machine or a cluster."""

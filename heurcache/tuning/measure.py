@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from heurcache._runtime.text import brief
+from heurcache.devices.detection import detect
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.kernels import builtin_kernels
-from heurcache.dispatch.kernels.threads import thread_count
+from heurcache.dispatch.kernels.pieces import thread_count
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.timings import OK, Device
@@ -30,7 +31,7 @@ _MOST_S = 2.0
 _SETTLE_S = 0.1
 
 
-class Step(NamedTuple):
+class Task(NamedTuple):
     problem: ConvProblem
     kernel: str
 
@@ -83,8 +84,6 @@ def _gpu_name() -> str:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_available():
         return str(torch.cuda.get_device_name())
-    from heurcache.devices.detection import detect
-
     return str(detect() or "")
 
 
@@ -106,12 +105,12 @@ class _Latest:
     best_s = math.inf
 
 
-def measure(source: str | None, repeats: int, step: Step) -> Measurement:
+def measure(source: str | None, repeats: int, task: Task) -> Measurement:
     """Check the kernel's first result, then return its least time over `repeats` more runs."""
-    if _Latest.trial is None or _Latest.trial.problem != step.problem:
+    if _Latest.trial is None or _Latest.trial.problem != task.problem:
         _Latest.trial, _Latest.best_s = None, math.inf  # Free the old arrays first.
-        _Latest.trial = Trial(step.problem)
-    trial, run = _Latest.trial, load_kernels(source)[step.kernel].run
+        _Latest.trial = Trial(task.problem)
+    trial, run = _Latest.trial, load_kernels(source)[task.kernel].run
     try:
         settle()
         y = run(trial.problem, trial.x, trial.w)

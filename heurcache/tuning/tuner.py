@@ -1,26 +1,27 @@
-"""A tuning run: choose the kernels, skip what the table holds, time the rest and append it."""
+"""A tuning run: choose the problems and kernels, skip what the table holds, and time the rest."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 from heurcache._runtime.files import StrPath
+from heurcache._runtime.process import Setup, TaskFailed
 from heurcache._runtime.text import brief
-from heurcache.cluster import Setup, TaskFailed, open_pool
-from heurcache.dispatch.kernel import Kernel
+from heurcache.dispatch.kernel import Kernel, ask
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.timings import OK, Device, Result, Table, appending
-from heurcache.tuning.measure import Measurement, Step, load_kernels, measure, prepare
-
-Plan = Mapping[ConvProblem, Sequence[str]]
+from heurcache.tuning.measure import Measurement, Task, load_kernels, measure, prepare
+from heurcache.tuning.pools import open_pool
 
 _log = logging.getLogger("heurcache")
 
 
-class Options(NamedTuple):
+class TuneOptions(NamedTuple):
     """`source` is `module:name` of the kernels, or `None` for the built-in ones."""
 
     arch: str = "cpu"
@@ -32,14 +33,47 @@ class Options(NamedTuple):
 
 
 class Tuned(NamedTuple):
-    """`results` has one list for each planned problem and device that timed it, fastest first."""
+    """`results` has one list for each problem and device that timed it, fastest first."""
 
     results: list[list[Result]]
     added: int
     lost: int
 
 
-def plan(
+def runnable(
+    problems: Iterable[ConvProblem],
+    *,
+    max_batch: int | None = None,
+    max_bytes: float = math.inf,
+) -> tuple[list[ConvProblem], Counter[str]]:
+    """Return distinct forward, channels-first fp32 or fp16 problems, and counts of the changes."""
+    found: dict[ConvProblem, None] = {}
+    notes: Counter[str] = Counter()
+    for problem in dict.fromkeys(problems):
+        batch, *image = problem.input_shape
+        plain = ConvProblem(
+            (min(batch, max_batch or batch), *image),
+            problem.weight_shape,
+            *(problem.stride, problem.padding, problem.dilation, problem.groups),
+            dtype="fp16" if problem.dtype == "fp16" else "fp32",
+        )
+        shapes = plain.input_shape, plain.weight_shape, plain.output_shape
+        if 4 * sum(map(math.prod, shapes)) > max_bytes:
+            notes[f"passed over, with arrays above {max_bytes / 2**30:g} GiB (--max-gib)"] += 1
+            continue
+        changes = {
+            "backward, timed as the layer's forward convolution": problem.direction != "forward",
+            "of another type, timed in fp32": problem.dtype != plain.dtype,
+            "of another layout, timed channels first": problem.layout != plain.layout,
+            f"timed at batch {max_batch}": batch != plain.input_shape[0],
+            "then the same as another, timed once": plain in found,
+        }
+        notes.update(note for note, made in changes.items() if made)
+        found[plain] = None
+    return list(found), notes
+
+
+def applicable_kernels(
     problems: Iterable[ConvProblem], source: str | None, only: Sequence[str] = ()
 ) -> dict[ConvProblem, list[str]]:
     """Return the kernels that apply to each problem, leaving out problems that have none."""
@@ -54,7 +88,7 @@ def plan(
 
 def _applies(kernel: Kernel, problem: ConvProblem) -> bool:
     try:
-        return kernel.applies is None or bool(kernel.applies(problem))
+        return ask(kernel, problem)
     except Exception as error:  # A user's rule can raise anything.
         raise InvalidInput(
             f"kernel {kernel.name}: its rule raised {error!r} on {problem}"
@@ -62,9 +96,9 @@ def _applies(kernel: Kernel, problem: ConvProblem) -> bool:
 
 
 def tune(
-    wanted: Plan,
+    wanted: Mapping[ConvProblem, Sequence[str]],
     path: StrPath,
-    options: Options,
+    options: TuneOptions,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Tuned:
     """Time what `path` lacks of `wanted`. `progress` counts results, those kept from before too."""
@@ -83,7 +117,7 @@ def tune(
             # A batch may land on any device, and there it must complete the problem.
             missing = [lacking(device, problem, kernels) for device in devices]
             if all(missing):
-                batches.append([Step(problem, k) for k in kernels if any(k in m for m in missing)])
+                batches.append([Task(problem, k) for k in kernels if any(k in m for m in missing)])
         total = sum(map(len, wanted.values()))
         done, added, lost = total - sum(map(len, batches)), 0, 0
         progress(done, total)

@@ -14,7 +14,7 @@ import pytest
 from heurcache import DeadlineExceeded, HeurcacheError, InvalidInput, ModelCache, ModelCorrupt
 from heurcache.cache.load_once import LoadOnce
 from heurcache.cache.settings import SHIPPED
-from heurcache.stress.stage import DEFAULT_SOLVER
+from heurcache.stress.targets import DEFAULT_SOLVER
 from tests.cache.helpers import Hold, spawn, until
 from tests.toy import HANG_S, PROBLEM
 

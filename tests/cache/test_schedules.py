@@ -6,14 +6,15 @@ from functools import partial
 import pytest
 
 from heurcache import ModelCache, ModelCorrupt
-from heurcache.cache import flight, load_once, model_cache
+from heurcache._runtime import flag
+from heurcache.cache import load_once, model_cache
 from tests.cache.explorer import explore, lines_matching
 from tests.cache.fake_disk import BAD, Disk
 
 # Each taking and leaving of the lock, and all that threads share outside it.
 POINTS = (
     lines_matching(load_once, r"with self\._lock|if flight\.e")
-    | lines_matching(flight, r"self\.done (= True|or)|\[waiter\] =|for waiter in")
+    | lines_matching(flag, r"self\.is_set (= True|or)|\[waiter\] =|for waiter in")
     | lines_matching(model_cache, r"shortcuts\b|\.used = ")
 )
 
@@ -22,7 +23,7 @@ class World:
     """A cache with room for one model. `floor` is the oldest version that a new call may get."""
 
     def __init__(self, schedule, monkeypatch, start):
-        for module in (flight, load_once):
+        for module in (flag, load_once):
             monkeypatch.setattr(module, "threading", schedule.primitives())
         self.disk = Disk({"a": 1, "b": 1})
         self.disk.install(monkeypatch)

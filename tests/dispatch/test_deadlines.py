@@ -12,7 +12,7 @@ import pytest
 
 from heurcache import ConvProblem, DeadlineExceeded, HeurcacheError, InvalidInput, ModelCache
 from heurcache.dispatch import Deadlines, Kernel, NoKernel, watchdog, workers
-from heurcache.dispatch.deadlines import fitted
+from heurcache.dispatch.run import fitted
 from tests.dispatch.rig import (
     PROBLEM,
     QUICK,

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 from heurcache.dispatch import Dispatcher
-from heurcache.dispatch.resnet50 import layers
+from resnet50_layers import layers
 
 SMALL = ["--small", "--batch", "2"]
 HANG = ["--hang-after", "layer2.0.conv1:layer2.0.conv2", "--deadline", "1"]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from heurcache.cluster import Done
+from heurcache._runtime.process import Done
 from heurcache.errors import InvalidInput
 from heurcache.model.package import read_file, unpack
 from heurcache.training.manifest import MAX_BYTES, objections, read_manifest

@@ -7,8 +7,8 @@ import pytest
 
 from heurcache.cli import stress
 from heurcache.model.package import pack
-from heurcache.stress.plan import SCENARIOS, Plan
-from heurcache.stress.stage import DEFAULT_SOLVER, choose, with_company
+from heurcache.stress.report import SCENARIOS, StressOptions
+from heurcache.stress.targets import DEFAULT_SOLVER, choose, with_second_model
 from tests import toy
 from tests.miopen import sets
 
@@ -57,7 +57,9 @@ def test_a_duration_ends_a_run_that_has_no_rounds(cli, toys):
 
 
 def test_a_finding_gives_status_1_and_the_run_goes_on(cli, toys, monkeypatch):
-    monkeypatch.setattr(stress, "Plan", partial(Plan, cache="tests.stress.broken:LosesHits"))
+    monkeypatch.setattr(
+        stress, "StressOptions", partial(StressOptions, cache="tests.stress.broken:LosesHits")
+    )
     options = ("--scenario", "churn", "--scenario", "latch", "--threads", 2, "--rounds", 1)
     status, out, _ = cli("stress", "--models", toys, *options)
     results = {line.split()[0]: line.split()[-1] for line in out.splitlines() if line.strip()}
@@ -103,5 +105,5 @@ def test_the_options_choose_the_models(tmp_path):
     assert chosen(["MI300X"], None) == [("gfx942", None), ("gfx942", "mm")]
     assert chosen([], "mm") == [("gfx942", "mm"), ("sm90", "mm")]
     assert chosen(["gfx942"], "mm") == [("gfx942", "mm")]
-    pair = with_company(choose([tmp_path], ["gfx942"], "mm"))
+    pair = with_second_model(choose([tmp_path], ["gfx942"], "mm"))
     assert [str(key.arch) for key in pair] == ["gfx942", "gfx950"]

@@ -4,18 +4,19 @@ import os
 
 import pytest
 
-from heurcache.stress.plan import Plan
-from heurcache.stress.report import Tally, histogram
+from heurcache.stress.report import StressOptions, Tally, histogram
 from heurcache.stress.runner import run
-from heurcache.stress.stage import choose
+from heurcache.stress.targets import choose
 from tests.stress.broken import CAUGHT_BY
 
 
 @pytest.fixture
 def finding(toys):
-    def find(name, scenario, **options):
-        plan = Plan((scenario,), rounds=1, cache=f"tests.stress.broken:{name}", **options)
-        (found,) = run(plan, choose([toys], (), None, own=[toys])).findings
+    def find(name, scenario, **changes):
+        options = StressOptions(
+            (scenario,), rounds=1, cache=f"tests.stress.broken:{name}", **changes
+        )
+        (found,) = run(options, choose([toys], (), None, own=[toys])).findings
         assert found.scenario == scenario
         return found
 
@@ -41,13 +42,13 @@ def test_it_catches_a_broken_cache_for_the_right_reason(finding, name):
         ("SharedError", "damaged", "one shared exception object"),
     ],
 )
-def test_the_crowds_find_faults_too(finding, name, scenario, cause):
+def test_freely_running_threads_find_faults_too(finding, name, scenario, cause):
     assert cause in finding(name, scenario).message
 
 
 def test_a_hang_is_a_finding_with_every_threads_stack(finding):
-    found = finding("OneLoadAtATime", "mixed", threads=3, deadline_s=6)
-    assert (found.kind, found.message) == ("hang", "the round did not end within 6 s")
+    found = finding("OneLoadAtATime", "mixed", threads=3, deadline_s=3)
+    assert (found.kind, found.message) == ("hang", "the round did not end within 3 s")
     assert found.stacks.count("Thread 0x") == 5  # The three, the slow loader and the main thread.
     assert found.stacks.count("broken.py") == 4
 

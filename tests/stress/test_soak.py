@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from heurcache.stress.plan import Plan
-from heurcache.stress.stage import choose
+from heurcache.stress.report import StressOptions
+from heurcache.stress.targets import choose
 
 SOAK = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "soak.py"))
 
@@ -16,6 +16,6 @@ def test_warm_up_is_not_growth_but_a_leak_is():
 
 
 def test_a_finding_fails_the_soak(toys, capsys):
-    plan = Plan(("churn",), threads=2, cache="tests.stress.broken:LosesHits")
-    assert not SOAK["soak"](plan, choose([toys], (), None, own=[toys]))
+    options = StressOptions(("churn",), threads=2, cache="tests.stress.broken:LosesHits")
+    assert not SOAK["soak"](options, choose([toys], (), None, own=[toys]))
     assert "findings 1" in capsys.readouterr().out

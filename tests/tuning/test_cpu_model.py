@@ -7,10 +7,10 @@ import pytest
 
 from heurcache import ModelCache
 from heurcache.dispatch.kernels import builtin_kernels
-from heurcache.dispatch.resnet50 import layers
 from heurcache.formats.timings import read_timings
 from heurcache.model.model import metadata_of
 from heurcache.training.split import layer
+from resnet50_layers import layers
 from tools import cpu_workload
 
 ROOT = Path(__file__).parents[2]

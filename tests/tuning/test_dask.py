@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from heurcache.cluster import Setup, TaskFailed, open_pool, run_tasks
+from heurcache._runtime.process import Setup, TaskFailed
 from heurcache.errors import InvalidInput
 from heurcache.formats.timings import read_timings
+from heurcache.tuning.pools import open_pool, run_tasks
 from tests.toy import HANG_S
 
 distributed = pytest.importorskip("distributed")
@@ -95,15 +96,15 @@ def test_a_killed_worker_loses_and_repeats_no_result(
 
 
 def test_a_cluster_without_workers_ends_the_run(cluster, monkeypatch):
-    monkeypatch.setattr("heurcache.cluster.remote._NO_WORKER_S", 0.0)
-    monkeypatch.setattr("heurcache.cluster.remote._POLL_S", 0.05)
+    monkeypatch.setattr("heurcache.tuning.pools._NO_WORKER_S", 0.0)
+    monkeypatch.setattr("heurcache.tuning.pools._POLL_S", 0.05)
     with pytest.raises(TaskFailed, match="had no worker"):
         list(run_tasks(abs, [1], scheduler=cluster.scheduler_address))
 
 
 def test_losing_the_scheduler_ends_the_run(cluster, monkeypatch):
-    monkeypatch.setattr("heurcache.cluster.remote._POLL_S", 0.05)
-    monkeypatch.setattr("heurcache.cluster.remote._CONNECT_S", 2.0)
+    monkeypatch.setattr("heurcache.tuning.pools._POLL_S", 0.05)
+    monkeypatch.setattr("heurcache.tuning.pools._CONNECT_S", 2.0)
     with closing(open_pool(cluster.scheduler_address, Setup())) as pool:
         cluster.close()
         with pytest.raises(TaskFailed, match="lost the Dask scheduler"):
@@ -111,7 +112,7 @@ def test_losing_the_scheduler_ends_the_run(cluster, monkeypatch):
 
 
 def test_an_address_where_nothing_listens(monkeypatch):
-    monkeypatch.setattr("heurcache.cluster.remote._CONNECT_S", 0.2)
+    monkeypatch.setattr("heurcache.tuning.pools._CONNECT_S", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(InvalidInput, match="no Dask scheduler answers"):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from heurcache import ConvProblem, ModelCache
 from heurcache.formats.timings import read_timings
 from heurcache.tuning.trial import Trial
-from heurcache.tuning.workload import runnable
+from heurcache.tuning.tuner import runnable
 from tests import toy
 from tests.dispatch.kernels.test_kernels import problems, reference
 

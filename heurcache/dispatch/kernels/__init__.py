@@ -27,7 +27,7 @@ def builtin_kernels(*, gpu: bool = False, torch: bool = True) -> list[Kernel]:
     pytorch = _pytorch() if torch else None
     if gpu:
         return _both_layouts("gpu", pytorch.on_tensors, _is_forward) if pytorch else []
-    from heurcache.dispatch.kernels import direct, winograd
+    from heurcache.dispatch.kernels import direct, winograd  # They import onnx.
 
     def tiled(tile: int) -> Kernel:
         applies = _plain_and(partial(_suits_winograd, tile))

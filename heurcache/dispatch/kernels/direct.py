@@ -1,10 +1,18 @@
-"""The kernels that compute each sum as it is written, in float32."""
+"""The kernels that compute each sum as it is written, in float32, on onnxruntime's operators.
+
+Every session has one thread, so it works in a forked child; `pieces.spread` supplies the rest.
+Weights are inputs of the graph, never constants, so a session holds no caller's data.
+"""
 
 import math
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper
 
-from heurcache.dispatch.kernels import operators
+from heurcache._runtime import gate
 from heurcache.dispatch.kernels.pieces import (
     SCRATCH_FLOATS,
     Array,
@@ -13,9 +21,9 @@ from heurcache.dispatch.kernels.pieces import (
     extents,
     floats,
     patches,
+    spread,
     work_of,
 )
-from heurcache.dispatch.kernels.threads import spread
 from heurcache.families.conv.problem import ConvProblem
 
 # A matrix product with fewer rows or columns than these spends its time packing the other side.
@@ -25,6 +33,12 @@ _LEAST_COLUMNS = 192
 _DEPTHWISE_FLOATS = 2**16
 # One numpy multiply and add takes about as long as this many multiply-adds of a matrix product.
 _ELEMENTWISE_COST = 16
+
+# One for each mix of stride, padding, dilation and groups in use.
+_MOST_SESSIONS = 256
+# Multiply-adds. numpy starts such a product sooner, and OpenBLAS keeps it on one thread.
+_SMALL_PRODUCT = 2**17
+_FATAL_ONLY = 4
 
 
 def im2col_gemm(problem: ConvProblem, x: Array, w: Array) -> Array:
@@ -41,9 +55,9 @@ def im2col_gemm(problem: ConvProblem, x: Array, w: Array) -> Array:
         columns = floats(view).reshape(groups, matrix.shape[2], -1)
         target = y[images, :, *outputs].swapaxes(0, 1)
         if target.flags.c_contiguous:
-            operators.matmul(matrix, columns, target.reshape(*matrix.shape[:2], -1))
+            matmul(matrix, columns, target.reshape(*matrix.shape[:2], -1))
         else:
-            target[...] = operators.matmul(matrix, columns).reshape(target.shape)
+            target[...] = matmul(matrix, columns).reshape(target.shape)
 
     most = SCRATCH_FLOATS // depth
     spread(work, cut((batch, *positions), work_of(problem), least=_LEAST_COLUMNS, most=most))
@@ -59,7 +73,7 @@ def gemm_1x1(problem: ConvProblem, x: Array, w: Array) -> Array:
 
     def work(box: Box) -> None:
         part = floats(sampled[box[:2]])
-        operators.matmul(matrix[box[1:]], part.reshape(*part.shape[:3], -1), out[box])
+        matmul(matrix[box[1:]], part.reshape(*part.shape[:3], -1), out[box])
 
     spread(work, _cut_by_filter(problem))
     return y
@@ -72,7 +86,7 @@ def onnxruntime_conv(problem: ConvProblem, x: Array, w: Array) -> Array:
 
     def work(box: Box) -> None:
         images = extents(box)[0]
-        operators.conv(
+        _conv(
             problem,
             grouped[box[:2]].reshape(images, -1, *x.shape[2:]),
             weights[box[1:]].reshape(-1, *w.shape[1:]),
@@ -115,3 +129,63 @@ def _cut_by_filter(problem: ConvProblem) -> list[Box]:
     per_group = filters // problem.groups
     shape = (batch, problem.groups, per_group)
     return cut(shape, work_of(problem), least=min(per_group, _LEAST_FILTERS))
+
+
+def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
+    """Return `a @ b` in float32, in `out` if given. `b` has all the batch axes."""
+    if out is None:
+        out = np.empty((*b.shape[:-2], a.shape[-2], b.shape[-1]), np.float32)
+    if out.size * a.shape[-1] <= _SMALL_PRODUCT:
+        np.matmul(floats(a), floats(b), out=out)
+    else:
+        _run(_session("MatMul"), a, b, out)
+    return out
+
+
+def _conv(problem: ConvProblem, x: Array, w: Array, out: Array) -> None:
+    """Convolve any whole groups, or filters of one group, with the problem's geometry."""
+    session = _session(
+        "Conv",
+        strides=problem.stride,
+        pads=problem.padding * 2,
+        dilations=problem.dilation,
+        group=x.shape[1] // w.shape[1],
+    )
+    _run(session, x, w, out)
+
+
+def _run(session: Any, a: Array, b: Array, out: Array) -> None:
+    a, b = floats(a), floats(b)
+    direct = out.flags.c_contiguous and out.dtype == np.float32
+    result = out if direct else np.empty(out.shape, np.float32)
+    with gate.Pass():
+        binding = session.io_binding()
+        binding.bind_input("a", "cpu", 0, np.float32, a.shape, a.ctypes.data)
+        binding.bind_input("b", "cpu", 0, np.float32, b.shape, b.ctypes.data)
+        binding.bind_output("out", "cpu", 0, np.float32, result.shape, result.ctypes.data)
+        session.run_with_iobinding(binding)
+        del binding
+    if not direct:
+        out[...] = result
+
+
+@lru_cache(maxsize=_MOST_SESSIONS)
+def _session(operator: str, **attributes: Any) -> Any:
+    a, b, out = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("a", "b", "out")
+    )
+    node = helper.make_node(operator, ["a", "b"], ["out"], **attributes)
+    model = helper.make_model(
+        helper.make_graph([node], operator, [a, b], [out]),
+        opset_imports=[helper.make_opsetid("", 17)],
+        ir_version=8,
+    )
+    with gate.Pass():
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = _FATAL_ONLY
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )

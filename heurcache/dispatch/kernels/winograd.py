@@ -8,8 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from heurcache.dispatch.kernels.direct import im2col_gemm
-from heurcache.dispatch.kernels.operators import matmul
+from heurcache.dispatch.kernels.direct import im2col_gemm, matmul
 from heurcache.dispatch.kernels.pieces import (
     SCRATCH_FLOATS,
     Array,
@@ -17,10 +16,10 @@ from heurcache.dispatch.kernels.pieces import (
     cut,
     extents,
     floats,
+    spread,
     window,
     work_of,
 )
-from heurcache.dispatch.kernels.threads import spread
 from heurcache.families.conv.problem import ConvProblem
 
 # Interpolation points by output tile, besides infinity. For 4, these round several times less

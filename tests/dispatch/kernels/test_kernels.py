@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem
-from heurcache.dispatch.kernels import builtin_kernels, direct, operators, pieces, threads, winograd
+from heurcache.dispatch.kernels import builtin_kernels, direct, pieces, winograd
 
 NAMES = [
     *("gemm_1x1", "torch_nchw", "torch_channels_last", "onnxruntime", "im2col_gemm"),
@@ -105,7 +105,7 @@ def test_matches_the_definition(name):
             if in_pieces:  # Take the paths of a large problem.
                 patch.setattr(pieces, "_LEAST_WORK", 1)
                 patch.setattr(pieces, "thread_count", lambda: 5)
-                patch.setattr(operators, "_SMALL_PRODUCT", 0)
+                patch.setattr(direct, "_SMALL_PRODUCT", 0)
                 patch.setattr(direct, "SCRATCH_FLOATS", 2000)
                 patch.setattr(winograd, "SCRATCH_FLOATS", 500)
                 if name.startswith("torch"):
@@ -129,7 +129,6 @@ def typical(name, batch=2, side=20):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_serves_32_threads_and_sees_weights_change(name, monkeypatch):
-    monkeypatch.setattr(threads, "thread_count", lambda: 3)
     monkeypatch.setattr(pieces, "thread_count", lambda: 3)
     problem, run = typical(name), kernel(name).run
     x, w = arrays(problem)
@@ -157,7 +156,7 @@ def test_a_nan_or_infinity_reaches_only_the_outputs_that_read_it(name):
 
 @pytest.mark.parametrize("name", ["im2col_gemm", "depthwise", "winograd_4x4"])
 def test_scratch_does_not_grow_with_the_image(name, monkeypatch):
-    monkeypatch.setattr(threads, "thread_count", lambda: 1)
+    monkeypatch.setattr(pieces, "thread_count", lambda: 1)
     problem, run = typical(name, 1, 300), kernel(name).run  # All its patches are 104 MB.
     x, w = (np.ones(shape, np.float32) for shape in (problem.input_shape, problem.weight_shape))
     tracemalloc.start()

@@ -1,16 +1,21 @@
-"""`Worker`: one child process, killed when a call overruns and replaced at the next."""
+"""`ChildProcess`: runs calls in a process that is killed when one overruns, and then replaced.
 
+The child answers pickled calls from its parent, and ends when its standard input closes.
+"""
+
+import faulthandler
+import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from heurcache.cluster.child import receive, send
-from heurcache.cluster.tasks import Done, Setup, TaskFailed
+from heurcache.errors import HeurcacheError
 
 # For starting Python and importing torch from a slow shared disk.
 _START_S = 600.0
@@ -18,10 +23,37 @@ _START_S = 600.0
 _KILL_S = 10.0
 # Unlike multiprocessing, this imports nothing of the caller's main script, and a daemonic process,
 # as Dask's workers are, may start it.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from heurcache.cluster.child import main; main()"
+_BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+
+# The parent ends an overdue call. This is for one that holds the GIL and has outlived its parent.
+_ORPHAN_GRACE_S = 30.0
 
 
-class Worker:
+class TaskFailed(HeurcacheError):
+    """`kind` is `error` (it raised), `timeout`, `crash` (its process died) or `lost` (machines)."""
+
+    def __init__(self, message: str, kind: str = "error") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Setup(NamedTuple):
+    """`prepare` runs once in each new process. `timeout` bounds each item, in seconds."""
+
+    prepare: Callable[[], Any] | None = None
+    timeout: float | None = None
+
+
+class Done(NamedTuple):
+    """One item's value or error. `machine` is what `Setup.prepare` returned where it ran."""
+
+    item: Any
+    value: Any
+    error: TaskFailed | None = None
+    machine: Any = None
+
+
+class ChildProcess:
     """One thread at a time may `run` or `start`. Any thread may `close`.
 
     `_lock` guards changes to `_process` and `_closed`, so that no process is started after `close`.
@@ -77,7 +109,7 @@ class Worker:
         if process is None or process.stdin is None:
             raise TaskFailed("the pool is closed", "lost")
         with suppress(OSError, ValueError):  # It has died, which `_relay` reports.
-            send(process.stdin, call)
+            _send(process.stdin, call)
         try:
             answer = self._answers.get(timeout=timeout)
         except Empty:
@@ -106,10 +138,59 @@ class Worker:
 
 def _relay(stream: IO[bytes], answers: SimpleQueue[bytes | None]) -> None:
     with stream:
-        while (answer := receive(stream)) is not None:
+        while (answer := _receive(stream)) is not None:
             answers.put(answer)
     answers.put(None)
 
 
 def _nothing() -> None:
     pass
+
+
+def _send(stream: IO[bytes], message: bytes) -> None:
+    stream.write(len(message).to_bytes(8, "big") + message)
+    stream.flush()
+
+
+def _receive(stream: IO[bytes]) -> bytes | None:
+    """Return the next message, or `None` once the other side is gone."""
+    length = int.from_bytes(stream.read(8), "big")
+    message = stream.read(length)
+    return message if length and len(message) == length else None
+
+
+def serve() -> None:
+    """Be the child."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # What a task prints must not land among the answers.
+    inbox: SimpleQueue[bytes] = SimpleQueue()
+
+    def listen() -> None:
+        while (message := _receive(calls)) is not None:
+            inbox.put(message)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    with open(os.devnull, "w") as nowhere:
+        while True:
+            answer = _answer(inbox.get(), nowhere)
+            sys.stdout.flush()
+            try:
+                _send(answers, answer)
+            except OSError:
+                os._exit(0)
+
+
+def _answer(call: bytes, nowhere: IO[str]) -> bytes:
+    try:
+        function, arguments, timeout = pickle.loads(call)
+        if timeout is not None:
+            faulthandler.dump_traceback_later(timeout + _ORPHAN_GRACE_S, exit=True, file=nowhere)
+        return pickle.dumps((function(*arguments), None))
+    except BaseException as error:  # Also a task's `sys.exit`, which is its failure and not ours.
+        kind = "" if isinstance(error, HeurcacheError) else f"{type(error).__name__}: "
+        return pickle.dumps((None, f"{kind}{error}"))
+    finally:
+        faulthandler.cancel_dump_traceback_later()

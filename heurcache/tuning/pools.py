@@ -1,26 +1,21 @@
-"""A pool of one process beside each worker of a Dask cluster.
+"""Runs tasks in processes that can be killed: on this machine, or on a Dask cluster's."""
 
-Dask runs a task again when its worker is lost, even a finished one whose result was not yet
-fetched. Each batch has one future, read once, so no result is lost or delivered twice.
-"""
-
+import importlib
 import itertools
 import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
-import distributed
-
+from heurcache._runtime.process import ChildProcess, Done, Setup, TaskFailed
 from heurcache._runtime.text import brief
-from heurcache.cluster.tasks import Done, Setup, TaskFailed
-from heurcache.cluster.worker import Worker
 from heurcache.errors import InvalidInput
 
 _CONNECT_S = 10.0
@@ -31,19 +26,114 @@ _POLL_S = 2.0
 _IN_FLIGHT = 1024
 
 _log = logging.getLogger("heurcache")
-# Dask's client is only partly annotated.
-_dask: Any = distributed
+
+
+class Pool(Protocol):
+    def survey(self) -> list[Any]:
+        """Return what `Setup.prepare` gives on each machine."""
+
+    def run(
+        self, function: Callable[[Any], Any], batches: Sequence[Sequence[Any]]
+    ) -> Iterator[Done]:
+        """Yield one `Done` for each item. A batch's items run in order, on one machine."""
+
+    def close(self) -> None:
+        """End the processes, whatever they are doing."""
+
+
+def open_pool(scheduler: str | None, setup: Setup, *, workers: int = 1) -> Pool:
+    """Return the Dask cluster at `scheduler`, or else `workers` local processes. Close it."""
+    if scheduler is None:
+        return LocalPool(setup, workers)
+    return DaskPool(setup, scheduler)
+
+
+def run_tasks(
+    function: Callable[[Any], Any],
+    items: Iterable[Any],
+    *,
+    scheduler: str | None = None,
+    workers: int = 1,
+    timeout: float | None = None,
+) -> Iterator[Done]:
+    """Yield one `Done` for each item, as they finish.
+
+    `function`, the items and the results are pickled, so `function` must be importable wherever it
+    runs. It is run again if its machine is lost, so it should return its result, not store it.
+    """
+    with closing(open_pool(scheduler, Setup(timeout=timeout), workers=workers)) as pool:
+        yield from pool.run(function, [[item] for item in items])
+
+
+class LocalPool:
+    """`workers` processes on this machine."""
+
+    def __init__(self, setup: Setup, workers: int) -> None:
+        if workers < 1:
+            raise InvalidInput(f"the number of workers must be at least 1, not {workers}")
+        self._children = [ChildProcess(setup) for _ in range(workers)]
+
+    def survey(self) -> list[Any]:
+        return [self._children[0].start()]
+
+    def run(
+        self, function: Callable[[Any], Any], batches: Sequence[Sequence[Any]]
+    ) -> Iterator[Done]:
+        if len(self._children) == 1:  # The caller's work on one result never overlaps the next.
+            for batch in batches:
+                yield from (self._children[0].run(function, item) for item in batch)
+            return
+        waiting = deque(batches)  # `popleft` is atomic.
+        results: SimpleQueue[Done | BaseException] = SimpleQueue()
+
+        def drive(child: ChildProcess) -> None:
+            try:
+                for batch in _taken_from(waiting):
+                    for item in batch:
+                        results.put(child.run(function, item))
+            except BaseException as error:
+                results.put(error)
+
+        for child in self._children:
+            threading.Thread(target=drive, args=[child], daemon=True).start()
+        for _ in range(sum(map(len, batches))):
+            result = results.get()
+            if isinstance(result, BaseException):
+                raise result
+            yield result
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+
+def _taken_from(waiting: deque[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+    with suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 class DaskPool:
+    """One process beside each worker of a Dask cluster.
+
+    Dask runs a task again when its worker is lost, even a finished one whose result was not yet
+    fetched. Each batch has one future, read once, so no result is lost or delivered twice.
+    """
+
     def __init__(self, setup: Setup, address: str) -> None:
+        try:
+            self._dask = importlib.import_module("distributed")
+        except ImportError as error:
+            raise InvalidInput(
+                f"a scheduler needs Dask ({error}). In heurcache's checkout: pip install '.[dask]'"
+            ) from error
         self._setup = setup
         self._address = address
         self._run_id = uuid.uuid4().hex
         if not address.strip():  # Dask would start a cluster of its own.
             raise InvalidInput("the scheduler's address is empty; it looks like tcp://host:8786")
         try:
-            self._client = _dask.Client(address, timeout=_CONNECT_S, set_as_default=False)
+            self._client = self._dask.Client(address, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise InvalidInput(f"no Dask scheduler answers at {brief(address)}: {error}") from error
 
@@ -59,7 +149,7 @@ class DaskPool:
         ]
         try:
             return [self._result(future) for future in futures]
-        except _dask.KilledWorker as error:
+        except self._dask.KilledWorker as error:
             raise TaskFailed("Dask's workers keep dying; see their logs", "lost") from error
 
     def run(
@@ -86,7 +176,7 @@ class DaskPool:
             batch = running.pop(future)
             try:
                 results = self._result(future)
-            except _dask.KilledWorker:
+            except self._dask.KilledWorker:
                 lost = TaskFailed("every Dask worker that ran it died", "lost")
                 results = [Done(None, None, lost)] * len(batch)
             yield from (done._replace(item=item) for done, item in zip(results, batch, strict=True))
@@ -139,32 +229,32 @@ class DaskPool:
 
 
 # The rest runs on Dask's workers. `_turn` lets one of a worker's threads work at a time, so that
-# timings never overlap. `_workers` holds the process of the latest run, and changes under `_turn`.
+# timings never overlap. `_children` holds the process of the latest run, and changes under `_turn`.
 _turn = threading.Lock()
-_workers: dict[str, Worker] = {}
+_children: dict[str, ChildProcess] = {}
 
 
-def _worker(run_id: str, setup: Setup) -> Worker:
-    if run_id not in _workers:
-        while _workers:
-            _workers.popitem()[1].close()
-        _workers[run_id] = Worker(setup)
-    return _workers[run_id]
+def _child(run_id: str, setup: Setup) -> ChildProcess:
+    if run_id not in _children:
+        while _children:
+            _children.popitem()[1].close()
+        _children[run_id] = ChildProcess(setup)
+    return _children[run_id]
 
 
 def _start(run_id: str, setup: Setup) -> Any:
     with _turn:
-        return _worker(run_id, setup).start()
+        return _child(run_id, setup).start()
 
 
 def _run_batch(
     run_id: str, setup: Setup, function: Callable[[Any], Any], batch: Sequence[Any]
 ) -> list[Done]:
     with _turn:
-        worker = _worker(run_id, setup)
-        return [worker.run(function, item)._replace(item=None) for item in batch]
+        child = _child(run_id, setup)
+        return [child.run(function, item)._replace(item=None) for item in batch]
 
 
 def _end(run_id: str) -> None:
-    if (worker := _workers.get(run_id)) is not None:
-        worker.close()
+    if (child := _children.get(run_id)) is not None:
+        child.close()

@@ -1,11 +1,12 @@
 """Choosing the models, and copying them to where the scenarios may swap and damage them.
 
-A stage has a folder for each of `VERSIONS`: the models as they are, and a twin of each to swap in.
-The user's own files are only ever read.
+The scratch folder has a folder for each of `VERSIONS`: the models as they are, and a twin of each
+to swap in. The user's own files are only ever read.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from heurcache._runtime.files import write_atomically
 from heurcache.cache.locate import Key, available, describe_archs, exists, locate
@@ -13,19 +14,30 @@ from heurcache.cache.settings import SHIPPED
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model import package as hcm
-from heurcache.stress.plan import Target
 
 VERSIONS = ("original", "twin")
 
 DEFAULT_SOLVER = "ConvHipImplicitGemmGroupFwdXdlops"
 DEFAULT_KEYS = (Key(Arch("gfx942"), DEFAULT_SOLVER), Key(Arch("gfx950"), DEFAULT_SOLVER))
 
-Located = dict[Key, tuple[Path, ...]]
+ModelFiles = dict[Key, tuple[Path, ...]]
+
+
+class Target(NamedTuple):
+    """A model under test: its files' names, and the folder that they were copied from."""
+
+    arch: str
+    solver: str | None
+    files: tuple[str, ...]
+    origin: str
+
+    def __str__(self) -> str:
+        return f"{self.arch} {self.solver}" if self.solver else self.arch
 
 
 def choose(
     folders: Sequence[Path], archs: Sequence[str], solver: str | None, own: Sequence[Path] = ()
-) -> Located:
+) -> ModelFiles:
     """Find the models that the options mean. `own` are the folders that the user named."""
     hcm.check_solver_name(solver)
     if archs:
@@ -39,7 +51,7 @@ def choose(
     return {key: locate(folders, key) for key in keys}
 
 
-def with_company(models: Located) -> Located:
+def with_second_model(models: ModelFiles) -> ModelFiles:
     """Add a shipped model to one that is alone, since mixing and eviction take two."""
     if len(models) > 1:
         return models
@@ -49,15 +61,15 @@ def with_company(models: Located) -> Located:
     return models | {key: locate([SHIPPED], key) for key in others[:1]}
 
 
-def set_stage(stage: Path, models: Located) -> tuple[Target, ...]:
-    """Copy the models into `stage`, and make their twins."""
+def copy_models(scratch: Path, models: ModelFiles) -> tuple[Target, ...]:
+    """Copy the models into `scratch`, and make their twins."""
     targets = []
     for key, paths in models.items():
         for path in paths:
             data = hcm.read_file(path)
             twin = _twin(path, data) if path == paths[-1] else data
             for version, content in zip(VERSIONS, (data, twin), strict=True):
-                write_atomically(stage / version / path.name, content)
+                write_atomically(scratch / version / path.name, content)
         names = tuple(path.name for path in paths)
         targets.append(Target(str(key.arch), key.solver, names, str(paths[0].parent)))
     return tuple(targets)

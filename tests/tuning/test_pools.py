@@ -6,8 +6,9 @@ from functools import partial
 
 import pytest
 
-from heurcache.cluster import Setup, TaskFailed, open_pool, run_tasks
+from heurcache._runtime.process import Setup, TaskFailed
 from heurcache.errors import InvalidInput
+from heurcache.tuning.pools import open_pool, run_tasks
 
 
 def test_each_item_comes_back_once_with_its_value_or_error():
@@ -44,7 +45,6 @@ def test_a_failure_to_prepare_ends_the_run():
 
 
 def test_a_scheduler_without_dask_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "heurcache.cluster.remote", raising=False)
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(InvalidInput, match=r"pip install .*\[dask\]"):
         open_pool("", Setup())

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from heurcache.dispatch.kernels import threads
+from heurcache.dispatch.kernels import pieces
 from tests.toy import HANG_S
 
 
 @pytest.fixture
 def one_helper(monkeypatch):
-    monkeypatch.setattr(threads, "thread_count", lambda: 2)
-    monkeypatch.setattr(threads, "_helpers", threads._Helpers())
+    monkeypatch.setattr(pieces, "thread_count", lambda: 2)
+    monkeypatch.setattr(pieces, "_helpers", pieces._Helpers())
 
 
 def test_a_helpers_error_reaches_the_caller(one_helper):
@@ -25,7 +25,7 @@ def test_a_helpers_error_reaches_the_caller(one_helper):
             raise MemoryError("in the helper")
 
     with pytest.raises(MemoryError, match="in the helper"):
-        threads.spread(work, [0, 1])
+        pieces.spread(work, [0, 1])
 
 
 def test_a_stuck_helper_holds_up_only_its_own_call(one_helper):
@@ -36,12 +36,12 @@ def test_a_stuck_helper_holds_up_only_its_own_call(one_helper):
         assert release.wait(HANG_S)
 
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(threads.spread, stuck, [0, 1])
+        first = pool.submit(pieces.spread, stuck, [0, 1])
         inside.wait(HANG_S)
         for _ in range(10):
-            threads.spread(done.append, [0, 1, 2])
+            pieces.spread(done.append, [0, 1, 2])
         assert done == [0, 1, 2] * 10 and not first.done()
-        assert threads._helpers._jobs.qsize() <= 2
+        assert pieces._helpers._jobs.qsize() <= 2
         release.set()
         first.result(HANG_S)
 
@@ -50,7 +50,7 @@ def test_a_stuck_helper_holds_up_only_its_own_call(one_helper):
 def test_omp_num_threads_is_honoured(monkeypatch, asked, count):
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    assert threads.thread_count.__wrapped__() == count
+    assert pieces.thread_count.__wrapped__() == count
 
 
 BUSY = """
@@ -58,9 +58,9 @@ import os, signal, sys, threading
 sys.modules["torch"] = None
 import numpy as np
 from heurcache import ConvProblem
-from heurcache.dispatch.kernels import builtin_kernels, pieces, threads
+from heurcache.dispatch.kernels import builtin_kernels, pieces
 
-threads.thread_count = pieces.thread_count = lambda: 2
+pieces.thread_count = lambda: 2
 problem = ConvProblem((4, 32, 24, 24), (32, 32, 3, 3))
 x, w = np.ones(problem.input_shape, np.float32), np.ones(problem.weight_shape, np.float32)
 kernels = [kernel for kernel in builtin_kernels() if kernel.applies(problem)]

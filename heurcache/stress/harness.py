@@ -1,4 +1,7 @@
-"""What the scenarios work with: a folder of their own, caches, crowds, and the right answers."""
+"""What the scenarios work with: a folder of their own, caches, threads, and the right answers.
+
+A `Question` is a call that suits any model. Its answer has a form that can be compared exactly.
+"""
 
 import itertools
 import os
@@ -12,18 +15,105 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from heurcache.cache.model_cache import ModelCache
 from heurcache.errors import HeurcacheError
-from heurcache.stress.plan import Job, Target
-from heurcache.stress.questions import Question, answer_of, questions_for
-from heurcache.stress.stage import VERSIONS
+from heurcache.families.conv.form import DIRECTIONS
+from heurcache.families.conv.problem import ConvProblem
+from heurcache.model.model import Model, metadata_of
+from heurcache.model.ranking import Ranking
+from heurcache.stress.runner import Job
+from heurcache.stress.targets import VERSIONS, Target
+
+_PROBLEMS = 6
+_CANDIDATES = 8
 
 _T = TypeVar("_T")
 
 # A scenario yields after each round, giving the loads that the round caused.
 Rounds = Iterator[int]
+
+
+class Encoded(NamedTuple):
+    model: Model
+    problem: Any
+    configs: Any
+
+
+class Question(NamedTuple):
+    """`ask` makes exactly one request of a cache. `kind` is the call's name."""
+
+    target: Target
+    kind: str
+    number: int
+    ask: Callable[[ModelCache], Any]
+
+    def __str__(self) -> str:
+        return f"{self.kind} on {self.target}"
+
+
+def encode(model: Model, value: float = 1.0, rows: int = 16) -> Encoded:
+    """Encode `value` for every input parameter, and `rows` all-zero candidates."""
+    return Encoded(
+        model,
+        model.encode_input(dict.fromkeys(model.input_params, value)),
+        model.encode_configs(np.zeros((rows, model.config_width), np.float32)),
+    )
+
+
+def answer_of(result: Any) -> tuple[str, object]:
+    """Return the digest of the model that answered, and all that it said."""
+    if isinstance(result, Encoded):
+        return result.model.digest, (result.problem.tobytes(), result.configs.tobytes())
+    rankings: list[Ranking] = result if isinstance(result, list) else [result]
+    digests = " and ".join(sorted({one.model for one in rankings}))
+    return digests, [(one.best, one.order, one.scores, one.times_ms) for one in rankings]
+
+
+def questions_for(target: Target, cache: ModelCache, random: Random) -> list[Question]:
+    """Return questions that the target can answer, as tried on a sound `cache`."""
+    arch, solver = target.arch, target.solver
+    model = cache.get_model(arch, solver)
+    questions: list[Question] = []
+
+    def add(kind: str, ask: Callable[..., Any]) -> bool:
+        try:
+            ask(cache)
+        except HeurcacheError:
+            return False
+        questions.append(Question(target, kind, len(questions), ask))
+        return True
+
+    encode(model)  # A model that cannot do this is at fault, and no cache is.
+    for number in (1, 2, 3):
+        add("encode", lambda c, n=number: encode(c.get_model(arch, solver), n, rows=n))
+    served = (
+        problem
+        for problem in _problems(model, random)
+        if add("rank", lambda c, p=problem: c.rank(arch, p, solver))
+    )
+    problems = list(itertools.islice(served, _PROBLEMS))
+    for start in range(min(2, len(problems))):
+        add("rank_many", lambda c, some=problems[start:]: list(c.rank_many(arch, some, solver)))
+    some = random.sample(model.candidates, min(_CANDIDATES, len(model.candidates)))
+    stored = [(one.get("problem"), one.get("candidates")) for one in metadata_of(model).checks]
+    for problem, given in [*((one, some) for one in problems[:2]), *stored[:_PROBLEMS]]:
+        add("rank with candidates", lambda c, p=problem, g=given: c.rank(arch, p, solver, g))
+    return questions
+
+
+def _problems(model: Model, random: Random) -> Iterator[Any]:
+    forms = list(itertools.product(DIRECTIONS, ("fp32", "fp16", "bf16"), ("NCHW", "NHWC"), (1, 3)))
+    random.shuffle(forms)
+    for direction, dtype, layout, size in forms:
+        batch, channels, filters, side = (2 ** random.randint(3, 7) for _ in range(4))
+        shapes = (batch, channels, side, side), (filters, channels, size, size)
+        yield ConvProblem(*shapes, dtype=dtype, layout=layout, direction=direction)
+    for check in metadata_of(model).checks:
+        yield check.get("problem")
 
 
 class Broken(Exception):
@@ -54,16 +144,16 @@ def blaming(context: str) -> Iterator[None]:
         raise Broken(f"{context}: {describe(error)}") from error
 
 
-class Bench:
+class Harness:
     """Any thread may call `timed` and `ask`. One thread at a time changes the files."""
 
     def __init__(self, job: Job) -> None:
-        self.plan, self.targets = job.plan, job.targets
-        self.random = Random(f"{job.plan.seed} {job.scenario} {job.number}")
-        self.cache_type: Callable[..., ModelCache] = pkgutil.resolve_name(job.plan.cache)
-        self._stage = Path(job.stage)
-        self.folder = Path(tempfile.mkdtemp(dir=job.stage))
-        shutil.copytree(self._stage / VERSIONS[0], self.folder, dirs_exist_ok=True)
+        self.options, self.targets = job.options, job.targets
+        self.random = Random(f"{job.options.seed} {job.scenario} {job.number}")
+        self.cache_type: Callable[..., ModelCache] = pkgutil.resolve_name(job.options.cache)
+        self._scratch = Path(job.scratch)
+        self.folder = Path(tempfile.mkdtemp(dir=job.scratch))
+        shutil.copytree(self._scratch / VERSIONS[0], self.folder, dirs_exist_ok=True)
         self._versions = dict.fromkeys(self.targets, 0)
         self.latencies_ns: list[int] = []
         self.questions: dict[Target, list[Question]] = {}
@@ -76,17 +166,17 @@ class Bench:
         if self.questions:
             return
         for version, name in enumerate(VERSIONS):
-            cache = ModelCache([self._stage / name], max_bytes=2**40)
+            cache = ModelCache([self._scratch / name], max_bytes=2**40)
             for target in self.targets:
                 try:
                     self._learn(cache, target, version)
                 except HeurcacheError as error:
-                    message = str(error).replace(str(self._stage / name), target.origin)
+                    message = str(error).replace(str(self._scratch / name), target.origin)
                     raise Unusable(message) from error
             self.total_bytes = cache.stats().bytes
 
     def rounds(self) -> Iterable[int]:
-        return itertools.count() if self.plan.rounds is None else range(self.plan.rounds)
+        return itertools.count() if self.options.rounds is None else range(self.options.rounds)
 
     def cold_cache(self, max_bytes: int = 2**40) -> ModelCache:
         return self.cache_type([self.folder], max_bytes=max_bytes)
@@ -130,24 +220,23 @@ class Bench:
         self.restore(target)
 
     def restore(self, target: Target) -> None:
-        source = self._stage / VERSIONS[self._versions[target]] / target.files[-1]
+        source = self._scratch / VERSIONS[self._versions[target]] / target.files[-1]
         os.replace(shutil.copyfile(source, self.folder / "incoming"), self.path(target))
 
-    def crowd(self, work: Callable[[int, Random], _T], extra: int = 0) -> list[_T]:
-        """Release the plan's threads from one latch, and return what each gave."""
-        crowd = Crowd(self.plan.threads + extra, work, self.random)
-        return crowd.join()
+    def run_threads(self, work: Callable[[int, Random], _T], extra: int = 0) -> list[_T]:
+        """Release the run's threads from one latch, and return what each gave."""
+        return ThreadGroup(self.options.threads + extra, work, self.random).join()
 
     def _learn(self, cache: ModelCache, target: Target, version: int) -> None:
         if version == 0:
-            self.questions[target] = questions_for(target, cache, Random(self.plan.seed))
+            self.questions[target] = questions_for(target, cache, Random(self.options.seed))
         for question in self.questions[target]:
             digest, answer = answer_of(question.ask(cache))
             self._digests[target, version] = digest
             self._answers[target, question.number, digest] = answer
 
 
-class Crowd:
+class ThreadGroup:
     """Daemon threads that start together. Each has a number and a seeded `Random` of its own."""
 
     def __init__(self, count: int, work: Callable[[int, Random], Any], random: Random) -> None:
