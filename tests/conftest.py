@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-for variable in ("HEURCACHE_MODEL_PATH", "HEURCACHE_ERRATA"):
+for variable in ("HEURCACHE_MODEL_PATH", "HEURCACHE_ERRATA", "HEURCACHE_EXIT_GUARD"):
     os.environ.pop(variable, None)
 
 settings.register_profile(

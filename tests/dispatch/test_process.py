@@ -1,6 +1,7 @@
 """Exit and fork, each in a process of its own."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -93,6 +94,45 @@ def test_a_kernel_that_returns_from_native_code_during_finalisation_does_not_abo
         """,
     )
     assert (done.returncode, done.stdout) == (0, "finalising"), done.stderr
+
+
+# A C library's exit handler, and a report of whether the terminate handler is still the first one.
+OTHER_LIBRARY = """
+import ctypes
+libc, terminate = ctypes.CDLL(None), ctypes.CDLL("libstdc++.so.6")["_ZSt13get_terminatev"]
+libc.strdup.restype = terminate.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"torn down")), None)
+
+class Reports:
+    def __del__(self, terminate=terminate, first=terminate(), write=os.write):
+        write(1, b"kept\\n" if terminate() == first else b"replaced\\n")
+sys.last_to_go = Reports()
+"""
+STAYS_ASLEEP = "conv(make(lambda *_: time.sleep(999)))"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+class TestTheExitGuard:
+    def test_says_what_it_does_to_the_process(self):
+        done = run(OTHER_LIBRARY, STAYS_ASLEEP, "sys.stderr = None")
+        assert (done.returncode, done.stdout) == (0, "replaced\n")
+        said = done.stderr.splitlines()[-1]
+        assert said.startswith("heurcache: kernels or hooks are still running at exit (1)")
+        assert "libraries are skipped and the C++ terminate handler is replaced" in said
+        assert "HEURCACHE_EXIT_GUARD=0" in said
+
+    @pytest.mark.parametrize(
+        "script",
+        [
+            f"{STAYS_ASLEEP}\nos.environ['HEURCACHE_EXIT_GUARD'] = '0'",
+            "conv(make(lambda p, x, w: x))",
+        ],
+        ids=["turned off", "nothing stuck"],
+    )
+    def test_otherwise_leaves_the_process_alone(self, script):
+        done = run(OTHER_LIBRARY, script)
+        assert (done.returncode, done.stdout) == (0, "kept\ntorn down\n")
+        assert "at exit" not in done.stderr
 
 
 def test_the_quarantine_outlives_a_process_that_is_killed_right_after_the_call(tmp_path):
