@@ -33,6 +33,7 @@ from resnet50_layers import STAGES, layers
 
 REPOSITORY = "timm/resnet50.a1_in1k"
 TOLERANCE = 1e-3  # Of the reference's largest value. Winograd rounds the most.
+NEVER = threading.Event()  # What a hung kernel waits for.
 NAMES = [layer.name for layer in layers(1)]
 
 Array = NDArray[np.float32]
@@ -158,7 +159,7 @@ class FaultyDevice:
                 self.culprit, self._wedge = kernel.name, threading.Event()
             self.cut_short += wedge is not None
         if hangs:
-            threading.Event().wait()
+            NEVER.wait()
         if wedge is not None:
             wedge.wait()
             raise RuntimeError("the device was reset")

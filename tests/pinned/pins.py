@@ -11,9 +11,11 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from heurcache import ConvProblem
+from heurcache.dispatch import Kernel
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -21,6 +23,7 @@ GOLDEN = Path(__file__).with_name("golden")
 SHIPPED = sorted((ROOT / "models").glob("*.hcm"))
 CK = "ConvHipImplicitGemmGroupFwdXdlops"
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
+POINTWISE = [Kernel("pointwise", lambda _, x, w: np.einsum("nchw,kc->nkhw", x, w[:, :, 0, 0]))]
 
 _DECIMAL = re.compile(r"(?<![\w.])-?\d+\.(\d+)(?![\d.])")
 

@@ -167,17 +167,17 @@ def test_a_stored_recording_is_read_whole(cli, table):
 
 def test_tune_times_records_and_resumes(cli, here):
     key = "4-5-5-1x1-3-5-5-1-0x0-1x1-1x1-0-NCHW-FP32-F"
-    arguments = "tune", key, "-o", "new.jsonl", "--only", "gemm_1x1", "--repeats", "1"
+    arguments = "tune", key, "-o", "new.jsonl", "--kernels", "tests.pinned.pins:POINTWISE"
     status, out, err = cli(*arguments, "--winners", "winners.json")
     assert (status, "added 1 results" in err) == (0, True)
-    assert re.fullmatch(rf"Problem +Winner +ms +Timed\n{key} +gemm_1x1 +\d+\.\d{{3}} +1\n", out)
-    assert json.loads((here / "winners.json").read_text()) == {key: "gemm_1x1"}
+    assert re.fullmatch(rf"Problem +Winner +ms +Timed\n{key} +pointwise +\d+\.\d{{3}} +1\n", out)
+    assert json.loads((here / "winners.json").read_text()) == {key: "pointwise"}
     (row,) = documents((here / "new.jsonl").read_text())
     assert_holds(row, {"heurcache_timings": 1, "problem": key, "arch": "cpu", "status": "ok"})
     status, out, err = cli(*arguments, "--json")
     assert (status, "added 0 results" in err) == (0, True)
-    expected = {"problem": key, "arch": "cpu", "device": row["device"], "winner": "gemm_1x1"}
-    expected |= {"times_ms": {"gemm_1x1": row["time_ms"]}, "failed": {}}
+    expected = {"problem": key, "arch": "cpu", "device": row["device"], "winner": "pointwise"}
+    expected |= {"times_ms": {"pointwise": row["time_ms"]}, "failed": {}}
     assert_holds(documents(out), [expected])
 
 

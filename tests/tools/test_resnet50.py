@@ -1,6 +1,7 @@
 """tools/resnet50.py, on a narrow network with random weights."""
 
 import importlib
+import threading
 
 import pytest
 
@@ -12,9 +13,12 @@ HANG = ["--hang-after", "layer2.0.conv1:layer2.0.conv2", "--deadline", "1"]
 
 
 @pytest.fixture
-def tool():
+def tool(monkeypatch):
     pytest.importorskip("torch")
-    return importlib.import_module("tools.resnet50")
+    tool = importlib.import_module("tools.resnet50")
+    monkeypatch.setattr(tool, "NEVER", threading.Event())
+    yield tool
+    tool.NEVER.set()  # A kernel still hung at exit would cut this process's teardown short.
 
 
 def test_the_layers_are_resnet50s():
