@@ -21,5 +21,9 @@ class InvalidProblem(InvalidInput):
     """A problem is impossible or unreadable, or leaves nothing to rank."""
 
 
+class NothingToRank(InvalidProblem):
+    """The problem is sound, but none of the model's candidates can serve it."""
+
+
 class DeadlineExceeded(HeurcacheError, TimeoutError):
     """A wait or a call ran out of time."""

@@ -87,7 +87,7 @@ def record(
 
     def decorate(kernel: _Kernel) -> _Kernel:
         tuner = _autotuner(kernel)
-        bench = tuner._bench
+        bench = tuner._bench  # noqa: SLF001
 
         # Triton's listener hears of timings only once all are in, and older releases have none.
         def recording(*positional: Any, config: Any, **keywords: Any) -> Any:
@@ -106,7 +106,7 @@ def record(
             )
             return timing
 
-        tuner._bench = recording
+        tuner._bench = recording  # noqa: SLF001
         return kernel
 
     return decorate

@@ -7,7 +7,7 @@ from heurcache import ConvProblem
 from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.model.build import assemble, save, with_checks
 from heurcache.model.metadata import Known, Metadata, Side
-from heurcache.model.recipes.conv import CONV_SIDE
+from heurcache.model.recipes.plain import CONV_SIDE
 
 HANG_S = 30  # Only turns a hang into a failure.
 PROBLEM = ConvProblem((128, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="fp16")

@@ -2,7 +2,8 @@
 
     python tools/baselines.py --data DIR [gfx942 ...]
 
-Prints the tables of docs/models.md. Our own figures are those stored in the model files. Needs
+Prints the tables of docs/reference/models.md.
+Our own figures are those stored in the model files. Needs
 lightgbm; TunaNet is read from DIR/miopen-models.
 """
 
@@ -25,9 +26,9 @@ from heurcache.formats.miopen.models import load_any
 from heurcache.model.graph import Floats
 from heurcache.model.model import load_model, metadata_of
 from heurcache.training.learners.conv_features import GEMM_TERMS, ConvFeatures
-from heurcache.training.learners.solver import folds_for
+from heurcache.training.learners.solver import SolverLearner
 from heurcache.training.manifest import Entry, read_manifest
-from heurcache.training.split import fold
+from heurcache.training.pipeline import folds_for, split
 
 TOOLS = Path(__file__).resolve().parent
 
@@ -84,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("archs", nargs="*", metavar="ARCH", help="only these")
-    add("--data", type=Path, required=True, metavar="DIR", help="see docs/models.md")
+    add("--data", type=Path, required=True, metavar="DIR", help="see docs/reference/models.md")
     add("--manifest", type=Path, default=TOOLS / "models.toml", metavar="FILE")
     add("--models", type=Path, default=TOOLS.parent / "models", metavar="DIR")
     options = parser.parse_args(arguments)
@@ -106,14 +107,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _compare(entry: Entry, models: Path) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
     """Yield each database's row of the two tables."""
     stored = {one["data"]: one for one in metadata_of(load_model(models / entry.name)).held_out}
-    sources = {name: list(filter(is_usable, part)) for name, part in entry.read(entry.data).items()}
-    boosted: dict[str, list[Outcome]] = {name: [] for name in sources}
-    for held in folds_for(sources):
+    datasets = entry.read(entry.data)
+    boosted: dict[str, list[Outcome]] = {one.name: [] for one in datasets}
+    for held in folds_for(entry.job, datasets, SolverLearner):
         complain(f"{entry.arch}: fitting LightGBM without fold {held}")
-        trees = Boosted([r for part in sources.values() for r in part if fold(r.problem) != held])
-        for name, part in sources.items():
-            if test := [record for record in part if fold(record.problem) == held]:
-                boosted[name] += trees.judge(test)
+        kept, tests = split(datasets, held)
+        trees = Boosted([record for one in kept for record in one.records if is_usable(record)])
+        for test in tests:
+            if records := list(filter(is_usable, test.records)):
+                boosted[test.name] += trees.judge(records)
     for name, outcomes in boosted.items():
         if stored.get(name, {}).get("model", {}).get("records") != len(outcomes):
             raise InvalidInput(f"{models / entry.name} was scored on other records of {name}")

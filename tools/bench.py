@@ -43,7 +43,7 @@ class Workload:
     """The layers of AMD's MI300X database, at batch sizes that no earlier call has used."""
 
     def __init__(self, data: Path) -> None:
-        records = read_database(data / "system-db" / "gfx942130.HIP.fdb.txt.bz2").records
+        records = read_database(data / "system-db" / "gfx942130.HIP.fdb.txt.bz2")[0].records
         problems = [one.problem for one in records if isinstance(one.problem, hc.ConvProblem)]
         order = np.random.default_rng(0).permutation(len(problems))
         self._layers = itertools.cycle([problems[index] for index in order])
@@ -229,7 +229,7 @@ def _time(seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="as docs/models.md lays it out")
+    parser.add_argument("--data", type=Path, required=True, help="see the model card")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--free-threaded", metavar="PYTHON", help="a 3.14t that has heurcache")
     parser.add_argument("--scaling-only", action="store_true", help=argparse.SUPPRESS)

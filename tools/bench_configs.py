@@ -16,7 +16,6 @@ from typing import Any
 from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain, say
 from heurcache.errors import HeurcacheError, InvalidInput
 from heurcache.families.conditions import all_hold
-from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.package import read_file, unpack
 from heurcache.model.recipes.instance import read_instance
 from heurcache.training.learners.config.rules import solver_requires
@@ -44,9 +43,9 @@ def broken_rules(entry: Entry) -> list[bool]:
         not all_hold(
             {**solver_requires(solver), **read_instance(str(names[0])).requires}, problem.facts()
         )
-        for records in entry.read(entry.data).values()
-        for problem, names, _, solver in records
-        if solver and solver == entry.solver and isinstance(problem, ConvProblem)
+        for dataset in entry.read(entry.data)
+        if (solver := dataset.solver) and solver == entry.solver
+        for problem, names, _ in dataset.records
     ]
 
 

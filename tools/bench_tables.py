@@ -13,17 +13,17 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 import simulate_table
 from heurcache.devices.names import Arch
 from heurcache.evaluation.judging import Outcome
 from heurcache.evaluation.scoring import judge_held_out, summarise
+from heurcache.families.table import TABLE
+from heurcache.formats.base import Dataset
 from heurcache.formats.tables.measurements import Measurements, read_measurements
 from heurcache.model.build import open_package
-from heurcache.training.learners.table.records import records_of
-from heurcache.training.learners.table.train import fit_model
-from heurcache.training.split import FOLDS, fold
+from heurcache.training.learners.base import Job
+from heurcache.training.learners.table import TableLearner
+from heurcache.training.pipeline import FOLDS, split
 
 MOE_PROBLEM = (
     "stage,cu_num,token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,"
@@ -53,10 +53,10 @@ def quality(folder: Path, seed: int) -> None:
 
 def held_out(data: Measurements, number: int, seed: int) -> tuple[list[Outcome], list[Outcome]]:
     """Fit as `heurcache train` does to all folds but one, and judge on that one."""
-    held = np.array([fold(problem) == number for problem in data.problems])
-    train, test = data.of_problems(~held), data.of_problems(held)
-    model = open_package(fit_model(train, Arch("gfx950"), "bench", seed))
-    return judge_held_out(model, records_of(train, None), records_of(test, None))
+    kept, [test] = split([Dataset(TABLE, (), "bench", data.records())], number)
+    learner = TableLearner(Job(Arch("gfx950"), "bench", seed), kept, ())
+    model = open_package(learner.fit(kept, (), lambda: None, final=True))
+    return judge_held_out(model, kept[0].records, test.records)
 
 
 def show(title: str, ours: Sequence[Outcome], fixed: Sequence[Outcome]) -> None:

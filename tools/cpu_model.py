@@ -7,9 +7,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from heurcache.devices.names import Arch
 from heurcache.formats.timings import read_timings
 from heurcache.model.build import save
-from heurcache.training.databases import train_from_records
+from heurcache.training.learners.base import Job
+from heurcache.training.pipeline import train
 
 TOOLS = Path(__file__).resolve().parent
 # A shared machine's timings are noisy, and longer training learns the noise.
@@ -22,17 +24,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("-o", "--output", type=Path, default=TOOLS.parent / "models")
     options = parser.parse_args(arguments)
     timings = read_timings(options.timings)
-    package = train_from_records(
-        {options.timings.name: timings.records},
-        arch=timings.arch,
-        solver=None,
-        seed=0,
-        credit=(
-            f"Measured with heurcache tune on {timings.device}. Some layers' shapes come from the "
-            "workloads of ROCm/MIOpen, AMD-AGI/diffusion-models-inference and iree-org/iree-turbine"
-        ),
-        settings=SETTINGS,
+    credit = (
+        f"Measured with heurcache tune on {timings.provenance['device']}. Some layers' shapes come "
+        "from the workloads of ROCm/MIOpen, AMD-AGI/diffusion-models-inference and "
+        "iree-org/iree-turbine"
     )
+    package = train(Job(Arch("cpu"), credit=credit, settings=SETTINGS), [timings])
     print(save(package, options.output))
     for entry in package.metadata.held_out:
         print(entry["summary"])

@@ -12,9 +12,10 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 
+from heurcache.training.split import layer
+
 from heurcache import ConvProblem, InvalidProblem, read_problems
 from heurcache.dispatch.kernels.pieces import work_of
-from heurcache.training.split import layer
 from heurcache.tuning.tuner import runnable
 from resnet50_layers import layers
 

@@ -15,8 +15,8 @@ from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain, say
 from heurcache.errors import HeurcacheError, InvalidInput, ModelCorrupt
 from heurcache.model.build import save
 from heurcache.model.package import read_file, unpack
+from heurcache.training.descent import require_torch
 from heurcache.training.manifest import Entry, build, objections, read_manifest
-from heurcache.training.torch_setup import require_torch
 from heurcache.tuning.pools import run_tasks
 
 TOOLS = Path(__file__).resolve().parent
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="build only these files; wildcards work")
-    add("--data", type=Path, required=True, metavar="DIR", help="see docs/models.md")
+    add("--data", type=Path, required=True, metavar="DIR", help="see docs/reference/models.md")
     add("--manifest", type=Path, default=TOOLS / "models.toml", metavar="FILE")
     add("-o", "--output", type=Path, default=TOOLS.parent / "models", metavar="DIR")
     add("--workers", type=int, default=1, metavar="N", help="local processes, one core each")

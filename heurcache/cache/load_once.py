@@ -6,7 +6,8 @@ It takes a loader and a clock, and knows nothing of models. A key is in one of t
                             \\-> failed (for FAILURE_MEMORY_S) --> absent
 
 `clear` and `invalidate` make a key absent from any state. A load that they cut off still answers
-the callers who were already waiting for it, but is not stored. docs/cache.md lists the promises.
+the callers who were already waiting for it, but is not stored.
+docs/reference/cache.md lists the promises.
 """
 
 import contextlib
@@ -334,7 +335,7 @@ _instances: weakref.WeakSet[LoadOnce[Any, Any]] = weakref.WeakSet()
 
 def _renew_all_in_child() -> None:
     for instance in list(_instances):
-        instance._renew_in_child()
+        instance._renew_in_child()  # noqa: SLF001
 
 
 if hasattr(os, "register_at_fork"):

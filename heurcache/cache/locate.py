@@ -1,21 +1,17 @@
 """Finding a model's files in a list of folders."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-from heurcache.cache.settings import StrPath
+from heurcache._runtime.files import StrPath
 from heurcache.devices.names import Arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model.package import check_solver_name, file_name
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 _ARCH = r"[a-z0-9][a-z0-9_-]*"
@@ -43,21 +39,14 @@ def exists(folders: Sequence[StrPath], key: Key) -> bool:
 
 
 def locate(folders: Sequence[StrPath], key: Key) -> tuple[Path, ...]:
-    """Like `find`, as `Path` objects."""
-    from pathlib import Path
-
-    return tuple(map(Path, find(folders, key)))
-
-
-def find(folders: Sequence[StrPath], key: Key) -> tuple[str, ...]:
     """Return the model's file, or MIOpen's set of files, from the first folder that has any."""
     for paths in _places(folders, key):
-        missing = [os.path.basename(path) for path in paths if not _present(path)]
+        missing = [path.name for path in paths if not _present(path)]
         if not missing:
             return paths
         if len(missing) < len(paths):
             raise ModelNotFound(
-                f"{os.path.dirname(paths[0])}: MIOpen's set of files for {key} is incomplete; "
+                f"{paths[0].parent}: MIOpen's set of files for {key} is incomplete; "
                 f"missing: {', '.join(missing)}"
             )
     raise _not_found(folders, key)
@@ -90,7 +79,7 @@ def describe_places(folders: Sequence[StrPath], key: Key) -> list[str]:
     return lines
 
 
-def _places(folders: Sequence[StrPath], key: Key) -> Iterator[tuple[str, ...]]:
+def _places(folders: Sequence[StrPath], key: Key) -> Iterator[tuple[Path, ...]]:
     sets, arch = [[file_name(*key)]], key.arch.name
     if key.arch.compute_units is None:
         parts = (
@@ -99,10 +88,10 @@ def _places(folders: Sequence[StrPath], key: Key) -> Iterator[tuple[str, ...]]:
         sets.append([f"{arch}{part}.tn.model" for part in parts])
     for folder in folders:
         for names in sets:
-            yield tuple(os.path.join(folder, name) for name in names)
+            yield tuple(Path(folder, name) for name in names)
 
 
-def _present(path: str) -> bool:
+def _present(path: Path) -> bool:
     # Passing over a folder that cannot be read would let another model answer silently.
     try:
         os.lstat(path)

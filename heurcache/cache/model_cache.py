@@ -1,34 +1,31 @@
 """`ModelCache`: models by arch and solver, and the rankings that they give."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from heurcache._runtime.files import StrPath
+from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
 from heurcache.cache.background import Watcher, in_own_thread
-from heurcache.cache.desk import Desk, Held
-from heurcache.cache.errata_file import ErrataFile
 from heurcache.cache.load_once import Entry, LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, exists
-from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings, StrPath
+from heurcache.cache.settings import SHIPPED, EnvironmentSettings, ErrataFile, Settings
 from heurcache.cache.source import Source
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.catalog import remember
-from heurcache.model.metadata import Candidate
-from heurcache.model.model import Model, metadata_of
+from heurcache.families.base import Candidate, Family
+from heurcache.families.conditions import Facts
+from heurcache.model.errata import forbidden
+from heurcache.model.model import Model, network_of
 from heurcache.model.package import check_solver_name
+from heurcache.model.ranker import Ranker
 from heurcache.model.ranking import Ranking
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 DEFAULT_MAX_BYTES = 2**28
 _MOST_SHORTCUTS = 4096
@@ -66,9 +63,9 @@ class ModelCache:
         _check_number("max_bytes", max_bytes)
         self._settings = settings = self._settings_type(folders, errata)
         self._errata = ErrataFile(settings)
-        self._store: LoadOnce[Key, Held] = LoadOnce(
-            lambda key: Held(Source(settings.folders(), key)),
-            lambda held: held.source.model._size_bytes,
+        self._store: LoadOnce[Key, Source] = LoadOnce(
+            lambda key: Source(settings.folders(), key),
+            lambda held: network_of(held.model).size_bytes,
             max_bytes,
         )
         self._tick = self._store.tick
@@ -80,7 +77,7 @@ class ModelCache:
     @property
     def folders(self) -> tuple[Path, ...]:
         """Where it looks, in order."""
-        return _as_paths(self._settings.folders())
+        return tuple(map(Path, self._settings.folders()))
 
     def get_model(
         self,
@@ -91,7 +88,7 @@ class ModelCache:
         borrow: str | None = None,
     ) -> Model:
         """Return the model that ranks `arch`'s solvers, or one solver's configurations."""
-        return self._desk(arch, solver, timeout, borrow).ranker.model
+        return self._ranker(arch, solver, timeout, borrow).model
 
     async def get_model_async(
         self,
@@ -102,10 +99,10 @@ class ModelCache:
         borrow: str | None = None,
     ) -> Model:
         """Like `get_model`, without blocking the event loop. Cancelling leaves the load running."""
-        desk = self._ready_desk(_request(arch, solver, borrow))
-        if desk is None:
-            desk = await in_own_thread(partial(self._desk, arch, solver, timeout, borrow))
-        return desk.ranker.model
+        ranker = self._ready_ranker(_request(arch, solver, borrow))
+        if ranker is None:
+            ranker = await in_own_thread(partial(self._ranker, arch, solver, timeout, borrow))
+        return ranker.model
 
     def rank(
         self,
@@ -121,21 +118,22 @@ class ModelCache:
 
         Raises `InvalidProblem` if the model cannot read the problem or there is nothing to rank.
         """
-        # `_request` and `_ready_desk`, written out: two calls would double the cost of a hit.
+        # `_request` and `_ready_ranker`, written out: two calls would double the cost of a hit.
         request = arch if solver is None and borrow is None else (arch, solver, borrow)
-        desk: Desk
+        ranker: Ranker
         try:
-            entry, desk = self._store.shortcuts[request]
+            entry, ranker = self._store.shortcuts[request]
         except (KeyError, TypeError):
             entry = None
         if entry is None:
-            desk = self._open_desk(arch, solver, timeout, borrow)
+            ranker = self._open_ranker(arch, solver, timeout, borrow)
         else:
             entry.used = self._tick()
-        if candidates is not None or type(problem) is not ConvProblem:
-            return desk.ranker.rank(problem, candidates)
-        return desk.remembered.get(problem._token) or remember(
-            desk.remembered, problem._token, desk.ranker.rank(problem), desk.limit
+        if candidates is not None or type(problem) is not ranker.packed_type:
+            return ranker.rank(problem, candidates)
+        token_of = ranker.token
+        return ranker.remembered.get(token_of(problem)) or remember(
+            ranker.remembered, token_of(problem), ranker.rank(problem), ranker.most_remembered
         )
 
     def rank_many(
@@ -149,7 +147,7 @@ class ModelCache:
         borrow: str | None = None,
     ) -> Sequence[Ranking]:
         """Like `rank` for each problem, all by one model, and several times as fast."""
-        return self._desk(arch, solver, timeout, borrow).ranker.rank_many(problems, candidates)
+        return self._ranker(arch, solver, timeout, borrow).rank_many(problems, candidates)
 
     def preload(self, arch: str, *, timeout: float | None = None) -> list[Model]:
         """Load all of an arch's models, waiting at most `timeout` seconds for each.
@@ -194,7 +192,7 @@ class ModelCache:
         leaves the old one serving; it is logged and returned, not raised.
         """
         folders = self._settings.folders()
-        swapped: list[str] = []
+        swapped: list[StrPath] = []
         errors: list[HeurcacheError] = []
         try:
             if self._errata.refresh():
@@ -204,34 +202,34 @@ class ModelCache:
         self._store.reconsider()
         for key in self._store.keys():  # noqa: SIM118 - it is no dict
             try:
-                new = self._store.refresh(key, lambda held: held.source.has_changed(folders))
+                new = self._store.refresh(key, lambda held: held.has_changed(folders))
             except HeurcacheError as error:
                 errors.append(error)
             else:
-                swapped += [new.value.source.model._path] if new else []
+                swapped += [new.value.model.path] if new else []
         self._store.reconsider()  # A load of an old, bad file may have failed meanwhile.
-        return Refreshed(_as_paths(swapped), tuple(errors))
+        return Refreshed(tuple(map(Path, swapped)), tuple(errors))
 
     def stats(self) -> Stats:
         """Return exact counts since the cache was made, and the bytes that it holds now."""
         return self._store.stats()
 
-    def _desk(
+    def _ranker(
         self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
-    ) -> Desk:
-        desk = self._ready_desk(_request(arch, solver, borrow))
-        return desk or self._open_desk(arch, solver, timeout, borrow)
+    ) -> Ranker:
+        ranker = self._ready_ranker(_request(arch, solver, borrow))
+        return ranker or self._open_ranker(arch, solver, timeout, borrow)
 
-    def _ready_desk(self, request: Hashable) -> Desk | None:
+    def _ready_ranker(self, request: Hashable) -> Ranker | None:
         with contextlib.suppress(KeyError, TypeError):
-            found: tuple[Entry[Held], Desk] = self._store.shortcuts[request]
+            found: tuple[Entry[Source], Ranker] = self._store.shortcuts[request]
             found[0].used = self._tick()
             return found[1]
         return None
 
-    def _open_desk(
+    def _open_ranker(
         self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
-    ) -> Desk:
+    ) -> Ranker:
         shortcuts = self._store.shortcuts  # Taken first: see `LoadOnce`.
         deadline = None if timeout is None else time.monotonic() + _seconds("timeout", timeout)
         if self._watcher is not None:
@@ -250,10 +248,9 @@ class ModelCache:
             if places:
                 raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
             raise
-        caveats = _caveats(device, key, entry.value.source.model)
-        desk = entry.value.desk(device, caveats, errata)
-        remember(shortcuts, _request(arch, solver, borrow), (entry, desk), _MOST_SHORTCUTS)
-        return desk
+        ranker = entry.value.ranker(device, errata)
+        remember(shortcuts, _request(arch, solver, borrow), (entry, ranker), _MOST_SHORTCUTS)
+        return ranker
 
     def _keys_tried(self, devices: list[Arch], solver: str | None) -> list[Key]:
         """Return the models that have no file, then the one that answers.
@@ -268,36 +265,27 @@ class ModelCache:
         return keys
 
 
+def generation(cache: ModelCache) -> object:
+    """Return an object that is replaced whenever a model or the errata may have changed."""
+    return cache._store.shortcuts  # noqa: SLF001
+
+
+def touch(cache: ModelCache, arch: str) -> None:
+    """Count a use of the arch's solver model, which staves off its eviction. Never blocks."""
+    cache._ready_ranker(arch)  # noqa: SLF001
+
+
 def ruled_out(
-    cache: ModelCache, arch: str, problem: ConvProblem, kernels: Sequence[str]
+    cache: ModelCache, arch: str, family: Family, facts: Facts, kernels: Sequence[str]
 ) -> dict[str, str]:
     """Return the kernels that errata forbid, with the reason, for callers that have no model."""
-    found: dict[int, str] = {}
-    for erratum in cache._errata.for_arch(parse_arch(arch)):
-        found = erratum.rules_out(problem, problem.facts(), None, kernels) | found
+    errata = cache._errata.for_arch(parse_arch(arch))  # noqa: SLF001
+    found = forbidden([one for one in errata if one.applies(family, facts)], None, kernels)
     return {kernels[position]: reason for position, reason in found.items()}
-
-
-def _as_paths(names: Iterable[str]) -> tuple[Path, ...]:
-    from pathlib import Path
-
-    return tuple(map(Path, names))
 
 
 def _request(arch: str, solver: str | None, borrow: str | None) -> Hashable:
     return arch if solver is None and borrow is None else (arch, solver, borrow)
-
-
-def _caveats(device: Arch, key: Key, model: Model) -> tuple[str, ...]:
-    if key.arch not in (device, Arch(device.name)):
-        return (f"{device} has no model of its own, and borrows that of {key.arch}",)
-    trained = metadata_of(model).trained_compute_units
-    if trained and device.compute_units not in (None, key.arch.compute_units, *trained):
-        return (
-            f"the device has {device.compute_units} compute units, and the model learnt from "
-            f"{' and '.join(map(str, trained))}",
-        )
-    return ()
 
 
 def _check_number(name: str, value: Any, least: float = 0) -> None:

@@ -3,28 +3,34 @@
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from heurcache._runtime import gate
-from heurcache.cache.locate import Key, find
+from heurcache._runtime.sharing import remember
+from heurcache.cache.locate import Key, locate
 from heurcache.devices.names import Arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
+from heurcache.model.errata import Erratum
 from heurcache.model.model import Model, load_model, metadata_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
+from heurcache.model.ranker import Ranker
 
 # A file written this shortly before we looked can be written again with the same timestamps.
 _TIMESTAMP_GRAIN_NS = 2 * 10**9
+_MOST_RANKERS = 8
 
 _Stamp = tuple[tuple[int, ...], ...]
 
 
 class Source:
-    """A loaded model and the files that it came from."""
+    """What the cache holds: a model, the files that it came from, and each device's ranker."""
 
     def __init__(self, folders: Sequence[str], key: Key) -> None:
         self._key = key
-        self._paths = paths = find(folders, key)
+        self._paths = paths = locate(folders, key)
         self._stamp = _stamp(paths)
         self.model = build_model(paths, key)
+        self._rankers: dict[Arch, Ranker] = {}
         metadata = metadata_of(self.model)
         stated = Key(Arch(metadata.arch, metadata.compute_units), metadata.solver)
         if stated != key:
@@ -33,10 +39,18 @@ class Source:
                 "own name; borrow= lets one arch's model answer for another."
             )
 
+    def ranker(self, device: Arch, errata: tuple[Erratum, ...]) -> Ranker:
+        """Return the device's ranker; a new one if its errata have changed."""
+        ranker = self._rankers.get(device)
+        if ranker is None or ranker.errata != errata:
+            ranker = Ranker(self.model, self._caveats(device), errata)
+            remember(self._rankers, device, ranker, _MOST_RANKERS)
+        return ranker
+
     def has_changed(self, folders: Sequence[str]) -> bool:
         """Say whether loading again would give anything but this model."""
         try:
-            if find(folders, self._key) != self._paths:
+            if locate(folders, self._key) != self._paths:
                 return True
             stamp = _stamp(self._paths)
             if stamp is not None and stamp == self._stamp:
@@ -48,23 +62,37 @@ class Source:
         self._stamp = stamp
         return False
 
+    def _caveats(self, device: Arch) -> list[str]:
+        arch = self._key.arch
+        if arch not in (device, Arch(device.name)):
+            return [f"{device} has no model of its own, and borrows that of {arch}"]
+        trained = metadata_of(self.model).trained_compute_units
+        if trained and device.compute_units not in (None, arch.compute_units, *trained):
+            return [
+                f"the device has {device.compute_units} compute units, and the model learnt from "
+                f"{' and '.join(map(str, trained))}"
+            ]
+        return []
 
-def build_model(paths: tuple[str, ...], key: Key) -> Model:
-    """Make a model of the files that `find` found."""
+    def __str__(self) -> str:
+        return f"{self.model.path} ({self.model.digest[:12]})"
+
+
+def build_model(paths: tuple[Path, ...], key: Key) -> Model:
+    """Make a model of the files that `locate` found."""
     # A pass goes around the whole, so that a fork catches no import half-way either.
-    if paths[0].endswith(SUFFIX):
+    if paths[0].name.endswith(SUFFIX):
         data = read_file(paths[0])  # Outside it: every encoder waits for a fork that waits.
         with gate.Pass():
             return load_model(paths[0], data)
     with gate.Pass():
-        from pathlib import Path
-
+        # Late, since it imports onnx, which would double the time to a first pick.
         from heurcache.formats.miopen.models import load_miopen_model
 
-        return load_miopen_model(list(map(Path, paths)), key.arch.name, key.solver)
+        return load_miopen_model(paths, key.arch.name, key.solver)
 
 
-def _stamp(paths: Sequence[str]) -> _Stamp | None:
+def _stamp(paths: Sequence[Path]) -> _Stamp | None:
     """Return what changes when the files do, or `None` if that cannot be relied on."""
     settled = time.time_ns() - _TIMESTAMP_GRAIN_NS
     try:

@@ -9,7 +9,9 @@ import typer
 
 from heurcache.cache.locate import describe_archs
 from heurcache.cache.model_cache import ModelCache, default_cache
+from heurcache.cache.settings import errata_by_default
 from heurcache.cli._output import complain
+from heurcache.devices import detection
 from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.model.model import Model
@@ -52,9 +54,8 @@ def open_cache(folders: list[Path] | None, errata: Path | None = None) -> ModelC
     for folder in folders or ():
         if not os.path.isdir(folder):
             raise InvalidInput(f"--models: {folder} is not a folder")
-    default = default_cache()
     return ModelCache(
-        [*(folders or ()), *default.folders], errata=errata or default._settings.errata()
+        [*(folders or ()), *default_cache().folders], errata=errata or errata_by_default()
     )
 
 
@@ -62,9 +63,7 @@ def choose_arch(arch: str | None, cache: ModelCache) -> str:
     """Return `arch`, or else the local GPU's."""
     if arch is not None:
         return arch
-    from heurcache.devices.detection import detect
-
-    device = detect()
+    device = detection.detect()
     if device is None:
         archs = describe_archs(cache.folders)
         raise InvalidInput(f"no GPU was detected, so give --arch. Archs with models: {archs}.")

@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from heurcache.cli import _options, _problems, _records
+from heurcache.cli import _options, _problems
 from heurcache.cli._output import say, say_json, say_table
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.changes import Change, changes
-from heurcache.families.base import Problem, Record
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.formats.timings import is_timings
-from heurcache.model.explanation import candidate_text
-from heurcache.model.model import Model
+from heurcache.families.base import Family, Problem, Record, candidate_text
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import claimant, read_for
+from heurcache.formats.tables.measurements import TABLES
+from heurcache.model.model import Model, network_of
 
 
 def command(
@@ -48,12 +48,13 @@ def command(
     cache = _options.open_cache(models)
     before, after = (_options.open_model(name, solver, cache) for name in (old, new))
     _options.check_comparable([before, after])
-    changed, compared = changes(before, after, *_read(after, paths, where, device))
+    family, options = network_of(after).family, ReadOptions(device=device, where=where or ())
+    changed, compared = changes(before, after, *_read(after, paths, options))
     if not compared:
         raise InvalidInput("neither model has a candidate for any of these problems")
     if as_json:
         for change in changed:
-            say_json(_document(change))
+            say_json(_document(change, family))
         return
     say(f"{len(changed)} of {compared} picks change.")
     _say_cost(changed)
@@ -61,7 +62,7 @@ def command(
         rows = [
             (
                 "-" if one.cost is None else f"{one.cost:+.1%}" if one.cost < math.inf else "fails",
-                _problems.problem_text(one.problem),
+                family.text(one.problem),
                 *("nothing" if pick is None else candidate_text(pick) for pick in one[1:3]),
             )
             for one in changed[:top]
@@ -72,23 +73,24 @@ def command(
 
 
 def _read(
-    model: Model, paths: list[str], where: list[str] | None, device: str | None
+    model: Model, paths: list[str], options: ReadOptions
 ) -> tuple[list[Problem], list[Record]]:
+    """Read each file as measurements, or failing that as a workload."""
     problems: list[Problem] = []
     records: list[Record] = []
-    convolutions = _problems.ranks_convolutions(model)
     for path in paths:
-        if path != "-":  # Standard input can be read only once, so it is taken as a workload.
-            try:
-                found = _records.read_records(model, [path], where, device)
-            except InvalidInput:
-                if where or is_timings(path):
-                    raise
-            else:
-                records += [one for one in found if one.solver == model.solver]
-                problems += [one.problem for one in found]
-                continue
-        problems += _problems.problems_from_file(path, convolutions)
+        datasets = []
+        try:
+            if path != "-":  # Standard input can be read only once.
+                datasets = _problems.reported(read_for(model, [path], options))
+        except InvalidInput:
+            if options.where or claimant(path) not in (None, TABLES):
+                raise
+        for dataset in datasets:
+            records += dataset.records if dataset.solver == model.solver else ()
+            problems += [record.problem for record in dataset.records]
+        if not datasets:
+            problems += _problems.problems_from_file(path, network_of(model).family)
     return problems, records
 
 
@@ -111,8 +113,6 @@ def _say_cost(changed: list[Change]) -> None:
         say(f"They go from {old_ms:.4g} ms to {new_ms:.4g} ms; geometric mean {typical:+.1%}.")
 
 
-def _document(change: Change) -> dict[str, object]:
+def _document(change: Change, family: Family) -> dict[str, object]:
     document = {k: None if v == math.inf else v for k, v in change._asdict().items()}
-    if isinstance(change.problem, ConvProblem):
-        document["problem"] = change.problem.key
-    return document
+    return document | {"problem": family.to_json(change.problem)}

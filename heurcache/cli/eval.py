@@ -8,13 +8,16 @@ import typer
 
 from heurcache._runtime.files import label, write_atomically
 from heurcache._runtime.text import brief
-from heurcache.cli import _options, _records
+from heurcache.cli import _options, _problems
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
-from heurcache.devices.names import Arch
+from heurcache.devices.names import Arch, arch_of_database
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.comparison import Evaluation
 from heurcache.evaluation.judging import is_usable
 from heurcache.evaluation.report import render_report, require_matplotlib
+from heurcache.formats.base import ReadOptions, device_of
+from heurcache.formats.reading import claimant, fitted_to, read_datasets, read_for
+from heurcache.formats.tables.measurements import TABLES
 from heurcache.model.model import Model, metadata_of
 
 
@@ -61,15 +64,23 @@ def command(
         require_matplotlib()
         if any(report.resolve() == Path(name).resolve() for name in (*paths, *names)):
             raise InvalidInput(f"--report would replace {report}, which is an input")
-    measured = _records.arch_of_files(paths, device)
-    if not names and measured is None:
-        raise InvalidInput("the files' names do not tell one arch, so give --arch or --model")
-    cache = _options.open_cache(models)
-    scored = [_options.open_model(name, solver, cache) for name in names or [str(measured)]]
+    options = ReadOptions(device=device, where=where or ())
+    cache, datasets = _options.open_cache(models), []
+    if not names:
+        if all(claimant(path) not in (None, TABLES) or arch_of_database(path) for path in paths):
+            datasets = read_datasets(paths, options)
+        if (measured := device_of(datasets)) is None:
+            raise InvalidInput("the files' names do not tell one arch, so give --arch or --model")
+        names = [str(measured)]
+    scored = [_options.open_model(name, solver, cache) for name in names]
     _options.check_comparable(scored)
-    found = list(filter(is_usable, _records.read_records(scored[0], paths, where, device)))
-    records = [record for record in found if record.solver == scored[0].solver]
-    if not records:
+    datasets = _problems.reported(
+        fitted_to(scored[0], datasets) or read_for(scored[0], paths, options)
+    )
+    measured = device_of(datasets)
+    found = [one for one in datasets if any(map(is_usable, one.records))]
+    ours = [record for one in found if one.solver == scored[0].solver for record in one.records]
+    if not (records := list(filter(is_usable, ours))):
         kinds = sorted({f"--solver {one.solver}" if one.solver else "no --solver" for one in found})
         hint = f"there are records for {', '.join(kinds)}" if kinds else "one needs two times"
         raise InvalidInput(f"no record to score {scored[0].path.name} on: {hint}")

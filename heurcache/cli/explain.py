@@ -3,6 +3,7 @@
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import say
 from heurcache.errors import InvalidInput
+from heurcache.model.model import network_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -30,6 +31,6 @@ def command(
     arch = _options.choose_arch(arch, cache)
     model = cache.get_model(arch, solver, borrow=borrow)
     given = _problems.candidates_from(candidate, candidates, model)
-    problems = _problems.problems_from_words(problem, _problems.ranks_convolutions(model))
+    problems = network_of(model).family.parse(" ".join(problem))
     rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow)
     say("\n\n".join(ranking.explain() for ranking in rankings))

@@ -14,11 +14,11 @@ from heurcache.cache.model_cache import ModelCache
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import Arch, parse_arch
-from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound
-from heurcache.families.base import Candidate, Problem
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.explanation import candidate_text
-from heurcache.model.ranking import Ranking
+from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound, NothingToRank
+from heurcache.families.base import Candidate, Problem, candidate_text
+from heurcache.formats.miopen.perf_db import perf_db_lines
+from heurcache.model.model import network_of
+from heurcache.model.ranking import Ranking, rows_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -26,7 +26,7 @@ _TABLE_ROWS = 10
 _CK_PREFIX = "ConvHipImplicitGemm"
 
 
-class Format(StrEnum):
+class Output(StrEnum):
     TABLE = "table"
     JSON = "json"
     PERF_DB = "perf-db"
@@ -46,7 +46,7 @@ def command(
     ] = None,
     as_json: _options.JsonOption = False,
     form: Annotated[
-        Format | None,
+        Output | None,
         typer.Option("--format", help="perf-db gives the CK picks as MIOpen's user perf-db lines."),
     ] = None,
     output: Annotated[
@@ -69,33 +69,33 @@ def command(
     _problems.check_words(problem or ())
     if bool(problem) == (file is not None):
         raise InvalidInput("give either a PROBLEM or --file; see --help for an example")
-    if as_json and form not in (None, Format.JSON):
+    if as_json and form not in (None, Output.JSON):
         raise InvalidInput(f"--json and --format {form} contradict each other")
-    if output is not None and form != Format.PERF_DB:
+    if output is not None and form != Output.PERF_DB:
         raise InvalidInput("--output goes with --format perf-db")
     cache = _options.open_cache(models, errata)
     arch = _options.choose_arch(arch, cache)
     solvers = [solver]
-    if form == Format.PERF_DB and solver is None:
+    if form == Output.PERF_DB and solver is None:
         solvers = list(_ck_solvers(cache, arch, borrow))
     model = cache.get_model(arch, solvers[0], borrow=borrow)
-    convolutions = _problems.ranks_convolutions(model)
+    family = network_of(model).family
     given = _problems.candidates_from(candidate, candidates, model)
     if file is None:
-        problems = _problems.problems_from_words(problem or (), convolutions)
+        problems = family.parse(" ".join(problem or ()))
     else:
-        problems = _problems.problems_from_file(file, convolutions)
+        problems = _problems.problems_from_file(file, family)
     ranked = _rank_all(cache, arch, solvers, problems, given, borrow)
-    if form == Format.PERF_DB:
+    if form == Output.PERF_DB:
         _write_perf_db(ranked, output)
         return
     for number, (one, _, ranking) in enumerate(ranked):
-        if as_json or form == Format.JSON:
-            say_json(_document(one, parse_arch(arch), solver, ranking, top))
+        if as_json or form == Output.JSON:
+            say_json(_document(family.to_json(one), parse_arch(arch), solver, ranking, top))
             continue
         if number:
             say()
-        say(f"{_problems.problem_text(one)} on {parse_arch(arch)}, by {model.path.name}")
+        say(f"{family.text(one)} on {parse_arch(arch)}, by {model.path.name}")
         _say_ranking(ranking, top or _TABLE_ROWS)
 
 
@@ -110,16 +110,14 @@ def _rank_all(
     given: list[Candidate] | None,
     borrow: str | None,
 ) -> _Ranked:
-    """A workload mixes directions, so a convolution with nothing to rank is only counted."""
+    """A workload mixes directions, so a problem with nothing to rank is only counted."""
     passed_over, first_cause = 0, None
     for problem in problems:
         served = False
         for solver in solvers:
             try:
                 ranking = cache.rank(arch, problem, solver, given, borrow=borrow)
-            except InvalidProblem as error:
-                if not isinstance(problem, ConvProblem):
-                    raise
+            except NothingToRank as error:
                 cause = error
             else:
                 served = True
@@ -132,18 +130,12 @@ def _rank_all(
         complain(f"note: passed over {passed_over} of {len(problems)} problems, as: {first_cause}")
 
 
-def _rows(ranking: Ranking, top: int | None) -> list[tuple[Any, float, float | None, str | None]]:
-    names = ranking.names
-    times = ranking.times_ms or [None] * len(names)
-    return list(zip(names, ranking.scores, times, ranking.reasons, strict=True))[:top]
-
-
 def _document(
     problem: Problem, arch: Arch, solver: str | None, ranking: Ranking, top: int | None
 ) -> dict[str, Any]:
     caveats = ranking.caveats
     return {
-        "problem": problem.key if isinstance(problem, ConvProblem) else problem,
+        "problem": problem,
         "arch": arch.name,
         "solver": solver,
         "model": ranking.model,
@@ -152,7 +144,7 @@ def _document(
         "candidates": [
             {"name": name, "score": score if math.isfinite(score) else None, "time_ms": time_ms}
             | ({"reason": reason} if reason else {})
-            for name, score, time_ms, reason in _rows(ranking, top)
+            for name, score, time_ms, reason in rows_of(ranking)[:top]
         ],
     }
 
@@ -167,7 +159,7 @@ def _say_ranking(ranking: Ranking, top: int) -> None:
             "-" if time_ms is None else f"{time_ms:.4f}",
             candidate_text(name) + (f"  ({reason})" if reason else ""),
         )
-        for place, (name, score, time_ms, reason) in enumerate(_rows(ranking, top), 1)
+        for place, (name, score, time_ms, reason) in enumerate(rows_of(ranking)[:top], 1)
     ]
     say_table(("#", "score", "time ms", "candidate"), rows, right=("#", "score", "time ms"))
     if (more := len(ranking.order) - len(rows)) > 0:
@@ -185,11 +177,9 @@ def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:
 
 
 def _write_perf_db(ranked: _Ranked, output: Path | None) -> None:
-    from heurcache.formats.miopen.perf_db import perf_db_lines
-
     picks, doubtful = [], 0
     for problem, solver, ranking in ranked:
-        if not (isinstance(problem, ConvProblem) and solver and isinstance(ranking.best, str)):
+        if not (solver and isinstance(ranking.best, str)):
             raise InvalidInput("--format perf-db needs a model of a MIOpen solver's configurations")
         if ranking.reasons[0] is None:
             picks.append((problem, solver, ranking.best))

@@ -1,27 +1,23 @@
 """`heurcache train`."""
 
 import os
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from heurcache._runtime.files import label
-from heurcache.cli import _options
+from heurcache.cli import _options, _problems
 from heurcache.cli._output import complain, say, showing_progress
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
-from heurcache.families.base import Record
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import read_datasets
 from heurcache.model.build import save
 from heurcache.model.model import Model
 from heurcache.model.package import Package, check_solver_name, file_name
-from heurcache.training.torch_setup import TooFewRecords, require_torch
-
-_Sources = dict[str, list[Record]]
-_TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl"}
+from heurcache.training.descent import require_torch
+from heurcache.training.learners.base import Job, TooFewRecords
+from heurcache.training.pipeline import train
 
 
 def _text(name: str, metavar: str, help: str) -> typer.models.OptionInfo:
@@ -84,100 +80,40 @@ def command(
     check_solver_name(solver)
     _check_folder(output)
     require_torch()
-    files = list({os.path.realpath(path): path for path in files}.values())
-    if problem is None and config is None and not (time or time_unit or where):
-        _train_databases(files, output, arch, solver, start, seed, credit, device, models)
-        return
-    if arch is None or solver is None or problem is None or config is None:
-        given = {"--arch": arch, "--solver": solver, "--problem": problem, "--config": config}
-        missing = [name for name, value in given.items() if value is None]
-        raise InvalidInput(f"training from a table needs {', '.join(missing)} too")
-    if start is not None or device is not None:
-        raise InvalidInput("--from and --device are for databases and timings, not for a table")
-    from heurcache.training.learners.table import train_table_model
-
-    train = partial(
-        train_table_model,
-        files,
-        arch=_model_arch(arch),
-        solver=solver,
-        problem=[name.strip() for name in problem.split(",")],
-        config=[name.strip() for name in config.split(",")],
-        time=time,
-        time_unit=time_unit,
-        where=where or (),
-        seed=seed,
-        credit=credit,
+    columns = (
+        None if text is None else [n.strip() for n in text.split(",")] for text in (problem, config)
     )
-    _run(train, file_name(_model_arch(arch), solver), output)
-
-
-def _train_databases(
-    files: list[str],
-    output: Path,
-    arch: str | None,
-    solver: str | None,
-    start: str | None,
-    seed: int,
-    credit: str | None,
-    device: str | None,
-    models: list[Path] | None,
-) -> None:
-    from heurcache.training.databases import train_from_records
-
-    sources, devices = _read(files, device)
-    target = _target(arch, devices)
-    counts = Counter(record.solver for records in sources.values() for record in records)
-    if solver is not None and solver not in counts:
-        tuned = ", ".join(sorted(filter(None, counts))) or "none, since only perf-dbs hold any"
+    options = ReadOptions(
+        solver, device, next(columns), next(columns), time, time_unit, where or ()
+    )
+    datasets = _problems.reported(read_datasets(files, options))
+    if (problem or config or time) and not any("summary" in one.provenance for one in datasets):
+        raise InvalidInput(
+            f"--problem, --config and --time name columns: {files[0]} is not a table"
+        )
+    if device is not None and not any("device" in one.provenance for one in datasets):
+        raise InvalidInput("--device chooses among tune's timings, and no file holds any")
+    target = _target(arch, {one.sources[0]: one.device for one in datasets if one.device})
+    present = {one.solver for one in datasets}
+    if solver is not None and solver not in present:
+        tuned = ", ".join(sorted(filter(None, present))) or "none, since only perf-dbs hold any"
         raise InvalidInput(f"no tuned configuration of {solver}. Solvers that have some: {tuned}")
-    wanted = sorted((name for name in counts if solver in (None, name)), key=lambda one: one or "")
+    wanted = sorted((name for name in present if solver in (None, name)), key=lambda one: one or "")
     starts = _starts(start, wanted, models)
     shortfalls = []
     for name in wanted:
-        train = partial(
-            train_from_records,
-            sources,
-            arch=target,
-            solver=name,
-            seed=seed,
-            start=starts.get(name),
-            credit=credit,
-        )
         try:
-            _run(train, file_name(target, name), output)
+            with showing_progress(f"training {file_name(target, name)}") as progress:
+                job = Job(target, name, seed, starts.get(name), credit)
+                package = train(job, datasets, progress=progress)
         except TooFewRecords as error:
             shortfalls.append(str(error))
+        else:
+            _save(package, output)
     if len(shortfalls) == len(wanted):
         raise InvalidInput("\n".join(shortfalls))
     for shortfall in shortfalls:
         complain(f"note: {shortfall}")
-
-
-def _read(files: list[str], device: str | None) -> tuple[_Sources, dict[str, Arch]]:
-    """Return each file's records by its name, and the devices of those that name one."""
-    from heurcache.formats.miopen.databases import read_database
-    from heurcache.formats.timings import check_one_device, is_timings, read_timings
-
-    timings = {path: read_timings(path, device) for path in files if is_timings(path)}
-    check_one_device(timings.values())
-    if device is not None and not timings:
-        raise InvalidInput("--device chooses among tune's timings, and no file holds any")
-    sources: _Sources = {}
-    devices: dict[str, Arch | None] = {}
-    for path in files:
-        name = Path(label(path)).name
-        if path in timings:
-            records, devices[path] = timings[path].records, timings[path].arch
-            complain(f"{path}: {timings[path].summary()}")
-        elif _TABLE_SUFFIXES.intersection(Path(path.lower()).suffixes) and os.path.exists(path):
-            raise InvalidInput(f"{path}: a table needs --solver, --problem, --config and --time")
-        else:
-            database = read_database(path)
-            records, devices[path] = database.records, database.device
-            complain(database.summary())
-        sources.setdefault(name, []).extend(records)
-    return sources, {path: found for path, found in devices.items() if found}
 
 
 def _model_arch(arch: str) -> Arch:
@@ -235,9 +171,7 @@ def _check_folder(folder: Path) -> None:
         raise InvalidInput(f"-o: no permission to write in {nearest}")
 
 
-def _run(train: Callable[..., Package], name: str, output: Path) -> None:
-    with showing_progress(f"training {name}") as progress:
-        package = train(progress=progress)
+def _save(package: Package, output: Path) -> None:
     path = save(package, output)
     say(f"wrote {path} ({path.stat().st_size / 1000:.0f} kB)")
     if summary := package.metadata.provenance.get("summary"):

@@ -34,7 +34,7 @@ class Dispatcher:
     by default, the built-in ones. `reset()` recovers the device after a hang. With `state_dir` the
     quarantine outlives the process and is shared with others. The model and the errata come from
     `cache`. `winners` maps find-db keys to the kernel to try first, whatever the model says.
-    docs/dispatch.md has the rules and their limits.
+    docs/guides/dispatch.md has the rules and their limits.
     """
 
     def __init__(

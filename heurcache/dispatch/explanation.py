@@ -13,6 +13,7 @@ from heurcache.dispatch.planner import CallPlan, Planner
 from heurcache.dispatch.run import describe_error
 from heurcache.errors import DeadlineExceeded
 from heurcache.families.conv.problem import ConvProblem
+from heurcache.model.ranking import path_of
 
 
 def explain(shared: Shared, planner: Planner, problem: ConvProblem) -> str:
@@ -58,7 +59,7 @@ def _about_the_model(plan: CallPlan) -> list[str]:
         first, *rest = plan.why_fixed.split("\n")
         return [f"model      none, so the order is fixed: {first}", *(f"{'':11}{r}" for r in rest)]
     return [
-        f"model      {ranking._ranker.model.path}",
+        f"model      {path_of(ranking)}",
         f"digest     {ranking.model}",
         f"in domain  {'yes' if ranking.in_domain else 'no'}",
         *(f"{'':11}{caveat}" for caveat in ranking.caveats),

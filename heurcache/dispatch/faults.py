@@ -3,13 +3,13 @@
 import logging
 import threading
 
+from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.quarantine_file import Key
 from heurcache.dispatch.run import Run, State, describe_error
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.catalog import remember
 
 STRIKES = 3  # Failures in a row, with no success between, that quarantine a kernel.
 PASSES = 8  # Calls of a problem that pass over a kernel after it raised; doubled each time.

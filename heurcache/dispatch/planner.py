@@ -10,16 +10,17 @@ from functools import partial
 from time import perf_counter
 
 from heurcache._runtime.flag import Flag
+from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
-from heurcache.cache.model_cache import ModelCache, ruled_out
+from heurcache.cache.model_cache import ModelCache, generation, ruled_out, touch
 from heurcache.devices.names import parse_arch
 from heurcache.dispatch import workers
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.profile import MODEL_LOAD, MODEL_SEARCH, Profile
 from heurcache.dispatch.run import Deadlines, describe_error, fitted
 from heurcache.errors import HeurcacheError
+from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.catalog import remember
 from heurcache.model.model import Model
 from heurcache.model.ranking import Ranking
 
@@ -27,7 +28,6 @@ SEARCH_AGAIN_S = 1.0  # How often to look, in the background, for a model that w
 MOST_LOAD_WAIT_S = 10.0  # After this, or half the call deadline, calls go on without the model.
 MOST_PLANS = 4096
 
-_ANY_PROBLEM = ConvProblem((1, 1, 1, 1), (1, 1, 1, 1))
 _log = logging.getLogger("heurcache")
 
 
@@ -94,8 +94,7 @@ class Planner:
     def plan(self, problem: ConvProblem, until: float) -> CallPlan | None:
         """Return the problem's plan, or None if the errata are still unread at `until`."""
         lookup = self._lookup
-        # The cache replaces this table whenever a model or the errata may have changed.
-        if lookup.generation is not self._cache._store.shortcuts:
+        if lookup.generation is not generation(self._cache):
             lookup = self._start_lookup()
         if not lookup.done.is_set:
             lookup.done.wait(workers.time_until(min(lookup.wait_until, until)))
@@ -106,7 +105,7 @@ class Planner:
             assert lookup.error is not None
             raise copy.copy(lookup.error) from lookup.error
         if source.model is not None:
-            self._cache._ready_desk(self.arch)  # Counts as a use, which staves off eviction.
+            touch(self._cache, self.arch)
         elif perf_counter() > lookup.search_again_at:
             lookup.search_again_at = math.inf
             workers.start(partial(self._find_model, lookup, None))
@@ -116,17 +115,17 @@ class Planner:
 
     def _start_lookup(self) -> _Lookup:
         with self._lock:
-            generation, lookup = self._cache._store.shortcuts, self._lookup
-            if lookup.generation is not generation:
+            current, lookup = generation(self._cache), self._lookup
+            if lookup.generation is not current:
                 patience = min(self._deadlines.call / 2, MOST_LOAD_WAIT_S)
-                lookup = _Lookup(generation, perf_counter() + patience)
+                lookup = _Lookup(current, perf_counter() + patience)
                 workers.start(partial(self._look_up, lookup, threading.get_ident()))
                 self._lookup = lookup
             return lookup
 
     def _look_up(self, lookup: _Lookup, caller: int) -> None:
         try:
-            ruled_out(self._cache, self.arch, _ANY_PROBLEM, ())
+            ruled_out(self._cache, self.arch, CONV, {}, ())
         except Exception as error:  # Without the errata, no kernel is known to be safe.
             lookup.error, lookup.generation = error, None
             lookup.errata_read.set()
@@ -159,7 +158,7 @@ class Planner:
 
     def _make_plan(self, source: _Source, problem: ConvProblem, until: float) -> CallPlan:
         names, ranking, why_fixed = list(self.kernels), None, source.why_none
-        forbidden = ruled_out(self._cache, self.arch, problem, names)
+        forbidden = ruled_out(self._cache, self.arch, CONV, problem.facts(), names)
         if source.model is not None and names:
             try:
                 ranking = self._cache.rank(

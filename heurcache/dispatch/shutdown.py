@@ -60,7 +60,7 @@ def _leave_without_them() -> list[str]:
     with contextlib.suppress(OSError, AttributeError, TypeError):
         libc = ctypes.CDLL(None)
         # Exit handlers run last to first. `on_exit` passes the status, as `_exit` wants it.
-        libc.on_exit(libc._exit, None)
+        libc.on_exit(libc._exit, None)  # noqa: SLF001
         steps.append("the exit handlers of C and C++ libraries are skipped")
         libc["__cxa_atexit"](libc.fflush, None, None)
         # std::set_terminate: a thread that cannot unwind sleeps instead of aborting.

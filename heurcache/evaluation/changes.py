@@ -5,8 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from heurcache.evaluation.judging import is_usable, judge, rank_each
-from heurcache.families.base import Candidate, Problem, Record
-from heurcache.model.catalog import candidate_key
+from heurcache.families.base import Candidate, Problem, Record, candidate_key
 from heurcache.model.model import Model
 from heurcache.model.ranker import Ranker
 

@@ -5,16 +5,12 @@ from typing import NamedTuple
 
 from heurcache.evaluation.judging import Outcome, best_fixed_order, judge, judge_order
 from heurcache.evaluation.scoring import Figures, summarise
-from heurcache.families.base import Record
-from heurcache.families.conv.convolution import form_of
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.explanation import candidate_text
-from heurcache.model.model import Model
+from heurcache.families.base import Record, candidate_text
+from heurcache.model.model import Model, network_of
 
 FIXED_ORDER = "fixed order"
 ALL = "all"
 
-_GROUPED_FACTS = ("direction", "dtype", "layout")
 _MOST_GROUPS = 8
 
 # Heading and format of each figure, for records with times and for winners alone.
@@ -35,7 +31,7 @@ _WINNER_COLUMNS = {f"top{k}": (f"top-{k}", ".1%") for k in (1, 3, 5)} | {
 }
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     numeric: list[str]
@@ -48,7 +44,7 @@ class Evaluation:
         names = [model.path.name for model in models]
         if len(set(names)) < len(names):
             names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
-        self.names = names
+        self.names, self._family = names, network_of(models[0]).family
         self.outcomes = {n: judge(model, records) for n, model in zip(names, models, strict=True)}
         self.outcomes[FIXED_ORDER] = judge_order(best_fixed_order(records), models[0], records)
         self.figures: dict[str, dict[str, Figures]] = {
@@ -65,7 +61,7 @@ class Evaluation:
         """The first model's figures on all records."""
         return self.figures[ALL][self.names[0]]
 
-    def figure_table(self) -> Table:
+    def figure_table(self) -> TextTable:
         columns = _WINNER_COLUMNS if self.overall.slowdown is None else _TIMED_COLUMNS
         numeric = ["records", *(heading for heading, _ in columns.values())]
         rows = []
@@ -77,26 +73,25 @@ class Evaluation:
                     for field, (_, spec) in columns.items()
                 ]
                 rows.append([group, name, str(figures.records), *cells])
-        return Table(["group", "picked by", *numeric], rows, numeric)
+        return TextTable(["group", "picked by", *numeric], rows, numeric)
 
     def worst(self, count: int) -> list[Outcome]:
         """Return the first model's worst picks, worst first."""
         missed = [one for one in self.outcomes[self.names[0]] if one.winner_place > 1]
         return sorted(missed, key=lambda one: (one.speed or 0, -one.winner_place))[:count]
 
-    def worst_table(self, count: int) -> Table:
+    def worst_table(self, count: int) -> TextTable:
         cost = "winner's place" if self.overall.slowdown is None else "slowdown"
         rows = [
             [
                 _cost(one),
-                str(problem) if isinstance(problem, ConvProblem) else candidate_text(problem),
+                self._family.text(one.record.problem),
                 "nothing" if one.pick is None else candidate_text(one.pick),
                 candidate_text(one.winner),
             ]
             for one in self.worst(count)
-            for problem in [one.record.problem]
         ]
-        return Table([cost, "problem", "picked", "best"], rows, [cost])
+        return TextTable([cost, "problem", "picked", "best"], rows, [cost])
 
     def _groups(self) -> dict[str, list[int]]:
         first = self.outcomes[self.names[0]]
@@ -110,16 +105,10 @@ class Evaluation:
             groups["in domain" if len(self.names) == 1 else "in every domain"] = familiar
         by_fact: dict[str, dict[str, list[int]]] = {}
         for index, one in enumerate(first):
-            problem = one.record.problem
-            if isinstance(problem, ConvProblem):
-                facts = form_of(problem).facts()
-                labels = {fact: facts[fact] for fact in _GROUPED_FACTS}
-            else:
-                labels = {k: f"{k}={v}" for k, v in problem.items() if isinstance(v, (str, bool))}
-            for fact, label in labels.items():
+            for fact, label in self._family.labels(one.record.problem).items():
                 by_fact.setdefault(fact, {}).setdefault(label, []).append(index)
         for fact, parts in by_fact.items():
-            if fact in _GROUPED_FACTS or 1 < len(parts) <= _MOST_GROUPS:
+            if fact in self._family.headings or 1 < len(parts) <= _MOST_GROUPS:
                 groups.update(sorted(parts.items()))
         return groups
 

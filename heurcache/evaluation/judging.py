@@ -5,10 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from heurcache.errors import InvalidProblem
-from heurcache.families.base import Candidate, Record
-from heurcache.model.catalog import candidate_key
-from heurcache.model.explanation import candidate_text
+from heurcache.errors import NothingToRank
+from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
 from heurcache.model.model import Model
 from heurcache.model.ranker import Ranker
 from heurcache.model.ranking import Ranking
@@ -74,7 +72,7 @@ def outcome(
 def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
     """Return the model's outcome for each usable record, in order."""
     usable = list(filter(is_usable, records))
-    offers = _offers(model, usable)
+    offers, ranker = _offers(model, usable), Ranker(model)
     outcomes: dict[int, Outcome] = {}
     for index, record in enumerate(usable):
         if record.times_ms is None:
@@ -82,7 +80,7 @@ def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
             names, in_domain = (offer.names, offer.in_domain) if offer else ([], False)
             outcomes[index] = outcome(record, names, in_domain=in_domain)
     for candidates, indexes in _by_candidates(usable):
-        rankings = Ranker(model).rank_many([usable[i].problem for i in indexes], candidates)
+        rankings = ranker.rank_many([usable[i].problem for i in indexes], candidates)
         for index, ranking in zip(indexes, rankings, strict=True):
             offer, times = offers[index], ranking.times_ms
             outcomes[index] = outcome(
@@ -108,13 +106,15 @@ def judge_order(
     recorded: dict[int, list[Candidate]] = {}
     for candidates, indexes in _by_candidates(usable):
         recorded.update(dict.fromkeys(indexes, arrange(candidates)))
-    offered: dict[object, list[Candidate]] = {None: []}
+    offered: dict[tuple[int, ...], list[Candidate]] = {(): []}
     outcomes = []
     for index, (record, offer) in enumerate(zip(usable, _offers(model, usable), strict=True)):
-        slate = offer._slate if offer else None
-        if slate is not None and slate not in offered:
-            offered[slate] = arrange(slate.candidates[i] for i in slate.shown)
-        names = offered[slate]
+        shown = tuple(sorted(offer.order)) if offer else ()
+        if offer and shown not in offered:
+            offered[shown] = arrange(
+                one for _, one in sorted(zip(offer.order, offer.names, strict=True))
+            )
+        names = offered[shown]
         outcomes.append(outcome(record, recorded.get(index, names), names[0] if names else None))
     return outcomes
 
@@ -156,9 +156,8 @@ def rank_each(
     """Like `rank_many`, with `None` for a problem that leaves nothing to rank."""
     try:
         return list(ranker.rank_many(problems, candidates))
-    except InvalidProblem:
+    except NothingToRank:
         if len(problems) == 1:
-            ranker.model._input.accept(problems[0])  # One that cannot be read stays an error.
             return [None]
     half = len(problems) // 2
     parts = (problems[:half], problems[half:])

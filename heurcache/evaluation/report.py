@@ -10,7 +10,7 @@ import numpy as np
 
 from heurcache._runtime.text import printable
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.comparison import FIXED_ORDER, Evaluation, Table
+from heurcache.evaluation.comparison import FIXED_ORDER, Evaluation, TextTable
 
 _MOST_POINTS = 5000
 _TOP_K = range(1, 11)
@@ -74,7 +74,7 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _table(table: Table) -> str:
+def _table(table: TextTable) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
         kinds = (' class="number"' if name in table.numeric else "" for name in table.header)
         pairs = zip(kinds, cells, strict=True)

@@ -1,4 +1,4 @@
-"""Outcomes summed up as figures. docs/evaluation.md defines each."""
+"""Outcomes summed up as figures. docs/reference/evaluation.md defines each."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -66,10 +66,6 @@ def summarise(outcomes: Sequence[Outcome]) -> Figures:
         twice_as_slow=float(np.mean(speeds < 0.5)),
         time_error=float(np.median(np.expm1(errors))) if errors else None,
     )
-
-
-def score_model(model: Model, records: Iterable[Record]) -> Figures:
-    return summarise(judge(model, records))
 
 
 def judge_held_out(

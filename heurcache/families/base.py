@@ -1,11 +1,14 @@
-"""What was measured for one problem, whichever kind of file it came from."""
+"""`Family`: what a kind of problem means. The rest of the package asks it, and knows no kind."""
 
-from collections.abc import Mapping
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from heurcache.families.conv.problem import ConvProblem
+from heurcache._runtime.files import StrPath
+from heurcache.families.conditions import Facts
 
-Problem = ConvProblem | Mapping[str, Any]
+Problem = Any  # Whatever its family accepts.
 Candidate = str | Mapping[str, Any]
 
 
@@ -13,11 +16,84 @@ class Record(NamedTuple):
     """One problem and its measured candidates.
 
     `times_ms` runs parallel to `candidates`, with `inf` for a run that failed. It is `None` where
-    only the winner is known, which is then the one candidate. `solver` is `None` when the
-    candidates are solvers, and otherwise names the solver whose configurations they are.
+    only the winner is known, which is then the one candidate.
     """
 
     problem: Problem
     candidates: tuple[Candidate, ...]
     times_ms: tuple[float, ...] | None
-    solver: str | None = None
+
+
+class Packing(NamedTuple):
+    """How to read problems that were worked out in advance, which are then ranked fastest.
+
+    A problem's `token` identifies it, and its `row` is what the recipe `recipe` makes of it. Its
+    `kind` settles the facts in `kind_bits`, each in the bits given there.
+    """
+
+    type: type
+    token: Callable[[Any], bytes]
+    recipe: str
+    row: Callable[[Any], bytes]
+    kind: Callable[[Any], int]
+    kind_bits: Mapping[str, int]
+
+
+class Family(ABC):
+    """It holds no state, so threads share it. A model's file names it by `name`."""
+
+    name: str
+    group_noun = "problem"  # What to call a `group` in messages.
+    errata_key = "when_fields"  # Where an erratum states its conditions on such problems.
+    headings: tuple[str, ...] = ()  # Facts by which scores are always broken down.
+    packing: Packing | None = None
+
+    @abstractmethod
+    def accept(self, given: object) -> Problem:
+        """Take a problem, or what `to_json` made of one. Raises `InvalidProblem`."""
+
+    @abstractmethod
+    def parse(self, text: str) -> Sequence[Problem]:
+        """Read the problems that someone typed or pasted. Raises `InvalidProblem`."""
+
+    @abstractmethod
+    def to_json(self, problem: Problem) -> str | Mapping[str, Any]:
+        """Spell a problem for files and output."""
+
+    @abstractmethod
+    def facts(self, problem: Problem) -> Facts:
+        """Return the named values that conditions test, and that any learner can learn from."""
+
+    def scan(self, path: StrPath) -> tuple[Sequence[Problem], Sequence[str]] | None:
+        """Read a workload, with notes on what was passed over; `None` if workloads are tables."""
+        return None
+
+    def group(self, problem: Problem) -> str:
+        """Name what is held out together, so that no near twin of a test is trained on."""
+        facts = self.facts(problem).items()
+        return repr(
+            sorted((k, float(v) if isinstance(v, (int, float)) else str(v)) for k, v in facts)
+        )
+
+    def labels(self, problem: Problem) -> Mapping[str, str]:
+        """Return the problem's heading under each fact by which scores are broken down."""
+        facts = self.facts(problem).items()
+        return {name: f"{name}={value}" for name, value in facts if isinstance(value, (str, bool))}
+
+    def text(self, problem: Problem) -> str:
+        """Spell a problem on one line."""
+        return candidate_text(self.to_json(problem))
+
+
+def candidate_text(candidate: Candidate) -> str:
+    """Spell a candidate on one line."""
+    return candidate if isinstance(candidate, str) else json.dumps(dict(candidate), default=str)
+
+
+def candidate_key(candidate: object) -> Hashable:
+    """Return what identifies a candidate. Raises `TypeError` for anything that is not one."""
+    if isinstance(candidate, str):
+        return candidate
+    if isinstance(candidate, (dict, Mapping)):
+        return frozenset(candidate.items())
+    raise TypeError

@@ -7,17 +7,19 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from heurcache._runtime.files import StrPath, label, open_text
 from heurcache._runtime.text import brief
-from heurcache.devices.names import Arch, parse_arch
+from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput
 from heurcache.families.base import Record
+from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem, from_key
+from heurcache.formats.base import Dataset, Format, ReadOptions
 
 VERSION = 1
 MARK = "heurcache_timings"
@@ -47,7 +49,7 @@ class Result(NamedTuple):
     note: str = ""
 
 
-class Table:
+class Results:
     """Results by device, problem and kernel. The later of two counts; of two times, the less."""
 
     def __init__(self) -> None:
@@ -71,34 +73,27 @@ class Table:
         return self.results.get(device, {}).get(problem, {})
 
 
-class Timings(NamedTuple):
-    """One device's results. A record's time is inf where the kernel failed or was wrong."""
+class _Timings:
+    def claims(self, head: str) -> bool:
+        return f'"{MARK}"' in head
 
-    path: str
-    arch: Arch
-    device: str
-    records: list[Record]
-    damage: str
-
-    def summary(self) -> str:
-        times = [time for record in self.records for time in record.times_ms or ()]
-        text = f"{len(self.records)} problems, {len(times)} results from {self.device}"
-        if failed := times.count(math.inf):
-            text += f", {failed} failed"
-        return f"{text}; {self.damage}" if self.damage else text
+    def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
+        datasets = [read_timings(path, options.device) for path in paths]
+        files = {Device(str(d.device), d.provenance["device"]): d.sources[0] for d in datasets}
+        if len(files) > 1:
+            raise InvalidInput(
+                "timings from unlike devices are never mixed: "
+                + "; ".join(f"{path} is from {device}" for device, path in files.items())
+            )
+        return datasets
 
 
-def is_timings(path: StrPath) -> bool:
-    """Tell by its content whether `path` is such a table. Standard input is left unread."""
-    if not os.path.isfile(path):
-        return False
-    with open_text(path) as stream:
-        return f'"{MARK}"' in stream.read(4096)
+TIMINGS: Format = _Timings()
 
 
-def read_timings(path: StrPath, device: str | None = None) -> Timings:
+def read_timings(path: StrPath, device: str | None = None) -> Dataset:
     """Read the table's only device, or the one whose name is or contains `device`."""
-    table = read_table(path)
+    table = read_results(path)
     if not table.results:
         raise InvalidInput(
             f"{label(path)}: it holds no result of `heurcache tune`, which writes one JSON object "
@@ -118,22 +113,21 @@ def read_timings(path: StrPath, device: str | None = None) -> Timings:
         Record(problem, tuple(kernels), tuple(result.time_ms for result in kernels.values()))
         for problem, kernels in table.results[found[0]].items()
     ]
-    return Timings(label(path), parse_arch(found[0].arch), found[0].name, records, table.damage())
+    (arch, name), times = found[0], [time for one in records for time in one.times_ms or ()]
+    summary = f"{label(path)}: {len(records)} problems, {len(times)} results from {name}"
+    if failed := times.count(math.inf):
+        summary += f", {failed} failed"
+    if table.skipped:
+        summary += f"; {table.damage()}"
+    skipped = {"torn or damaged line": table.skipped} if table.skipped else {}
+    return Dataset(
+        CONV, (label(path),), None, records, parse_arch(arch), skipped, summary, {"device": name}
+    )
 
 
-def check_one_device(tables: Iterable[Timings]) -> None:
-    """Refuse tables that unlike devices measured."""
-    paths = {Device(str(table.arch), table.device): table.path for table in tables}
-    if len(paths) > 1:
-        raise InvalidInput(
-            "timings from unlike devices are never mixed: "
-            + "; ".join(f"{path} is from {device}" for device, path in paths.items())
-        )
-
-
-def read_table(path: StrPath) -> Table:
+def read_results(path: StrPath) -> Results:
     """Read every result. Lines that are torn or damaged are counted in `skipped`."""
-    table = Table()
+    table = Results()
     problems: dict[str, ConvProblem] = {}
     with open_text(path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE), ""), 1):
@@ -174,7 +168,7 @@ def _result(row: dict[str, Any], problems: dict[str, ConvProblem]) -> Result:
     return Result(where, problems[key], kernel, status, float(time_ms), str(row.get("note", "")))
 
 
-class Appender:
+class ResultWriter:
     """A table and its file, kept in step."""
 
     def __init__(self, path: StrPath, stream: IO[bytes]) -> None:
@@ -188,7 +182,7 @@ class Appender:
                 f"{path}: it exists and is not a plain UTF-8 table of timings, so it is left "
                 "alone. Name another output."
             )
-        self.table = read_table(path)
+        self.table = read_results(path)
         stream.seek(-1 if head else 0, os.SEEK_END)
         self._lead = b"" if stream.read(1) in (b"", b"\n") else b"\n"
 
@@ -211,7 +205,7 @@ class Appender:
 
 
 @contextmanager
-def appending(path: StrPath) -> Iterator[Appender]:
+def appending(path: StrPath) -> Iterator[ResultWriter]:
     """Open or create a table, for this process alone. Each result reaches the system at once."""
     if os.fspath(path) == "-" or (os.path.exists(path) and not os.path.isfile(path)):
         raise InvalidInput(f"{path}: the table of timings must be a regular file")
@@ -220,7 +214,7 @@ def appending(path: StrPath) -> Iterator[Appender]:
         stream = open(path, "a+b", buffering=0)  # noqa: SIM115
     with stream:
         _lock(path, stream)
-        yield Appender(path, stream)
+        yield ResultWriter(path, stream)
         with _writing(path):
             os.fsync(stream.fileno())
 

@@ -10,14 +10,15 @@ from heurcache._runtime.files import StrPath, write_atomically
 from heurcache._runtime.text import brief
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelCorrupt
-from heurcache.families.conv.problem import ConvProblem
+from heurcache.families.base import Candidate
 from heurcache.model import package as hcm
 from heurcache.model.graph import Floats
-from heurcache.model.metadata import Candidate, Metadata
-from heurcache.model.model import Model, load_model
+from heurcache.model.metadata import Metadata
+from heurcache.model.model import Model, load_model, network_of
 from heurcache.model.network import open_graph
 from heurcache.model.ranker import Ranker
-from heurcache.model.recipes import ConfigRecipe, Unencodable, config_recipe
+from heurcache.model.recipes import config_recipe
+from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 
 # Processors differ in how they round a matrix product; a wrong weight or feature moves far more.
 TOLERANCE = 1e-3
@@ -58,7 +59,7 @@ def with_checks(
         names = candidates
         if names is None and model.candidates:
             names = Ranker(model).rank(problem).names[:_CHECKED_VALUES]
-        stored = problem.key if isinstance(problem, ConvProblem) else problem
+        stored = network_of(model).family.to_json(problem)
         answers = {
             name: [float(f"{value:.6g}") for value in values]
             for name, values in _answers(model, problem, names).items()
@@ -69,15 +70,16 @@ def with_checks(
 
 def verify(model: Model) -> int:
     """Check what a load does not: the stored encodings and answers. Return how many answers."""
+    network = network_of(model)
     if model.candidates:
         try:
-            fresh = model._network.encode_configs(_features(model._config, model.candidates))
+            fresh = network.encode_configs(_features(network.config, model.candidates))
         except ModelCorrupt as error:
             raise ModelCorrupt(f"{model.path}: {error}") from error
-        for stored, computed in zip(model._network.known, fresh, strict=True):
+        for stored, computed in zip(network.known, fresh, strict=True):
             if stored is not None and not _close(stored, computed):
                 raise ModelCorrupt(f"{model.path}: its stored encodings are not its encoder's")
-    for number, check in enumerate(model._metadata.checks, 1):
+    for number, check in enumerate(network.metadata.checks, 1):
         try:
             answers = _answers(model, check.get("problem"), check.get("candidates"))
         except InvalidInput as error:
@@ -88,7 +90,7 @@ def verify(model: Model) -> int:
                     f"{model.path}: test vector {number} gives the {name} {brief(values)}, "
                     f"but {brief(check.get(name))} were stored"
                 )
-    return len(model._metadata.checks)
+    return len(network.metadata.checks)
 
 
 def save(package: hcm.Package, folder: StrPath) -> Path:
@@ -119,12 +121,13 @@ def _features(recipe: ConfigRecipe, candidates: Sequence[Candidate]) -> Floats:
 
 
 def _answers(model: Model, problem: Any, candidates: Any) -> Mapping[str, list[float]]:
-    features = model._features([model._input.accept(problem)])
-    answers = {"encoding": model._network.encode_inputs(features)[0][0, :_CHECKED_VALUES].tolist()}
+    network = network_of(model)
+    features = network.features([network.accept(problem)])
+    answers = {"encoding": network.encode_inputs(features)[0][0, :_CHECKED_VALUES].tolist()}
     if candidates:
         if not isinstance(candidates, (list, tuple)):
             raise InvalidInput(f"candidates must be a list, not {brief(candidates)}")
-        answers["values"] = model._pool(candidates).values(features)[0].tolist()
+        answers["values"] = Ranker(model).encoded(candidates).values(features)[0].tolist()
     return answers
 
 

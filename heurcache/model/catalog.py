@@ -1,102 +1,59 @@
-"""The candidates that a model holds, and which problems each can serve."""
+"""A list of candidates, and the rules that say which problems each can serve."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
-from heurcache.errors import InvalidProblem
+from heurcache.families.base import Candidate, candidate_key
 from heurcache.families.conditions import Conditions, Facts, all_hold, holds, violations
-from heurcache.families.conv.convolution import TRAIT_BITS
-from heurcache.model.metadata import Candidate, Known
-from heurcache.model.slate import Slate
-
-_K = TypeVar("_K")
-_V = TypeVar("_V")
-
-# Slates kept for reuse, counted in candidates. Real workloads need a few hundred slates.
-_SLATE_BUDGET = 2**19
-
-
-def remember(table: dict[_K, _V], key: _K, value: _V, limit: int) -> _V:
-    """Store in a table that starts afresh when full. Racing threads only repeat some work."""
-    if len(table) >= limit:
-        table.clear()
-    table[key] = value
-    return value
-
-
-def candidate_key(candidate: object) -> Hashable:
-    """Return what identifies a candidate. Raises `TypeError` for anything that is not one."""
-    if isinstance(candidate, str):
-        return candidate
-    if isinstance(candidate, (dict, Mapping)):
-        return frozenset(candidate.items())
-    raise TypeError
-
-
-def group_equal(rules: Iterable[_V]) -> list[tuple[_V, list[int]]]:
-    """Return each distinct rule with the positions that have it, so that it is tested once."""
-    groups: dict[str, tuple[_V, list[int]]] = {}
-    for position, rule in enumerate(rules):
-        groups.setdefault(repr(rule), (rule, []))[1].append(position)
-    return list(groups.values())
+from heurcache.model.metadata import Known
 
 
 class Catalog:
-    """Never changed once built, but for the slates that it keeps for reuse."""
+    """Never changed once built. Its answers depend only on the facts named in `tested`."""
 
     def __init__(self, known: Sequence[Known]) -> None:
         self.known = known
         self.names: tuple[Candidate, ...] = tuple(one.name for one in known)
         self.index = {candidate_key(name): i for i, name in enumerate(self.names)}
-        self._groups = group_equal((one.requires, one.seen) for one in known)
-        self._seen_facts = list(dict.fromkeys(f for (_, seen), _ in self._groups for f in seen))
-        required = {fact for (requires, _), _ in self._groups for fact in requires}
-        self._tested = sorted(required.union(self._seen_facts))
-        self.limit = min(4096, _SLATE_BUDGET // max(1, len(known)))
-        self._slates: dict[Hashable, Slate] = {}
-        # Where the rules test only traits, a convolution's masked kind finds its slate at once.
-        self.by_kind: dict[int, Slate] = {}
-        self.kind_mask: int | None = None
-        if all(fact in TRAIT_BITS for fact in self._tested):
-            self.kind_mask = 0
-            for fact in self._tested:
-                self.kind_mask |= TRAIT_BITS[fact]
+        # Candidates with equal rules are grouped, so that each rule is tested once.
+        groups: dict[str, tuple[Conditions, Conditions, list[int]]] = {}
+        for index, (_, requires, seen) in enumerate(known):
+            groups.setdefault(repr((requires, seen)), (requires, seen, []))[2].append(index)
+        self._groups = list(groups.values())
+        self._seen_facts = list(dict.fromkeys(f for _, seen, _ in self._groups for f in seen))
+        self.tested = sorted(
+            {f for needs, _, _ in self._groups for f in needs}.union(self._seen_facts)
+        )
 
-    def slate(self, problem: Any, facts: Facts) -> Slate:
-        """Return the candidates to offer, or raise `InvalidProblem` if there is none."""
-        key = tuple([facts.get(fact) for fact in self._tested])
-        slate = self._slates.get(key)
-        if slate is None:
-            shown = self._offer(facts)
-            if not shown:
-                raise InvalidProblem(f"nothing to rank for {problem}: {self._why_none(facts)}")
-            slate = Slate(self.names, shown, misfits={}, ruled_out={})
-            remember(self._slates, key, slate, self.limit)
-        return slate
-
-    def why_not(self, index: int, facts: Facts) -> str:
-        """Say why a candidate is not offered."""
-        known = self.known[index]
-        broken = violations(known.requires, facts)
-        if broken:
-            return misfit(broken)
-        return "not seen on such a problem: " + "; ".join(violations(known.seen, facts))
-
-    def _offer(self, facts: Facts) -> list[int]:
-        pool: list[tuple[Conditions, list[int]]] = [
-            (seen, indexes) for (needs, seen), indexes in self._groups if all_hold(needs, facts)
-        ]
+    def offered(self, facts: Facts) -> list[int]:
+        """Return the candidates that can serve the problem, narrowed to those seen on its like."""
+        pool = [(seen, indexes) for needs, seen, indexes in self._groups if all_hold(needs, facts)]
         for fact in self._seen_facts:
             value = facts.get(fact)
             pool = [g for g in pool if fact not in g[0] or holds(g[0][fact], value)] or pool
         return sorted(index for _, indexes in pool for index in indexes)
 
-    def _why_none(self, facts: Facts) -> str:
+    def misfits(self, facts: Facts) -> dict[int, str]:
+        """Return the candidates whose requirements the problem breaks, with the reason."""
+        found: dict[int, str] = {}
+        for requires, _, indexes in self._groups:
+            if broken := violations(requires, facts):
+                found.update(
+                    dict.fromkeys(indexes, "cannot serve this problem: " + "; ".join(broken))
+                )
+        return found
+
+    def why_dropped(self, facts: Facts) -> dict[int, str]:
+        """Say for each candidate that is not `offered` why not."""
+        dropped = sorted(set(range(len(self.known))).difference(self.offered(facts)))
+        misfits = self.misfits(facts)
+        return {
+            index: misfits.get(index)
+            or "not seen on such a problem: " + "; ".join(violations(self.known[index].seen, facts))
+            for index in dropped
+        }
+
+    def why_none(self, facts: Facts) -> str:
         if not self.known:
             return "the model holds no candidates of its own, so pass some"
-        nearest = min((violations(needs, facts) for (needs, _), _ in self._groups), key=len)
+        nearest = min((violations(needs, facts) for needs, _, _ in self._groups), key=len)
         return f"none of the model's candidates can serve it ({'; '.join(nearest)})"
-
-
-def misfit(broken: list[str]) -> str:
-    return "cannot serve this problem: " + "; ".join(broken)

@@ -9,20 +9,17 @@ from heurcache._runtime.files import StrPath, open_text
 from heurcache._runtime.text import brief
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput
+from heurcache.families.base import Candidate, Family
 from heurcache.families.conditions import Conditions, Facts, all_hold, check_conditions
-from heurcache.families.conv.form import DIRECTIONS, DTYPES, LAYOUTS
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.metadata import Candidate
+from heurcache.families.conv import checked_condition
 
 MAX_CHARACTERS = 2**20
 
 _KEYS = ("arch", "kernel", "config", "when", "when_fields", "reason")
-_CONV_FACTS = ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)).facts()
-_CHOICES = {"direction": DIRECTIONS, "dtype": DTYPES, "layout": LAYOUTS[2] + LAYOUTS[3]}
 
 
 class Erratum(NamedTuple):
-    """One known-bad combination. docs/errata.md describes the fields."""
+    """One known-bad combination. docs/reference/errata.md describes the fields."""
 
     arch: Arch | None
     kernel: str
@@ -38,15 +35,15 @@ class Erratum(NamedTuple):
         units = (self.arch.compute_units, arch.compute_units)
         return self.arch.name == arch.name and (None in units or units[0] == units[1])
 
-    def rules_out(
-        self, problem: object, facts: Facts, solver: str | None, candidates: Sequence[Candidate]
-    ) -> dict[int, str]:
+    def applies(self, family: Family, facts: Facts) -> bool:
+        """Say whether it is about this problem. Conditions meant for another family never hold."""
+        return all(
+            not stated or (key == family.errata_key and all_hold(stated, facts))
+            for key, stated in (("when", self.when), ("when_fields", self.when_fields))
+        )
+
+    def rules_out(self, solver: str | None, candidates: Sequence[Candidate]) -> dict[int, str]:
         """Return the positions of the candidates that it forbids, with the reason."""
-        ours, other = self.when, self.when_fields
-        if not isinstance(problem, ConvProblem):
-            ours, other = other, ours
-        if other or not all_hold(ours, facts):
-            return {}
         whole_solver = solver is not None and self._names(solver)
         return {
             position: f"errata: {self.reason}"
@@ -61,6 +58,16 @@ class Erratum(NamedTuple):
     def _names(self, name: str) -> bool:
         # Only * is special: brackets occur in kernels' own names.
         return fnmatchcase(name, self.kernel.replace("[", "[[]").replace("?", "[?]"))
+
+
+def forbidden(
+    errata: Sequence[Erratum], solver: str | None, candidates: Sequence[Candidate]
+) -> dict[int, str]:
+    """Join what errata that apply rule out. The first gives the reason."""
+    found: dict[int, str] = {}
+    for erratum in errata:
+        found = erratum.rules_out(solver, candidates) | found
+    return found
 
 
 def read_errata(path: StrPath) -> tuple[Erratum, ...]:
@@ -105,36 +112,10 @@ def _erratum(entry: object) -> Erratum:
         arch=None if fields["arch"].strip() == "*" else parse_arch(fields["arch"]),
         kernel=fields["kernel"].strip(),
         config=config,
-        when={fact: _conv_condition(fact, one) for fact, one in _lower_keys(when).items()},
+        when={fact: checked_condition(fact, one) for fact, one in _lower_keys(when).items()},
         when_fields=when_fields,
         reason=fields["reason"].strip(),
     )
-
-
-def _conv_condition(fact: str, condition: Any) -> Any:
-    """Refuse what could never match, since such an erratum would silently protect nobody."""
-    if fact not in _CONV_FACTS:
-        raise InvalidInput(f"when: {brief(fact)} is not one of {', '.join(_CONV_FACTS)}")
-    is_text = isinstance(_CONV_FACTS[fact], str)
-    if isinstance(condition, list):
-        return [_conv_condition(fact, one) for one in condition]
-    if isinstance(condition, dict):
-        if condition.get("min", 0) > condition.get("max", float("inf")):
-            raise InvalidInput(f"when: {fact} has a min above its max")
-        if is_text and condition.keys() - {"not"}:
-            raise InvalidInput(f"when: {fact} is text, so it has no min, max or multiple")
-        return {test: _conv_condition(fact, bound) for test, bound in condition.items()}
-    if isinstance(condition, str) != is_text:
-        kind = "text" if is_text else "a number or a boolean"
-        raise InvalidInput(f"when: {fact} must be {kind}, not {brief(condition)}")
-    if fact not in _CHOICES:
-        return condition
-    choices = {choice.lower(): choice for choice in _CHOICES[fact]}
-    parts = condition.lower().split("/")
-    if not all(part in choices for part in parts):
-        known = ", ".join(_CHOICES[fact])
-        raise InvalidInput(f"when: {fact} {brief(condition)} is not one of {known}")
-    return "/".join(choices[part] for part in parts)
 
 
 def _lower_keys(table: Mapping[str, Any]) -> dict[str, Any]:

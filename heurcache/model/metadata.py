@@ -1,28 +1,15 @@
-"""What a model file says about its model. docs/model-format.md describes each field."""
+"""What a model file says about its model. docs/reference/model-format.md describes each field."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
+from heurcache._runtime.sharing import FrozenDict
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput, ModelCorrupt
+from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
 
-Candidate = str | Mapping[str, Any]
-
 MAX_CANDIDATES = 100_000
-
-
-class FrozenDict(dict[str, Any]):
-    """A dict that threads can share, and that still prints, pickles and dumps as a dict."""
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("this mapping belongs to a shared model; change a copy of it")
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
 
 
 _NOTHING = FrozenDict()
@@ -62,9 +49,11 @@ class Metadata(NamedTuple):
     provenance: Mapping[str, Any] = _NOTHING
     held_out: Sequence[Mapping[str, Any]] = ()
     checks: Sequence[Mapping[str, Any]] = ()
+    family: str | None = None  # Where it is not the one that the input's recipe reads.
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {
+        stated = {k: v for k, v in self._asdict().items() if k != "family" or v is not None}
+        return stated | {
             "input": self.input._asdict(),
             "config": self.config._asdict(),
             "candidates": [known._asdict() for known in self.candidates],
@@ -89,6 +78,7 @@ def metadata_from_json(document: object) -> Metadata:
         provenance=FrozenDict(_expect("provenance", top.get("provenance", {}), dict)),
         held_out=_list(top, "held_out", dict),
         checks=_list(top, "checks", dict),
+        family=_expect("family", top.get("family"), str, type(None)),
     )
 
 

@@ -1,14 +1,25 @@
-"""A model's graphs, checked against each other, and the scores that they give."""
+"""A model's file, opened: its recipes and graphs, checked against each other."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
+from heurcache.families import family_named
+from heurcache.families.conditions import violations
+from heurcache.model.catalog import Catalog
 from heurcache.model.graph import Floats, vet, with_head
-from heurcache.model.package import CONFIG_ENCODER, ENCODINGS, INPUT_ENCODER, SCORER, TIME_ENCODINGS
+from heurcache.model.package import (
+    CONFIG_ENCODER,
+    ENCODINGS,
+    INPUT_ENCODER,
+    SCORER,
+    TIME_ENCODINGS,
+    Package,
+)
+from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.session import Session
 
 # Bounds the scorer's input, however many problems and candidates there are.
@@ -32,13 +43,28 @@ class Network:
     natural logs of their n times in milliseconds.
     """
 
-    def __init__(
-        self, members: Mapping[str, bytes], count: int, probes: tuple[Floats, Floats], name: str
-    ) -> None:
-        """`count` candidates are known; `probes` are two rows of features for each encoder."""
-        self._name = name
-        self._config = open_graph(members, CONFIG_ENCODER, name)
-        configs = self._probe(self._config, CONFIG_ENCODER, probes[1])
+    def __init__(self, package: Package, path: str, digest: str) -> None:
+        self.metadata, members = package
+        self.path, self.digest = path, digest
+        self.size_bytes = sum(map(len, members.values()))
+        try:
+            self.input = input_recipe(self.metadata.input)
+            self.config = config_recipe(self.metadata.config)
+            self.family = family_named(self.metadata.family or self.input.family.name)
+        except ModelCorrupt as error:
+            raise ModelCorrupt(f"{path}: {error}") from error
+        self.catalog = Catalog(self.metadata.candidates)
+        if len(self.catalog.index) < len(self.metadata.candidates):
+            raise ModelCorrupt(f"{path}: it lists a candidate twice")
+        self._open_graphs(members, len(self.metadata.candidates), path)
+
+    def _open_graphs(self, members: Mapping[str, bytes], count: int, name: str) -> None:
+        probes = (
+            self.input.features(np.ones((2, len(self.input.params)), np.float32)),
+            self.config.features(np.zeros((2, len(self.config.params)), np.float32)),
+        )
+        self._config_encoder = open_graph(members, CONFIG_ENCODER, name)
+        configs = self._probe(self._config_encoder, CONFIG_ENCODER, probes[1])
         self.known = Encodings(
             self._stored(members, ENCODINGS, count, configs[0].shape[1]),
             self._stored(members, TIME_ENCODINGS, count, configs[1].shape[1])
@@ -51,25 +77,45 @@ class Network:
         self.has_head = self._scorer is None and count > 0
         try:
             graph = self._with_head(members[INPUT_ENCODER])
-            self.input = Session(graph, f"{name}: {INPUT_ENCODER}")
+            self.encoder = Session(graph, f"{name}: {INPUT_ENCODER}")
             self._check_fit(probes[0], configs)
         except ModelCorrupt:
             # Look again without the head, whose failure would hide the cause.
-            self.input = Session(members[INPUT_ENCODER], f"{name}: {INPUT_ENCODER}")
+            self.encoder = Session(members[INPUT_ENCODER], f"{name}: {INPUT_ENCODER}")
             self._check_fit(probes[0], configs)
             raise
         self.known_width = count * (1 + self.has_times)
 
+    def accept(self, problem: object) -> Any:
+        """Return the problem as its recipe reads it, or raise `InvalidProblem`."""
+        if self.family is not self.input.family:
+            problem = self.family.facts(self.family.accept(problem))
+        return self.input.accept(problem)
+
+    def features(self, accepted: Sequence[Any]) -> Floats:
+        return self.input.features(self.input.rows(accepted))
+
+    def caveats(self, accepted: Any) -> list[str]:
+        """Say how a problem differs from the nearest region of the domain."""
+        facts, misses = self.input.facts(accepted), []
+        for region in self.metadata.domain:
+            broken = violations(region, facts)
+            if not broken:
+                return []
+            misses.append(broken)
+        nearest = min(misses, key=len, default=["the model states no domain"])
+        return [f"unlike the training data: {one}" for one in nearest]
+
     def encode_inputs(self, features: Floats) -> list[Floats]:
-        return self.input.run(features, outputs=self._outputs)
+        return self.encoder.run(features, outputs=self._outputs)
 
     def encode_configs(self, features: Floats) -> Encodings:
-        return Encodings(*self._config.run(features))
+        return Encodings(*self._config_encoder.run(features))
 
     def known_values(self, features: Floats) -> Floats:
         """Return each problem's values for the known candidates."""
         if self.has_head:
-            return self.input.run(features, outputs=self.input.outputs[-1:])[0]
+            return self.encoder.run(features, outputs=self.encoder.outputs[-1:])[0]
         return self.values(features, self.known)
 
     def values(self, features: Floats, configs: Encodings) -> Floats:
@@ -96,17 +142,17 @@ class Network:
         return with_head(graph, [(o, m.T) for o, m in zip(self._outputs, known, strict=False)])
 
     def _check_fit(self, probe: Floats, configs: list[Floats]) -> None:
-        inputs = self._probe(self.input, INPUT_ENCODER, probe, outputs=self._outputs)
+        inputs = self._probe(self.encoder, INPUT_ENCODER, probe, outputs=self._outputs)
         scored = 0
         if self._scorer is not None:
             pairs = self._probe(self._scorer, SCORER, inputs[0], configs[0])
             if any(output.shape[1] != 1 for output in pairs):
-                raise ModelCorrupt(f"{self._name}: {SCORER} must give one value a pair")
+                raise ModelCorrupt(f"{self.path}: {SCORER} must give one value a pair")
             scored = len(pairs)
         for ours, theirs in list(zip((inputs[0], inputs[-1]), configs, strict=False))[scored:]:
             if ours.shape != theirs.shape:
                 raise ModelCorrupt(
-                    f"{self._name}: the encoders' widths disagree: {ours.shape[1]} for a problem, "
+                    f"{self.path}: the encoders' widths disagree: {ours.shape[1]} for a problem, "
                     f"{theirs.shape[1]} for a candidate. Pack both from one training run."
                 )
         self.has_times = max(scored, len(configs)) == 2
@@ -114,7 +160,7 @@ class Network:
     def _probe(
         self, session: Session, member: str, *rows: Floats, outputs: list[str] | None = None
     ) -> list[Floats]:
-        where = f"{self._name}: {member}"
+        where = f"{self.path}: {member}"
         if len(session.inputs) != len(rows):
             raise ModelCorrupt(f"{where} has {len(session.inputs)} inputs, not {len(rows)}")
         for shape, given in zip(session.input_shapes, rows, strict=True):
@@ -138,12 +184,12 @@ class Network:
         data = members.get(member, b"")
         if len(data) != 4 * count * width:
             raise ModelCorrupt(
-                f"{self._name}: widths disagree: {member} holds {len(data) // 4} values, not "
+                f"{self.path}: widths disagree: {member} holds {len(data) // 4} values, not "
                 f"{width} for each of {count} candidates"
             )
         matrix = np.frombuffer(data, "<f4").reshape(count, width)
         if not np.isfinite(matrix).all():
-            raise ModelCorrupt(f"{self._name}: {member} holds values that are NaN or infinite")
+            raise ModelCorrupt(f"{self.path}: {member} holds values that are NaN or infinite")
         return matrix
 
 

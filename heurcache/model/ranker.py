@@ -1,64 +1,75 @@
 """Ranking with one model. All per-call state is in locals."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import islice, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem, ModelCorrupt
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.catalog import remember
+from heurcache.families.base import Candidate, candidate_key
+from heurcache.model.candidates import CandidateList, Offer
+from heurcache.model.errata import Erratum
 from heurcache.model.graph import Floats
-from heurcache.model.metadata import MAX_CANDIDATES, Candidate
-from heurcache.model.model import Model
-from heurcache.model.pool import Pool
+from heurcache.model.metadata import MAX_CANDIDATES
+from heurcache.model.model import Model, network_of
 from heurcache.model.ranking import Ranking
-from heurcache.model.recipes.conv import ConvInput, ConvRecipe
-from heurcache.model.slate import Slate
-
-if TYPE_CHECKING:
-    from heurcache.model.errata import Erratum
 
 # A batch's activations then stay within the processor's second-level cache.
 _BATCH = 256
+# Callers mostly pass the same few lists again and again. Bounded in lists and in candidates.
+_MOST_LISTS = 64
+_LIST_BUDGET = 2**15
+# Remembered rankings: at most this many, in about this many bytes.
+MOST_REMEMBERED = 8192
+_REMEMBERED_BYTES = 8 * 2**20
+_BYTES_BESIDE_SCORES = 700
 
 
 class Ranker:
-    """A model as one device sees it: with that device's caveats and errata."""
+    """A model as one device sees it: with that device's caveats and errata.
+
+    `remembered` has room for the rankings of problems of `packed_type`, by their `token`. No
+    ranking refers to its ranker, so dropping a ranker frees them all at once.
+    """
 
     def __init__(
         self, model: Model, caveats: Sequence[str] = (), errata: Sequence[Erratum] = ()
     ) -> None:
-        self.model = model
-        self.caveats = tuple(caveats)
-        self._errata = errata
-        self._catalog = catalog = model._catalog
-        network = model._network
-        self._by_kind = (
-            isinstance(model._input, ConvRecipe) and catalog.kind_mask is not None and not errata
-        )
-        self._direct = self._by_kind and isinstance(model._input, ConvInput) and network.has_head
-        self._mask = catalog.kind_mask or 0
-        self._slates = catalog.by_kind
-        self._run_one = network.input.run_one
-        self._width = network.known_width
+        self.model, self.errata = model, errata
+        self._network = network = network_of(model)
+        self._own = CandidateList(network, tuple(caveats), errata)
+        self._passed: dict[tuple[Hashable, ...], CandidateList] = {}
+        self.remembered: dict[bytes, Ranking] = {}
+        each = _BYTES_BESIDE_SCORES + 8 * len(model.candidates)
+        self.most_remembered = min(MOST_REMEMBERED, _REMEMBERED_BYTES // each)
+        self.packed_type: type | None = None
+        self._direct_type: type | None = None  # Of problems whose own bytes the graph reads.
+        if packing := network.input.family.packing:
+            self.packed_type, self.token = packing.type, packing.token
+            self._row, self._kind, self._mask = packing.row, packing.kind, self._own.kind_mask or 0
+            reads_rows = network.metadata.input.recipe == packing.recipe and network.has_head
+            if reads_rows and self._own.kind_mask is not None:
+                self._direct_type = packing.type
+        self._offers, self._names = self._own.offers, network.catalog.names
+        self._run_one, self._width = network.encoder.run_one, network.known_width
 
     def rank(self, problem: Any, candidates: Iterable[Candidate] | None = None) -> Ranking:
         """Rank one problem."""
-        if candidates is None and self._direct and type(problem) is ConvProblem:
-            slate = self._slates.get(problem._kind & self._mask) or self._own_slate(problem)
-            values = self._run_one(problem._row, self._width)
-            if slate.unpack:
-                scores = slate.unpack(values)
-                if not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
-                    best = slate.shown_names[scores.index(max(scores))]
-                    return Ranking(best, problem, slate, self, values, None)
-            return self._choose([problem], [slate], np.frombuffer(values, np.float32)[None])[0]
-        return self.rank_many([problem], candidates)[0]
+        if candidates is not None or type(problem) is not self._direct_type:
+            return self.rank_many([problem], candidates)[0]
+        kind, row, run_one = self._kind, self._row, self._run_one
+        offer = self._offers.get(kind(problem) & self._mask) or self._own.offers_for([problem])[0]
+        values = run_one(row(problem), self._width)
+        if offer.unpack:
+            scores = offer.unpack(values)
+            if not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
+                best = offer.shown_names[scores.index(max(scores))]
+                return Ranking(best, problem, self._names, offer, values, None)
+        matrix = np.frombuffer(values, np.float32)[None]
+        return self._choose([problem], self._names, [offer], matrix)[0]
 
     def rank_many(
         self, problems: Iterable[Any], candidates: Iterable[Candidate] | None = None
@@ -66,74 +77,42 @@ class Ranker:
         """Rank each problem, a batch at a time."""
         if isinstance(problems, (str, bytes, Mapping)) or not isinstance(problems, Iterable):
             raise InvalidProblem(f"problems must be a sequence of problems, not {brief(problems)}")
-        model, accept = self.model, self.model._input.accept
-        given = () if candidates is None else _listed(candidates)
-        pool = model._pool(given) if given else None
+        names = self._names if candidates is None else _listed(candidates)
+        listed = self._own if candidates is None else self.encoded(names)
         rankings: list[Ranking] = []
         remaining = iter(problems)
-        reusable: dict[object, Slate] = {}
         while batch := list(islice(remaining, _BATCH)):
-            if not (self._by_kind and set(map(type, batch)) == {ConvProblem}):
-                batch = [accept(problem) for problem in batch]
-            if pool is None:
-                slates = self._own_slates(batch)
-                values = model._network.known_values(model._features(batch))
-            else:
-                slates = [self._given_slate(one, given, pool, reusable) for one in batch]
-                values = pool.values(model._features(batch))
-            rankings += self._choose(batch, slates, values)
+            if set(map(type, batch)) != {self.packed_type}:
+                batch = list(map(self._network.accept, batch))
+            offers = listed.offers_for(batch)
+            values = listed.values(self._network.features(batch))
+            rankings += self._choose(batch, names, offers, values)
         return rankings
 
-    def _choose(self, problems: list[Any], slates: list[Slate], values: Floats) -> list[Ranking]:
+    def encoded(self, candidates: Sequence[Candidate]) -> CandidateList:
+        """Return a caller's candidates, encoded once for all equal lists."""
+        keys = tuple(map(_key_of_passed, candidates))
+        listed = self._passed.get(keys)
+        if listed is None:
+            listed = CandidateList(self._network, self._own.caveats, self.errata, candidates)
+            remember(self._passed, keys, listed, min(_MOST_LISTS, _LIST_BUDGET // len(keys)))
+        return listed
+
+    def _choose(
+        self, problems: list[Any], names: Sequence[Candidate], offers: list[Offer], values: Floats
+    ) -> list[Ranking]:
         if not np.isfinite(values).all():
             problem = problems[int(np.isfinite(values).all(axis=1).argmin())]
             raise ModelCorrupt(f"{self.model.path}: its scores for {problem} are not finite")
-        candidates = slates[0].candidates
-        offsets = np.frombuffer(b"".join([slate.offset_bytes for slate in slates]), np.float32)
-        scores = values[:, : len(candidates)] + offsets.reshape(len(slates), -1)
+        offsets = np.frombuffer(b"".join([offer.offset_bytes for offer in offers]), np.float32)
+        scores = values[:, : len(names)] + offsets.reshape(len(offers), -1)
         tops = scores.argmax(axis=1)
-        if self._errata:  # They may have ruled out everything that is shown.
+        if self.errata:  # They may have ruled out everything that is shown.
             for row in np.flatnonzero(scores.max(axis=1) == -np.inf):
-                tops[row] = slates[row].shown[0]
-        bests = [candidates[top] for top in tops.tolist()]
+                tops[row] = offers[row].shown[0]
+        bests = [names[top] for top in tops.tolist()]
         rows = range(len(problems))
-        return list(map(Ranking, bests, problems, slates, repeat(self), repeat(values), rows))
-
-    def _own_slates(self, problems: list[Any]) -> list[Slate]:
-        if not self._by_kind:
-            return [self._own_slate(problem) for problem in problems]
-        find, mask = self._slates.get, self._mask
-        return [find(problem._kind & mask) or self._own_slate(problem) for problem in problems]
-
-    def _own_slate(self, problem: Any) -> Slate:
-        facts = self.model._input.facts(problem)
-        slate = self._catalog.slate(problem, facts)
-        if self._by_kind:
-            return remember(self._slates, problem._kind & self._mask, slate, self._catalog.limit)
-        ruled_out = self._ruled_out(problem, facts, slate.candidates)
-        if ruled_out:
-            return Slate(slate.candidates, slate.shown.tolist(), misfits={}, ruled_out=ruled_out)
-        return slate
-
-    def _given_slate(
-        self, problem: Any, given: Sequence[Candidate], pool: Pool, reusable: dict[object, Slate]
-    ) -> Slate:
-        facts = self.model._input.facts(problem)
-        misfits = pool.misfits(facts)
-        ruled_out = self._ruled_out(problem, facts, given)
-        key = (tuple(misfits.items()), tuple(ruled_out.items()))
-        if key not in reusable:
-            ruled_out = pool.unencodable | ruled_out
-            reusable[key] = Slate(given, range(len(given)), misfits=misfits, ruled_out=ruled_out)
-        return reusable[key]
-
-    def _ruled_out(
-        self, problem: Any, facts: Mapping[str, Any], candidates: Sequence[Candidate]
-    ) -> dict[int, str]:
-        found: dict[int, str] = {}
-        for erratum in self._errata:
-            found = erratum.rules_out(problem, facts, self.model.solver, candidates) | found
-        return found
+        return list(map(Ranking, bests, problems, repeat(names), offers, repeat(values), rows))
 
 
 def _listed(candidates: object) -> tuple[Candidate, ...]:
@@ -145,3 +124,12 @@ def _listed(candidates: object) -> tuple[Candidate, ...]:
     if len(listed) > MAX_CANDIDATES:
         raise InvalidProblem(f"one ranking holds at most {MAX_CANDIDATES} candidates")
     return listed
+
+
+def _key_of_passed(candidate: object) -> Hashable:
+    try:
+        return candidate_key(candidate)
+    except TypeError:
+        raise InvalidProblem(
+            f"a candidate must be a string or a mapping of plain values, not {brief(candidate)}"
+        ) from None

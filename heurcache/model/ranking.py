@@ -1,18 +1,14 @@
 """`Ranking`: one problem's candidates, best first."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from heurcache._runtime.text import printable
-
-if TYPE_CHECKING:
-    from heurcache.model.graph import Floats
-    from heurcache.model.metadata import Candidate
-    from heurcache.model.ranker import Ranker
-    from heurcache.model.slate import Slate
+from heurcache.families.base import Candidate, candidate_text
+from heurcache.model.candidates import Offer
+from heurcache.model.graph import Floats
 
 # Keeps a wild prediction a positive, finite number.
 _MAX_LOG_TIME = 80.0
@@ -24,22 +20,22 @@ class Ranking:
     Only `best` is worked out in advance. Equal scores keep the order of the candidates.
     """
 
-    __slots__ = ("_best", "_problem", "_ranker", "_row", "_slate", "_values")
+    __slots__ = ("_best", "_candidates", "_offer", "_problem", "_row", "_values")
 
     def __init__(
         self,
         best: Candidate,
         problem: Any,
-        slate: Slate,
-        ranker: Ranker,
+        candidates: Sequence[Candidate],
+        offer: Offer,
         values: Any,
         row: int | None,
     ) -> None:
         """`values` is one row as bytes, or a matrix of which `row` is this problem's."""
         self._best = best
         self._problem = problem
-        self._slate = slate
-        self._ranker = ranker
+        self._candidates = candidates
+        self._offer = offer
         self._values = values
         self._row = row
 
@@ -51,7 +47,7 @@ class Ranking:
     @property
     def names(self) -> list[Any]:
         """The candidates, best first."""
-        candidates = self._slate.candidates
+        candidates = self._candidates
         return [candidates[index] for index in self.order]
 
     @property
@@ -72,7 +68,7 @@ class Ranking:
 
         `None` as a whole where the model learnt from winners alone.
         """
-        log_times = self._own_values()[len(self._slate.candidates) :]
+        log_times = self._own_values()[len(self._candidates) :]
         if not len(log_times):
             return None
         order, scores = self._sort()
@@ -83,7 +79,7 @@ class Ranking:
     @property
     def reasons(self) -> list[str | None]:
         """In the order of `names`: why a candidate was put last, or `None`."""
-        return [self._slate.reasons.get(index) for index in self.order]
+        return [self._offer.reasons.get(index) for index in self.order]
 
     @property
     def in_domain(self) -> bool:
@@ -93,19 +89,36 @@ class Ranking:
     @property
     def caveats(self) -> list[str]:
         """Why the ranking is not `in_domain`."""
-        model = self._ranker.model
-        return [*self._ranker.caveats, *model._caveats(model._input.facts(self._problem))]
+        return [*self._offer.caveats, *self._offer.network.caveats(self._problem)]
 
     @property
     def model(self) -> str:
         """The digest of the model that answered."""
-        return self._ranker.model.digest
+        return self._offer.network.digest
 
     def explain(self) -> str:
         """Describe which model answered, what was dropped, and why."""
-        from heurcache.model.explanation import explain
-
-        return printable(explain(self))
+        network = self._offer.network
+        data = network.metadata.provenance.get("data")
+        lines = [
+            f"problem    {self._problem}",
+            f"model      {network.path}",
+            f"digest     {network.digest}",
+            *([f"trained on {', '.join(map(str, data))}"] if isinstance(data, list) else []),
+            f"in domain  {'yes' if self.in_domain else 'no'}",
+            *(f"           {caveat}" for caveat in self.caveats),
+            "ranked",
+        ]
+        for place, (name, score, time_ms, reason) in enumerate(rows_of(self), 1):
+            figures = f"score {score:.2f}" + ("" if time_ms is None else f", {time_ms:.3g} ms")
+            lines.append(f"  {place}. {candidate_text(name)}: {reason or figures}")
+        if len(self._offer.shown) < len(self._candidates):
+            dropped = network.catalog.why_dropped(network.input.facts(self._problem))
+            lines.append("dropped")
+            lines += [
+                f"  {candidate_text(self._candidates[i])}: {why}" for i, why in dropped.items()
+            ]
+        return printable("\n".join(lines))
 
     def _own_values(self) -> Floats:
         if self._row is None:
@@ -114,10 +127,22 @@ class Ranking:
         return values
 
     def _sort(self) -> tuple[Any, Floats]:
-        slate = self._slate
-        scores = (self._own_values()[: len(slate.offsets)] + slate.offsets)[slate.shown]
+        offer = self._offer
+        scores = (self._own_values()[: len(offer.offsets)] + offer.offsets)[offer.shown]
         places = (-scores).argsort(kind="stable")
-        return slate.shown[places], scores[places]
+        return offer.shown[places], scores[places]
 
     def __repr__(self) -> str:
-        return f"<Ranking of {len(self._slate.shown)}, best {self._best!r}>"
+        return f"<Ranking of {len(self._offer.shown)}, best {self._best!r}>"
+
+
+def rows_of(ranking: Ranking) -> list[tuple[Any, float, float | None, str | None]]:
+    """Return each candidate with its score, time and reason, best first."""
+    names = ranking.names
+    times = ranking.times_ms or [None] * len(names)
+    return list(zip(names, ranking.scores, times, ranking.reasons, strict=True))
+
+
+def path_of(ranking: Ranking) -> str:
+    """Return the file of the model that answered."""
+    return ranking._offer.network.path  # noqa: SLF001

@@ -92,7 +92,7 @@ class _Lane:
     def __init__(self, owner: Session, in_width: int, out_width: int) -> None:
         row, values = np.zeros((1, in_width), np.float32), np.zeros((1, out_width), np.float32)
         self.input, self.output = row.data.cast("B"), values.data.cast("B")
-        session = owner._session
+        session = owner._session  # noqa: SLF001
         with gate.Pass():
             self._binding = binding = session.io_binding()
             binding.bind_input(owner.inputs[0], "cpu", 0, np.float32, row.shape, row.ctypes.data)
@@ -102,5 +102,5 @@ class _Lane:
             options.log_severity_level = _FATAL_ONLY
         # The public wrapper's checks for GPU graph capture take longer than our whole network.
         if hasattr(session, "_sess") and hasattr(binding, "_iobinding"):
-            session, binding = session._sess, binding._iobinding
+            session, binding = session._sess, binding._iobinding  # noqa: SLF001
         self.run = partial(session.run_with_iobinding, binding, options)

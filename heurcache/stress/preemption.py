@@ -18,7 +18,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
-from heurcache.cache import desk, load_once, model_cache, source
+from heurcache._runtime import sharing
+from heurcache.cache import load_once, model_cache, source
 from heurcache.cache.locate import Key
 from heurcache.cache.model_cache import ModelCache
 from heurcache.model import session
@@ -31,8 +32,8 @@ _on_block: dict[int, Callable[[], object]] = {}  # By thread.
 _Step = Callable[[ModelCache], object]
 
 # Where threads share state: the cache's code, and for a model's own calls its code too.
-_CACHE_FILES = tuple(inspect.getfile(module) for module in (desk, load_once, model_cache))
-_MODEL_FILES = (os.path.dirname(inspect.getfile(session)) + os.sep,)
+_CACHE_FILES = tuple(inspect.getfile(module) for module in (load_once, model_cache, sharing))
+_MODEL_FILES = (os.path.dirname(inspect.getfile(session)) + os.sep, inspect.getfile(sharing))
 
 
 class _WatchedLock:
@@ -151,8 +152,8 @@ def reusing_models() -> Iterator[None]:
     built: dict[tuple[object, ...], Model] = {}
     build = source.build_model
 
-    def reuse(paths: tuple[str, ...], key: Key) -> Model:
-        content = (paths, Path(paths[-1]).read_bytes())
+    def reuse(paths: tuple[Path, ...], key: Key) -> Model:
+        content = (paths, paths[-1].read_bytes())
         return built.get(content) or built.setdefault(content, build(paths, key))
 
     with mock.patch.object(source, "build_model", reuse):

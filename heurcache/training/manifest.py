@@ -10,11 +10,12 @@ from heurcache._runtime.text import brief
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.scoring import Figures
-from heurcache.families.base import Record
-from heurcache.formats.miopen.databases import read_database
+from heurcache.formats.base import Dataset, ReadOptions
+from heurcache.formats.reading import read_datasets
 from heurcache.model.metadata import Metadata
 from heurcache.model.package import file_name, pack
-from heurcache.training.databases import train_from_records
+from heurcache.training.learners.base import Job
+from heurcache.training.pipeline import train
 
 MAX_BYTES = 1_000_000
 
@@ -26,11 +27,13 @@ _FIELDS = {
     "seed": int,
     "credit": str,
     "settings": dict,
+    **dict.fromkeys(("device", "time", "time_unit"), str),
+    **dict.fromkeys(("problem", "config", "where"), list),
 }
 
 
 class Entry(NamedTuple):
-    """One model. `data` and `related` are patterns under `folder`."""
+    """One model. `data` and `related` are patterns under `folder`. See also `ReadOptions`."""
 
     folder: Path
     arch: Arch
@@ -40,6 +43,12 @@ class Entry(NamedTuple):
     seed: int = 0
     credit: str | None = None
     settings: Mapping[str, Any] | None = None
+    device: str | None = None
+    problem: Sequence[str] | None = None
+    config: Sequence[str] | None = None
+    time: str | None = None
+    time_unit: str | None = None
+    where: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -57,10 +66,25 @@ class Entry(NamedTuple):
             paths += found
         return paths
 
-    def read(self, patterns: Sequence[str]) -> dict[str, list[Record]]:
-        """Return each file's records, by the file's name."""
-        paths = self.paths(patterns)
-        return {path.name.removesuffix(".bz2"): read_database(path).records for path in paths}
+    def read(self, patterns: Sequence[str]) -> list[Dataset]:
+        """Return the files' datasets, named alike whether or not the files are compressed."""
+        options = ReadOptions(
+            self.solver,
+            self.device,
+            self.problem,
+            self.config,
+            self.time,
+            self.time_unit,
+            self.where,
+        )
+        return [
+            one._replace(sources=tuple(source.removesuffix(".bz2") for source in one.sources))
+            for one in read_datasets(self.paths(patterns), options)
+        ]
+
+    @property
+    def job(self) -> Job:
+        return Job(self.arch, self.solver, self.seed, None, self.credit, self.settings or {})
 
 
 def read_manifest(path: Path, folder: Path) -> list[Entry]:
@@ -84,16 +108,7 @@ def read_manifest(path: Path, folder: Path) -> list[Entry]:
 
 def build(entry: Entry) -> bytes:
     """Train one model and return its file. This is what runs on a worker."""
-    options: dict[str, Any] = {"related": entry.read(entry.related), "settings": entry.settings}
-    package = train_from_records(
-        entry.read(entry.data),
-        arch=entry.arch,
-        solver=entry.solver,
-        seed=entry.seed,
-        credit=entry.credit,
-        **{name: value for name, value in options.items() if value},
-    )
-    return pack(package)
+    return pack(train(entry.job, entry.read(entry.data), entry.read(entry.related)))
 
 
 def objections(new: Metadata, size: int, old: Metadata | None) -> list[str]:
@@ -124,9 +139,11 @@ def _checked(fields: dict[str, Any], where: str) -> dict[str, Any]:
             raise InvalidInput(f"{where}: {brief(name)} is not one of {', '.join(_FIELDS)}")
         if type(value) is not _FIELDS[name]:
             raise InvalidInput(f"{where}: {name} must be a {_FIELDS[name].__name__}")
-        for pattern in value if isinstance(value, list) else ():
-            if not (isinstance(pattern, str) and pattern) or Path(pattern).is_absolute():
-                raise InvalidInput(f"{where}: {name} must list paths under the data folder")
+        are_paths = name in ("data", "related")
+        for item in value if isinstance(value, list) else ():
+            if not (isinstance(item, str) and item) or (are_paths and Path(item).is_absolute()):
+                wanted = "paths under the data folder" if are_paths else "text"
+                raise InvalidInput(f"{where}: {name} must list {wanted}")
     for name in ("arch", "data"):
         if not fields.get(name):
             raise InvalidInput(f"{where}: it has no {name}")

@@ -14,7 +14,7 @@ from heurcache._runtime.text import brief
 from heurcache.dispatch.kernel import Kernel, ask
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.formats.timings import OK, Device, Result, Table, appending
+from heurcache.formats.timings import OK, Device, Result, Results, appending
 from heurcache.tuning.measure import Measurement, Task, load_kernels, measure, prepare
 from heurcache.tuning.pools import open_pool
 
@@ -138,7 +138,7 @@ def tune(
 
 
 def _lacking(
-    table: Table, retry: bool, device: Device, problem: ConvProblem, kernels: Sequence[str]
+    table: Results, retry: bool, device: Device, problem: ConvProblem, kernels: Sequence[str]
 ) -> list[str]:
     held = table.of(device, problem)
     return [name for name in kernels if name not in held or (retry and held[name].status != OK)]

@@ -1,10 +1,10 @@
 """The real `ModelCache` over files that are numbers in a dict, so that a load costs nothing."""
 
+import copy
 import functools
-from types import SimpleNamespace
 
 from heurcache import Model, ModelCorrupt
-from heurcache.cache import model_cache
+from heurcache.cache import model_cache, source
 from heurcache.model.build import open_package
 from tests import toy
 
@@ -33,8 +33,9 @@ class Disk:
         self.after_read(arch)
         if version == BAD:
             raise ModelCorrupt(f"{arch} is bad")
-        model = Model.__new__(Model)
-        for name in set(Model.__slots__) - {"__weakref__"}:
-            setattr(model, name, getattr(_template(), name))
-        model._digest, model._size_bytes = str(version), self.sizes[arch]
-        return SimpleNamespace(model=model, has_changed=lambda _: self.files[arch] != version)
+        held = source.Source.__new__(source.Source)
+        held._key, held._rankers, held.model = key, {}, Model.__new__(Model)
+        held.model._network = network = copy.copy(_template()._network)
+        network.digest, network.size_bytes = str(version), self.sizes[arch]
+        held.has_changed = lambda _: self.files[arch] != version
+        return held

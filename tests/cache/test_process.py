@@ -13,7 +13,7 @@ from heurcache import ModelCache
 from heurcache._runtime import gate
 from heurcache.cache import source
 from tests.cache.helpers import Hold, in_child, needs_fork, run_script, spawn, until
-from tests.miopen import sets
+from tests.formats.miopen import sets
 from tests.toy import HANG_S, PROBLEM
 
 
@@ -35,7 +35,7 @@ def fork_waits(monkeypatch):
 def hold_an_encoder(cache, path):
     """Return a hold, and the future of a thread that it has stopped inside the encoder."""
     cache.rank("gfx942", PROBLEM.parse("conv -F 1"))
-    session, held = cache.get_model("gfx942")._network.input, Hold()
+    session, held = cache.get_model("gfx942")._network.encoder, Hold()
     owner = session._lanes[0] if path == "rank" else session._session
     run = owner.run
     owner.run = lambda *given: (held(), run(*given))[1]
@@ -130,7 +130,7 @@ def test_a_stuck_encoder_holds_up_a_fork_only_so_long(cache, ranks_right, monkey
 
 
 def test_sessions_have_no_thread_pool(cache):
-    options = cache.get_model("gfx942")._network.input._session.get_session_options()
+    options = cache.get_model("gfx942")._network.encoder._session.get_session_options()
     assert options.intra_op_num_threads == options.inter_op_num_threads == 1
 
 
@@ -208,7 +208,7 @@ stuck = sys.argv[2] == "stuck"
 gate.DRAIN_S = 0.01 if stuck else 60
 cache, problem = hc.ModelCache(sys.argv[1]), hc.ConvProblem.parse("conv -F 1")
 names = cache.rank("gfx942", problem).names
-session = cache.get_model("gfx942")._network.input._session
+session = cache.get_model("gfx942")._network.encoder._session
 run, inside, finished, leave = session.run, *(threading.Event() for _ in range(3))
 if not stuck:  # The encoder goes on only once the exit is waiting for it.
     gate.time = type("Clock", (), {"monotonic": time.monotonic, "sleep": lambda _: leave.set()})

@@ -16,7 +16,7 @@ from heurcache import (
     ModelCorrupt,
     ModelNotFound,
 )
-from heurcache.cache import desk, errata_file, source
+from heurcache.cache import settings, source
 from tests.cache.helpers import Hold, spawn, until
 from tests.toy import HANG_S, PROBLEM
 
@@ -188,11 +188,11 @@ def test_a_log_handler_may_use_the_cache(cache, caplog, monkeypatch):
 
 
 def test_remembered_rankings_are_bounded(cache, monkeypatch):
-    monkeypatch.setattr(desk, "MOST_REMEMBERED", 10)
+    monkeypatch.setattr("heurcache.model.ranker.MOST_REMEMBERED", 10)
     for batch in range(1, 50):
         problem = ConvProblem((batch, 8, 8, 8), (8, 8, 3, 3))
         assert cache.rank("gfx942", problem) is cache.rank("gfx942", problem)
-        assert len(cache._ready_desk("gfx942").remembered) <= 10
+        assert len(cache._ready_ranker("gfx942").remembered) <= 10
 
 
 def test_endless_spellings_and_devices_take_bounded_memory(cache, monkeypatch):
@@ -201,7 +201,7 @@ def test_endless_spellings_and_devices_take_bounded_memory(cache, monkeypatch):
         cache.rank(f"gfx942@{units}", PROBLEM)
     (entry,) = cache._store._ready.values()
     assert len(cache._store.shortcuts) <= 16
-    assert len(entry.value._desks) <= 8
+    assert len(entry.value._rankers) <= 8
 
 
 def forbid(path, kernel):
@@ -226,7 +226,7 @@ def test_refresh_takes_up_errata_and_keeps_them_over_a_bad_file(cache, tmp_path)
 
 def test_a_timeout_covers_the_errata_too(cache, tmp_path, monkeypatch):
     held = Hold()
-    monkeypatch.setattr(errata_file, "_read", lambda _: held() or ())
+    monkeypatch.setattr(settings, "_read", lambda _: held() or ())
     careful = ModelCache(tmp_path, errata=tmp_path / "slow.toml")
     error = spawn(careful.get_model, "gfx942", timeout=0.001).exception(HANG_S)
     held.release()

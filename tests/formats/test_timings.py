@@ -8,12 +8,13 @@ from heurcache import ConvProblem
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Record
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import claimant, read_datasets
 from heurcache.formats.timings import (
+    TIMINGS,
     Device,
     Result,
     appending,
-    check_one_device,
-    is_timings,
     read_timings,
 )
 
@@ -30,9 +31,9 @@ def path(tmp_path):
 
 def test_format_1():
     timings = read_timings(FIXTURE)
-    assert (timings.arch, timings.device) == (Arch("cpu"), "Toy CPU, 2 threads")
+    assert (timings.device, timings.provenance["device"]) == (Arch("cpu"), "Toy CPU, 2 threads")
     assert timings.records == RECORDS
-    assert timings.summary() == "1 problems, 5 results from Toy CPU, 2 threads, 4 failed"
+    assert timings.summary.endswith(": 1 problems, 5 results from Toy CPU, 2 threads, 4 failed")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_format_1():
 )
 def test_reads_as_saved(path, save):
     path.write_bytes(save(FIXTURE.read_bytes()))
-    assert is_timings(path) and read_timings(path).records == RECORDS
+    assert claimant(path) is TIMINGS and read_timings(path).records == RECORDS
 
 
 def test_a_table_torn_at_any_byte_takes_more(path):
@@ -63,7 +64,7 @@ def test_a_table_torn_at_any_byte_takes_more(path):
 def test_an_impossible_time_is_skipped(path, time):
     path.write_text(FIXTURE.read_text().replace("0.25", time))
     timings = read_timings(path)
-    assert "skipped 1 torn or damaged lines, the first at line 1" in timings.summary()
+    assert "skipped 1 torn or damaged lines, the first at line 1" in timings.summary
     assert "a" not in timings.records[0].candidates
 
 
@@ -87,9 +88,11 @@ def test_unlike_devices_are_never_mixed(path):
         read_timings(path, "third")
     toy, other = read_timings(path, "toy"), read_timings(path, "Other")
     assert toy.records == RECORDS and other.records == [Record(PROBLEM, ("z",), (2.0,))]
-    check_one_device([toy, read_timings(FIXTURE)])
+    assert len(read_datasets([path, FIXTURE], ReadOptions(device="toy"))) == 2
+    with appending(alone := path.with_name("alone")) as out:
+        out.append(RESULT._replace(device=Device("cpu", "Other")))
     with pytest.raises(InvalidInput, match="never mixed"):
-        check_one_device([toy, other])
+        read_datasets([alone, FIXTURE])
 
 
 def test_a_newer_format_is_neither_read_nor_added_to(path):
@@ -100,6 +103,6 @@ def test_a_newer_format_is_neither_read_nor_added_to(path):
 
 def test_other_files_are_not_timings(path):
     path.write_text('{"m": 1, "time_ms": 2}\n')
-    assert not (is_timings(path) or is_timings(path.parent) or is_timings("-"))
+    assert not (claimant(path) or claimant(path.parent) or claimant("-"))
     with pytest.raises(InvalidInput, match="no result"):
         read_timings(path)

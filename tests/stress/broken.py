@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -57,9 +58,9 @@ class HalfBuilt(_WithStore):
 
     class Store(LoadOnce):
         def _land(self, key, flight, entry, took_s):
-            whole, shell = entry.value.source.model, Model.__new__(Model)
-            shell._path, shell._digest = whole.path, whole.digest
-            entry.value.source.model = shell
+            whole, shell = entry.value.model, Model.__new__(Model)
+            shell._network = SimpleNamespace(path=whole.path, digest=whole.digest)
+            entry.value.model = shell
             outcome = super()._land(key, flight, entry, took_s)
             for name in _FIELDS:
                 setattr(shell, name, getattr(whole, name))
@@ -95,16 +96,16 @@ class _ScratchModel(Model):
 class SharedScratch(_WithStore):
     class Store(LoadOnce):
         def _land(self, key, flight, entry, took_s):
-            entry.value.source.model = _ScratchModel(entry.value.source.model)
+            entry.value.model = _ScratchModel(entry.value.model)
             return super()._land(key, flight, entry, took_s)
 
 
 class OneLoadAtATime(ModelCache):
     _everything = threading.Lock()
 
-    def _open_desk(self, *arguments):
+    def _open_ranker(self, *arguments):
         with self._everything:
-            return super()._open_desk(*arguments)
+            return super()._open_ranker(*arguments)
 
 
 class Segfaults(ModelCache):

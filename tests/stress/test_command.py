@@ -10,7 +10,7 @@ from heurcache.model.package import pack
 from heurcache.stress.report import SCENARIOS, StressOptions
 from heurcache.stress.targets import DEFAULT_SOLVER, choose, with_second_model
 from tests import toy
-from tests.miopen import sets
+from tests.formats.miopen import sets
 
 
 def snapshot(folder):

@@ -7,9 +7,9 @@ import pytest
 
 from heurcache import ModelCache
 from heurcache.dispatch.kernels import builtin_kernels
+from heurcache.families.conv import CONV
 from heurcache.formats.timings import read_timings
 from heurcache.model.model import metadata_of
-from heurcache.training.split import layer
 from resnet50_layers import layers
 from tools import cpu_workload
 
@@ -29,7 +29,7 @@ def cache():
 
 def test_it_learnt_from_these_timings_and_no_layer_of_resnet50(records, cache):
     assert metadata_of(cache.get_model("cpu")).provenance["records"] == len(records)
-    assert {layer(record.problem) for record in records}.isdisjoint(map(layer, RESNET))
+    assert {CONV.group(record.problem) for record in records}.isdisjoint(map(CONV.group, RESNET))
     assert all(cache.rank("cpu", problem).in_domain for problem in RESNET)
 
 
@@ -53,7 +53,7 @@ def test_it_beats_the_fixed_order_on_its_timings(records, cache, left_out):
 def test_the_workload_is_seeded_and_leaves_resnet50_out():
     problems = cpu_workload.workload(RESNET, 200)
     assert len(set(problems)) == 200 and problems == cpu_workload.workload(RESNET, 200)
-    assert set(map(layer, problems)).isdisjoint(map(layer, RESNET))
+    assert set(map(CONV.group, problems)).isdisjoint(map(CONV.group, RESNET))
 
 
 def test_the_benchmark_runs(capsys):

@@ -1,4 +1,4 @@
-"""The built-in kernels and the problems that each serves. docs/kernels.md describes them.
+"""The built-in kernels and the problems that each serves. docs/reference/kernels.md describes them.
 
 Stored models and timings know a kernel by its name, so a name never changes its meaning.
 """

@@ -186,7 +186,7 @@ token_of: Callable[[Convolution], bytes] = operator.attrgetter("_token")
 
 def conv_rows(problems: Iterable[Convolution]) -> NDArray[np.float32]:
     """Return a read-only matrix with one row of `ROW_FIELDS` for each problem."""
-    packed = b"".join([problem._row for problem in problems])
+    packed = b"".join([problem._row for problem in problems])  # noqa: SLF001
     return np.frombuffer(packed, np.float32).reshape(-1, len(ROW_FIELDS))
 
 

@@ -2,19 +2,20 @@
 
 import io
 import math
+import re
 import sqlite3
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TextIO, cast
 
 from heurcache._runtime.files import StrPath, label, open_text
-from heurcache.devices.names import Arch, arch_of_database
+from heurcache.devices.names import arch_of_database
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.base import Record
+from heurcache.families.conv import CONV
 from heurcache.families.conv.convolution import recast
 from heurcache.families.conv.keys import (
     PERF_FIELDS,
@@ -24,9 +25,18 @@ from heurcache.families.conv.keys import (
     parse_perf_key,
 )
 from heurcache.families.conv.problem import ConvProblem
+from heurcache.formats.base import Dataset, Format, ReadOptions
 
 # A record with every solver that MIOpen has takes some 10,000 characters.
 MAX_LINE = 2**20
+
+SQLITE_MAGIC = b"SQLite format 3\0"
+MAX_BYTES = 2**30  # MIOpen's largest perf-db is under a tenth of this.
+
+_QUERY = (
+    f"SELECT perf_db.solver, perf_db.params, {', '.join(f'config.{one}' for one in PERF_FIELDS)} "
+    "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.rowid"
+)
 
 _DAMAGED_LINE = "damaged line"
 _DAMAGED_ITEM = "damaged item"
@@ -36,30 +46,26 @@ _REPEATED_KEY = "repeated key"
 _REPEATED_SOLVER = "repeated solver"
 
 
-@dataclass(frozen=True)
-class Database:
-    """The sound records of one file, and a count of what was left out, by cause.
+class _Databases:
+    def claims(self, head: str) -> bool:
+        keys = re.findall(r"(?m)^\s*([\w-]+)\s*=[^:=\n]+:", head)
+        return head.startswith(SQLITE_MAGIC.decode()) or any(
+            is_find_key(key) or is_perf_key(key) for key in keys
+        )
 
-    A find-db gives one record a problem, with solvers and times in the file's order. A perf-db
-    gives one a problem and solver, which holds only the tuned configuration.
-    """
-
-    name: str
-    records: list[Record]
-    device: Arch | None
-    skipped: Counter[str]
-
-    def summary(self) -> str:
-        """Say in one line what was read and what was skipped."""
-        read = f"{self.name}: {_count(len(self.records), 'record')}"
-        causes = ", ".join(_count(count, cause) for cause, count in self.skipped.most_common())
-        return f"{read}; skipped {causes}" if causes else read
+    def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
+        return [dataset for path in paths for dataset in read_database(path)]
 
 
-def read_database(path: StrPath) -> Database:
+DATABASES: Format = _Databases()
+
+
+def read_database(path: StrPath) -> list[Dataset]:
     """Read a find-db or a perf-db, text or SQLite, compressed or not. Its content tells which.
 
-    Raises `InvalidInput` if the file cannot be read or holds no sound record.
+    A find-db gives one dataset, with solvers and times in the file's order. A perf-db gives one for
+    each solver, of its tuned winners. Raises `InvalidInput` if the file cannot be read or
+    holds no sound record.
     """
     reader = _Reader()
     with open_text(path) as text:
@@ -71,20 +77,26 @@ def read_database(path: StrPath) -> Database:
             for line in _lines(text):
                 key, _, value = line.partition("=")
                 reader.add(key.strip().lstrip("\ufeff"), value.split(";"))
-    database = Database(label(path), reader.records, arch_of_database(path), reader.skipped)
-    if not database.records:
-        found = database.summary() if database.skipped else f"{database.name}: it is empty"
+    name, skipped = label(path), reader.skipped
+    summary = f"{name}: {_count(sum(map(len, reader.records.values())), 'record')}"
+    if skipped:
+        summary += "; skipped " + ", ".join(_count(n, cause) for cause, n in skipped.most_common())
+    if not reader.records:
         raise InvalidInput(
-            f"{found}. Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
+            f"{summary if skipped else f'{name}: it is empty'}. "
+            "Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
         )
-    return database
+    return [
+        Dataset(CONV, (name,), solver, records, arch_of_database(path), skipped, summary)
+        for solver, records in reader.records.items()
+    ]
 
 
 class _Reader:
     """Collects records. As in MIOpen, the first of a repeated key or solver counts."""
 
     def __init__(self) -> None:
-        self.records: list[Record] = []
+        self.records: dict[str | None, list[Record]] = defaultdict(list)
         self.skipped: Counter[str] = Counter()
         self._timed: set[ConvProblem] = set()
         self._tuned: set[ConvProblem] = set()
@@ -105,10 +117,11 @@ class _Reader:
         if not items:
             self.skipped[_DAMAGED_LINE] += 1
         elif timed and (times := self._times(items)):
-            self.records.append(Record(problem, tuple(times), tuple(times.values())))
+            self.records[None].append(Record(problem, tuple(times), tuple(times.values())))
             seen.add(problem)
         elif not timed and (winners := self._winners(items)):
-            self.records += (Record(problem, (one,), None, by) for by, one in winners.items())
+            for solver, winner in winners.items():
+                self.records[solver].append(Record(problem, (winner,), None))
             seen.add(problem)
 
     def _times(self, items: Iterable[str]) -> dict[str, float]:
@@ -168,15 +181,6 @@ def _is_name(text: str) -> bool:
 def _count(number: int, noun: str) -> str:
     head, of, tail = noun.partition(" of ")
     return f"{number:,} {head}{'' if number == 1 else 's'}{of}{tail}"
-
-
-SQLITE_MAGIC = b"SQLite format 3\0"
-MAX_BYTES = 2**30  # MIOpen's largest perf-db is under a tenth of this.
-
-_QUERY = (
-    f"SELECT perf_db.solver, perf_db.params, {', '.join(f'config.{one}' for one in PERF_FIELDS)} "
-    "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.rowid"
-)
 
 
 def read_sqlite(path: StrPath, stream: IO[bytes]) -> list[tuple[str, list[str]]]:

@@ -28,7 +28,7 @@ from heurcache.model.metadata import Known, Metadata, metadata_from_json
 from heurcache.model.network import open_graph
 from heurcache.model.package import METADATA, SCORER, Package, check_solver_name, read_file
 from heurcache.model.recipes import config_recipe, input_recipe
-from heurcache.model.recipes.conv import ConvRecipe
+from heurcache.model.recipes.plain import ConvRecipe
 
 _log = logging.getLogger(__name__)
 

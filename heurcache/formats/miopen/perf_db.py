@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
+from heurcache.families.conv import CONV
 from heurcache.families.conv.keys import format_perf_key
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solver_names import directions_of
@@ -22,7 +23,8 @@ def perf_db_lines(picks: Iterable[tuple[ConvProblem, str, str]]) -> list[str]:
     """
     records: dict[str, dict[str, str]] = {}
     displaced = misdirected = 0
-    for problem, solver, configuration in picks:
+    for given, solver, configuration in picks:
+        problem = CONV.accept(given)
         # The format has no escapes, so these characters would start another item or record.
         for text, forbidden in ((solver, ":;="), (configuration, ";")):
             if not re.fullmatch("[ -~]+", text) or set(text) & set(forbidden):

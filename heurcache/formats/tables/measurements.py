@@ -1,15 +1,20 @@
 """Tables as problems, configurations and one time for each pair of them."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heurcache._runtime.files import StrPath
+from heurcache._runtime.files import StrPath, label
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
+from heurcache.families.base import Record, candidate_key
+from heurcache.families.table import TABLE
 from heurcache.families.table.values import Value, is_number, meaning
+from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.tables.table import FORMAT_COLUMN, Column, Indexes, Table
 from heurcache.formats.tables.times import parse_unit, times_ms
 from heurcache.formats.tables.where import parse_filter
@@ -39,6 +44,24 @@ class Measurements(NamedTuple):
         """Return where each problem's pairs start, and last where they all end."""
         return np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
 
+    def records(self) -> list[Record]:
+        """Return a record for each problem; or for each winner, where there are no times."""
+        configs = [self.configs[index] for index in self.config_of.tolist()]
+        if self.times_ms is None:
+            pairs = zip(self.problem_of.tolist(), configs, strict=True)
+            return [Record(self.problems[index], (config,), None) for index, config in pairs]
+        return [
+            Record(problem, tuple(configs[start:stop]), tuple(self.times_ms[start:stop].tolist()))
+            for problem, (start, stop) in zip(self.problems, pairwise(self.starts()), strict=True)
+        ]
+
+    def summary(self) -> str:
+        text = f"{len(self.problems)} problems, {len(self.configs)} configurations"
+        if self.times_ms is None:
+            return f"{text}, {len(self.config_of)} winners"
+        failed = int(np.isinf(self.times_ms).sum())
+        return f"{text}, {len(self.times_ms)} timings" + (f" ({failed} failed)" if failed else "")
+
     def of_problems(self, chosen: NDArray[np.bool_]) -> "Measurements":
         """Return the chosen problems, with only the configurations that they name."""
         return self.of_pairs(chosen[self.problem_of])
@@ -53,6 +76,57 @@ class Measurements(NamedTuple):
             config_of,
             None if self.times_ms is None else self.times_ms[pairs],
         )
+
+
+class _Tables:
+    def claims(self, head: str) -> bool:
+        return FORMAT_COLUMN in head.partition("\n")[0]
+
+    def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
+        solver, _, problem, config, time, time_unit, where = options
+        if solver is None or problem is None or config is None:
+            given = {"--solver": solver, "--problem": problem, "--config": config}
+            missing = ", ".join(name for name, value in given.items() if value is None)
+            timed = "" if time else ", and --time unless each row is a winner"
+            raise InvalidInput(f"{label(paths[0])}: a table needs {missing}{timed}")
+        data = read_measurements(paths, problem, config, time, time_unit, where)
+        stated = {"time": time, "time_unit": time_unit, "where": list(where)}
+        provenance = {name: value for name, value in stated.items() if value}
+        provenance["summary"] = data.summary()
+        sources = tuple(map(label, paths))
+        return [Dataset(TABLE, sources, solver, data.records(), provenance=provenance)]
+
+
+TABLES: Format = _Tables()
+
+
+def measurements_of(records: Sequence[Record]) -> Measurements:
+    """Undo `Measurements.records`. Problems and candidates must be mappings of plain values."""
+    problems: dict[Hashable, int] = {}
+    configs: dict[Hashable, int] = {}
+    listed: tuple[list[Any], list[Any]] = ([], [])
+    by_identity: dict[int, int] = {}  # Records share their candidates, which are slow to hash.
+    problem_of, config_of, times = array("q"), array("q"), array("d")
+    for problem, candidates, timed in records:
+        number = problems.setdefault(candidate_key(problem), len(problems))
+        listed[0][number : number + 1] = [problem]
+        for one in candidates:
+            if id(one) not in by_identity:
+                by_identity[id(one)] = place = configs.setdefault(candidate_key(one), len(configs))
+                listed[1][place : place + 1] = [one]
+            config_of.append(by_identity[id(one)])
+        problem_of.extend([number] * len(candidates))
+        times.extend(timed or ())
+    order = sorted(range(len(configs)), key=lambda i: [*map(_sort_key, listed[1][i].values())])
+    places = np.argsort(order)[np.array(config_of)]
+    pairs = np.lexsort((places, problem_of))
+    return Measurements(
+        listed[0],
+        [listed[1][index] for index in order],
+        np.array(problem_of)[pairs],
+        places[pairs],
+        np.array(times)[pairs] if times else None,
+    )
 
 
 def read_measurements(

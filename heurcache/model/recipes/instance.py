@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
+from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
-from heurcache.model.metadata import Candidate, Side
-from heurcache.model.recipes import ConfigRecipe, Unencodable
+from heurcache.model.metadata import Side
+from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 
 MAX_CHARACTERS = 2000
 MAX_NUMBERS = 16

@@ -13,11 +13,12 @@ import numpy as np
 
 from heurcache._runtime.text import brief
 from heurcache.errors import HeurcacheError, InvalidProblem
+from heurcache.families.base import Candidate
 from heurcache.families.conditions import Facts
 from heurcache.families.table.values import Value, element_bits, folded, meaning, plain
 from heurcache.model.graph import Floats
-from heurcache.model.metadata import Candidate, Side
-from heurcache.model.recipes import ConfigRecipe, InputRecipe, Recipe, Unencodable
+from heurcache.model.metadata import Side
+from heurcache.model.recipes.base import ConfigRecipe, InputRecipe, Recipe, Unencodable
 
 RECIPE = "table-1"
 
@@ -106,6 +107,7 @@ class _TableRecipe(Recipe):
     def __init__(self, side: Side) -> None:
         super().__init__(side)
         self.fields = [Field(**column) for column in side.options["columns"]]
+        self.columns = tuple(field.name for field in self.fields)
         if self.params != tuple(param for field in self.fields for param in field.params):
             raise ValueError("the params are not those of the columns")
 
@@ -148,6 +150,8 @@ class TableInput(_TableRecipe, InputRecipe):
 
 
 class TableConfig(_TableRecipe, ConfigRecipe):
+    reads_text = False
+
     def row(self, candidate: Candidate) -> list[float]:
         if isinstance(candidate, str) and len(self.fields) == 1:
             candidate = {self.fields[0].name: candidate}
@@ -157,11 +161,12 @@ class TableConfig(_TableRecipe, ConfigRecipe):
                 raise Unencodable(f"{field.name} is {brief(value)}, like nothing in training")
         return self.row_of(values)
 
+    def respelt(self, candidate: Candidate) -> Candidate:
+        if isinstance(candidate, str) or candidate.keys() != set(self.columns):
+            return candidate
+        return {field.name: field.respelt(candidate[field.name]) for field in self.fields}
+
 
 def fact_of(value: Value) -> bool | int | float | str:
     """Return `value` as conditions test it. They cannot name `None`."""
     return "None" if value is None else value
-
-
-def is_table_model(model: Any) -> bool:
-    return isinstance(model._input, TableInput)

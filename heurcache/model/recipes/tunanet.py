@@ -16,7 +16,7 @@ from heurcache.families.conv.keys import DIRECTION_LETTERS, in_key_order
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
-from heurcache.model.recipes.conv import ConvRecipe
+from heurcache.model.recipes.plain import ConvRecipe
 
 # Each size, under the names that the generations give it. Always of the forward convolution.
 _SIZES = {

@@ -13,9 +13,10 @@ import numpy as np
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem, ModelCorrupt
+from heurcache.families.base import Candidate
 from heurcache.model.graph import Floats
-from heurcache.model.metadata import Candidate, Side
-from heurcache.model.recipes import ConfigRecipe, Unencodable
+from heurcache.model.metadata import Side
+from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 
 _LEADING_NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

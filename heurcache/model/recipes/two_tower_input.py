@@ -17,7 +17,7 @@ from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
-from heurcache.model.recipes.conv import ConvRecipe
+from heurcache.model.recipes.plain import ConvRecipe
 
 LAYOUT_PARAMS = ("in_layout", "fil_layout", "out_layout")
 

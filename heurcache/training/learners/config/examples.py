@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ _LEAST_SPREAD = 0.25
 
 
 class Examples:
-    """One row a win, in every group at once. `slates[slate[i]]` marks what competed for win i."""
+    """One row a win, in every group at once. `offers[offer[i]]` marks what competed for win i."""
 
     def __init__(self, wins: Sequence[Win]) -> None:
         groups = sorted({win.group for win in wins})
@@ -33,7 +34,7 @@ class Examples:
         offered = {(group, one.name) for group in groups for one in self.known[group]}
         self.wins = [win for win in wins if (win.group, win.name) in offered]
         self._describe_problems()
-        self._find_slates()
+        self._find_offers()
 
     def compute_units(self, arch: str) -> int:
         """Return the count of the device of this arch that has most wins."""
@@ -68,21 +69,54 @@ class Examples:
         self.detail = self.conv_features(rows)
         self.device = np.array([self.devices.index(win.group[::2]) for win in self.wins])
 
-    def _find_slates(self) -> None:
+    def _find_offers(self) -> None:
         place = {name: index for index, name in enumerate(self.names)}
         catalogs = {group: Catalog(known) for group, known in self.known.items()}
         found: dict[object, int] = {}
-        slates: list[NDArray[np.bool_]] = []
+        offers: list[NDArray[np.bool_]] = []
         for win in self.wins:
             if (win.group, kind_of(win.problem)) not in found:
-                found[win.group, kind_of(win.problem)] = len(slates)
-                slate = catalogs[win.group].slate(win.problem, win.problem.facts())
-                slates.append(np.zeros(len(self.names), bool))
-                slates[-1][[place[str(slate.candidates[i])] for i in slate.shown]] = True
-        self.slates = np.array(slates)
-        self.slate = np.array([found[win.group, kind_of(win.problem)] for win in self.wins])
+                found[win.group, kind_of(win.problem)] = len(offers)
+                catalog = catalogs[win.group]
+                shown = catalog.offered(win.problem.facts())
+                offers.append(np.zeros(len(self.names), bool))
+                offers[-1][[place[str(catalog.names[i])] for i in shown]] = True
+        self.offers = np.array(offers)
+        self.offer = np.array([found[win.group, kind_of(win.problem)] for win in self.wins])
         self.winner = np.array([place[win.name] for win in self.wins])
 
 
 def _compute_units(win: Win) -> int:
     return win.device.compute_units or _TYPICAL_COMPUTE_UNITS
+
+
+# Below this many wins, the fine features of a convolution only help to memorise its layers.
+_DETAIL_FROM = 2000
+_DETAIL = 0.3
+
+
+class ConfigSettings(NamedTuple):
+    """`detail` scales the shared features of convolutions; at 0 only the GEMM's outline is seen."""
+
+    steps: int
+    batch: int
+    detail: float
+    hidden_width: int
+    rank: int
+    pair_width: int = 32
+    learning_rate: float = 0.01
+    weight_decay: float = 0.5
+    detail_dropout: float = 0.2
+    config_dropout: float = 0.0
+
+
+def settings_for(wins: int, has_tiles: bool) -> ConfigSettings:
+    if not has_tiles:  # Steps are cheap without the pair network.
+        return ConfigSettings(
+            min(max(wins // 5, 150), 3000), 256, _DETAIL, hidden_width=96, rank=16
+        )
+    detail = _DETAIL if wins >= _DETAIL_FROM else 0.0
+    steps = min(max(wins // 3, 150), 3000)
+    return ConfigSettings(
+        steps, 64, detail, hidden_width=32, rank=8, weight_decay=1.0, config_dropout=0.1
+    )

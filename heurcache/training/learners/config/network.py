@@ -16,60 +16,56 @@ from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.model.graph import Floats
 from heurcache.model.graph_builder import GraphBuilder
 from heurcache.model.recipes.instance import PARAMS
+from heurcache.training.descent import descend
 from heurcache.training.learners.config import geometry
-from heurcache.training.learners.config.examples import Examples
-from heurcache.training.learners.config.plan import Plan
+from heurcache.training.learners.config.examples import ConfigSettings, Examples
 
 _NOT_OFFERED = -1e4
-_WARM_UP = 0.15
 
 
-class Network(nn.Module):
-    def __init__(self, examples: Examples, plan: Plan) -> None:
+class ConfigNetwork(nn.Module):
+    def __init__(self, examples: Examples, settings: ConfigSettings) -> None:
         super().__init__()
-        self._examples, self._plan = examples, plan
+        self._examples, self._settings = examples, settings
         self._fit = geometry.runner(
             geometry.fit_features, geometry.SIZES_WIDTH, geometry.TILE_WIDTH
         )
         fit_width = self._fit(examples.sizes[:1], examples.tiles[:1]).shape[1]
         # The first columns of each side's first layer feed the pair network.
-        self._pair = pair = plan.pair_width * examples.has_tiles
+        self._pair = pair = settings.pair_width * examples.has_tiles
         self._parts = [examples.outline.shape[1], examples.detail.shape[1], len(examples.devices)]
-        self.problem = nn.Linear(sum(self._parts), pair + plan.hidden_width)
-        self.towards = nn.Linear(plan.hidden_width, plan.rank)
-        self.config = nn.Linear(examples.configs.shape[1], pair + plan.rank)
-        self.fit = nn.Linear(fit_width, plan.pair_width)
-        self.second = nn.Linear(plan.pair_width, plan.pair_width)
-        self.last = nn.Linear(plan.pair_width + fit_width, 1)
+        self.problem = nn.Linear(sum(self._parts), pair + settings.hidden_width)
+        self.towards = nn.Linear(settings.hidden_width, settings.rank)
+        self.config = nn.Linear(examples.configs.shape[1], pair + settings.rank)
+        self.fit = nn.Linear(fit_width, settings.pair_width)
+        self.second = nn.Linear(settings.pair_width, settings.pair_width)
+        self.last = nn.Linear(settings.pair_width + fit_width, 1)
 
     def learn(self, on_step: Callable[[], Any]) -> None:
         """Make each winner likely among the configurations that could have served its problem."""
-        plan, winners = self._plan, torch.from_numpy(self._examples.winner)
-        optimiser = torch.optim.AdamW(self.parameters(), weight_decay=plan.weight_decay, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(
-            optimiser, plan.learning_rate, total_steps=plan.steps, pct_start=_WARM_UP
-        )
-        for batch in torch.randint(len(winners), (plan.steps, plan.batch)):
-            optimiser.zero_grad()
-            torch.autograd.backward(functional.cross_entropy(self(batch.numpy()), winners[batch]))
-            optimiser.step()
-            schedule.step()
-            on_step()
+        settings, winners = self._settings, torch.from_numpy(self._examples.winner)
+
+        def next_loss() -> Tensor:
+            batch = torch.randint(len(winners), (settings.batch,))
+            return functional.cross_entropy(self(batch.numpy()), winners[batch])
+
+        steps, rate, decay = settings.steps, settings.learning_rate, settings.weight_decay
+        descend(self.parameters(), next_loss, on_step, steps=steps, rate=rate, decay=decay)
 
     def forward(self, batch: Any) -> Tensor:
         """Score every configuration for the wins numbered `batch`."""
-        data, plan, pair = self._examples, self._plan, self._pair
-        detail = torch.from_numpy(data.detail[batch] * plan.detail)
+        data, settings, pair = self._examples, self._settings, self._pair
+        detail = torch.from_numpy(data.detail[batch] * settings.detail)
         features = (
             torch.from_numpy(data.outline[batch]),
-            functional.dropout(detail, plan.detail_dropout, self.training),
+            functional.dropout(detail, settings.detail_dropout, self.training),
             torch.eye(len(data.devices))[data.device[batch]],
         )
         problems = self.problem(torch.cat(features, dim=1))
         described = torch.from_numpy(data.configs)
-        configs = self.config(functional.dropout(described, plan.config_dropout, self.training))
+        configs = self.config(functional.dropout(described, settings.config_dropout, self.training))
         scores: Tensor = self.towards(problems[:, pair:].relu()) @ configs[:, pair:].T
-        offered = torch.from_numpy(data.slates[data.slate[batch]])
+        offered = torch.from_numpy(data.offers[data.offer[batch]])
         if pair:
             row, column = offered.nonzero(as_tuple=True)
             fit = torch.from_numpy(
@@ -98,8 +94,8 @@ class Network(nn.Module):
         outline = outline / data.spread[:, None]
         bias = bias + devices[data.devices.index((arch, False))] - data.mean @ outline
         first = graph.dense(geometry.outline(graph, row, sizes), outline, bias)
-        if self._plan.detail:
-            details = data.conv_features.emit(graph, row, detail * self._plan.detail, 0 * bias)
+        if self._settings.detail:
+            details = data.conv_features.emit(graph, row, detail * self._settings.detail, 0 * bias)
             first = graph.node("Add", first, details)
         hidden = graph.node("Relu", _slice(graph, first, self._pair, len(bias)))
         encoding = graph.dense(hidden, *_weights(self.towards))
@@ -120,7 +116,7 @@ class Network(nn.Module):
     def _scorer(self) -> bytes:
         graph, sides = GraphBuilder(), []
         for name, sizes in (("problem", geometry.SIZES_WIDTH), ("config", geometry.TILE_WIDTH)):
-            ends = np.cumsum([0, sizes, self._pair, self._plan.rank]).tolist()
+            ends = np.cumsum([0, sizes, self._pair, self._settings.rank]).tolist()
             encoding = graph.input(name, ends[-1])
             sides.append([_slice(graph, encoding, *ends[i : i + 2]) for i in range(3)])
         geometries, hiddens, towards = zip(*sides, strict=True)
@@ -129,7 +125,7 @@ class Network(nn.Module):
         second = graph.dense(graph.node("Relu", first), *_weights(self.second))
         parts = graph.node("Relu", second), fit, graph.node("Mul", *towards)
         weight, bias = _weights(self.last)
-        weight = np.concatenate([weight, np.ones((self._plan.rank, 1), np.float32)])
+        weight = np.concatenate([weight, np.ones((self._settings.rank, 1), np.float32)])
         return graph.finish([graph.dense(graph.node("Concat", *parts, axis=1), weight, bias)])
 
 

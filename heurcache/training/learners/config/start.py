@@ -13,17 +13,15 @@ from heurcache.evaluation.judging import rank_each
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model, metadata_of
 from heurcache.model.ranker import Ranker
-from heurcache.model.recipes.conv import ConvRecipe
 from heurcache.training.learners.config.rules import Win
 
 _GUESSES = 1200
 _FACTORS = (0.25, 0.5, 1, 1, 1, 2, 4)
 
 
-def guesses(start: Model, solver: str, problems: Sequence[ConvProblem], seed: int) -> list[Win]:
+def guesses(start: Model, problems: Sequence[ConvProblem], seed: int) -> list[Win]:
     """Draw winners by the starting model's own probabilities."""
-    if start.solver != solver or not isinstance(start._input, ConvRecipe):
-        raise InvalidInput(f"{start.path.name} is not a model of {solver}'s configurations")
+    solver = str(start.solver)
     if not start.candidates:
         raise InvalidInput(f"{start.path.name} holds no configurations to start from")
     random = np.random.default_rng(seed % 2**63)

@@ -35,10 +35,10 @@ def examples_of(records: Sequence[Record], known: Sequence[Known]) -> Examples:
     with np.errstate(over="ignore"):
         times_ms[filled] = [time for record in records for time in record.times_ms or ()]
     offered = np.zeros((len(records), len(known)), bool)
-    shown: dict[int, NDArray[np.intp]] = {}
+    shown: dict[int, list[int]] = {}
     for row, problem in zip(offered, problems, strict=True):
         kind = kind_of(problem) & KIND_MASK
         if kind not in shown:
-            shown[kind] = catalog.slate(problem, problem.facts()).shown
+            shown[kind] = catalog.offered(problem.facts())
         row[shown[kind]] = True
     return Examples(conv_rows(problems), solvers, times_ms, offered)

@@ -1,4 +1,4 @@
-"""The training loop. Importing this imports torch."""
+"""The network in torch, and its loss. Importing this imports torch."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from heurcache.training.descent import descend
 from heurcache.training.learners.conv_features import ConvFeatures
 from heurcache.training.learners.solver.examples import Examples
-from heurcache.training.learners.solver.network import Layer, Network
-from heurcache.training.learners.solver.plan import Plan
+from heurcache.training.learners.solver.network import Layer, SolverWeights
 from heurcache.training.learners.solver.rules import family
+from heurcache.training.learners.solver.settings import SolverSettings
 
 # A solver's share of the target is (best time / its time) to this power.
 _SHARPNESS = 12
@@ -46,10 +47,10 @@ def fit(
     weights: NDArray[np.float64],
     related: NDArray[np.bool_],
     features: ConvFeatures,
-    plan: Plan,
-    start: Network | None,
-    on_step: Callable[[], None],
-) -> Network:
+    settings: SolverSettings,
+    start: SolverWeights | None,
+    on_step: Callable[[], object],
+) -> SolverWeights:
     """Train on records drawn by `weights`, with torch's present seed.
 
     `related` records come from another device. An input marks them, and is then dropped.
@@ -61,35 +62,37 @@ def fit(
     solvers = torch.from_numpy(examples.solvers)
     unoffered = torch.where(torch.from_numpy(examples.offered), 0.0, _ABSENT)
     sharing = _sharing(names)
-    layers = _layers(plan, inputs.shape[1], sharing, names, start, typical)
-    optimiser = torch.optim.AdamW(
-        [
-            {"params": [layer.weight for layer in layers], "weight_decay": plan.decay},
-            {"params": [layer.bias for layer in layers], "weight_decay": 0.0},
-        ],
-        betas=(0.9, 0.98),
-        fused=True,
-    )
+    layers = _layers(settings, inputs.shape[1], sharing, names, start, typical)
     bounds = torch.from_numpy(np.cumsum(weights)[:-1] / weights.sum())
-    for step in range(plan.steps):
-        done = step / plan.steps
-        for group in optimiser.param_groups:
-            group["lr"] = plan.rate * min((step + 1) / plan.steps / _WARM_UP, 1 - done)
-        batch = torch.searchsorted(bounds, torch.rand(plan.batch, dtype=torch.float64))
+
+    def next_loss() -> Tensor:
+        batch = torch.searchsorted(bounds, torch.rand(settings.batch, dtype=torch.float64))
         value = inputs.index_select(0, batch)
         for layer in layers[:-1]:
             value = functional.silu(layer(value))
-        loss = _loss(
+        return _loss(
             functional.linear(value, sharing @ layers[-1].weight, sharing @ layers[-1].bias),
             solvers.index_select(0, batch),
             unoffered.index_select(0, batch),
             _Targets(*table.index_select(0, batch).unbind(1)),
-            plan,
+            settings,
         )
-        optimiser.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
-        optimiser.step()
-        on_step()
+
+    parameters = [
+        {"params": [layer.weight for layer in layers]},
+        {"params": [layer.bias for layer in layers], "weight_decay": 0.0},
+    ]
+    steps, rate, decay = settings.steps, settings.rate, settings.decay
+    descend(
+        parameters,
+        next_loss,
+        on_step,
+        steps=steps,
+        rate=rate,
+        decay=decay,
+        warm_up=_WARM_UP,
+        memory=0.98,
+    )
     layers[-1].load_state_dict({k: sharing @ v for k, v in layers[-1].state_dict().items()})
     return _network(layers, names, features, typical)
 
@@ -112,7 +115,7 @@ def _targets(times: Tensor) -> _Targets:
 
 
 def _loss(
-    outputs: Tensor, solvers: Tensor, unoffered: Tensor, targets: _Targets, plan: Plan
+    outputs: Tensor, solvers: Tensor, unoffered: Tensor, targets: _Targets, settings: SolverSettings
 ) -> Tensor:
     offsets, log_times = outputs.chunk(2, dim=1)
     scores = offsets - _TIME_IN_SCORE * log_times
@@ -122,10 +125,11 @@ def _loss(
     errors = (log_times.gather(1, solvers) - targets.log_time).abs()
     costs = (
         _REGRET_WEIGHT * targets.regret * among_listed.exp()
-        - targets.share * (plan.listed_weight * among_listed + plan.offered_weight * among_offered)
-        - plan.speed_weight * targets.gain * among_offered.clamp(min=_LEAST_LOG).exp()
+        - targets.share
+        * (settings.listed_weight * among_listed + settings.offered_weight * among_offered)
+        - settings.speed_weight * targets.gain * among_offered.clamp(min=_LEAST_LOG).exp()
     )
-    costs = costs * targets.contested + plan.time_weight * targets.time_weight * errors
+    costs = costs * targets.contested + settings.time_weight * targets.time_weight * errors
     return costs.sum() / len(costs)
 
 
@@ -141,15 +145,15 @@ def _sharing(names: Sequence[str]) -> Tensor:
 
 
 def _layers(
-    plan: Plan,
+    settings: SolverSettings,
     width: int,
     sharing: Tensor,
     names: Sequence[str],
-    start: Network | None,
+    start: SolverWeights | None,
     typical: float,
 ) -> list[torch.nn.Linear]:
     """The last layer gives each solver's score offset, then each one's log time less `typical`."""
-    hidden = plan.hidden if start is None else [len(layer.bias) for layer in start.hidden]
+    hidden = settings.hidden if start is None else [len(layer.bias) for layer in start.hidden]
     widths = [width, *hidden, 2 * len(names)]
     layers = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
     if start is None:
@@ -177,13 +181,13 @@ def _layers(
 
 def _network(
     layers: list[torch.nn.Linear], names: Sequence[str], features: ConvFeatures, typical: float
-) -> Network:
+) -> SolverWeights:
     *hidden, head = (
         Layer(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers
     )
     hidden[0] = hidden[0]._replace(weight=hidden[0].weight[:-1])
     offset, time = np.split(np.vstack(head), 2, axis=1)
     score = offset - _TIME_IN_SCORE * time
-    return Network(
+    return SolverWeights(
         features, hidden, Layer(score[:-1], score[-1]), Layer(time[:-1], time[-1] + typical), names
     )

@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     bias: Floats
 
 
-class Network(NamedTuple):
+class SolverWeights(NamedTuple):
     """Hidden layers with SiLU, then a score and the log of a time in ms for each of `names`."""
 
     features: ConvFeatures

@@ -12,11 +12,11 @@ from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.graph_builder import constants_of
-from heurcache.model.model import Model, metadata_of
+from heurcache.model.model import Model, metadata_of, network_of
 from heurcache.model.package import INPUT_ENCODER, digest_of, read_file, unpack
 from heurcache.model.ranker import Ranker
 from heurcache.training.learners.conv_features import GEMM_TERMS, MIRRORED_TERMS
-from heurcache.training.learners.solver.network import Layer, Network, standardised
+from heurcache.training.learners.solver.network import Layer, SolverWeights, standardised
 
 _REHEARSED_PROBLEMS = 8000
 _REHEARSED_SOLVERS = 4  # As many as a find-db lists.
@@ -26,10 +26,10 @@ _SIZES = (7, 8, 13, 14, 17, 19, 28, 32, 35, 38, 56, 64, 75, 100, 112, 128, 224, 
 _BATCHES = (1, 2, 3, 4, 8, 16, 24, 32, 64, 100, 128, 256)
 
 
-def starting_network(start: Model, rows: Floats) -> Network:
+def starting_network(start: Model, rows: Floats) -> SolverWeights:
     """Read the model's weights back from its file, with features standardised on `rows`."""
     unfit = f"cannot start from {start.path}: it is not a solver model that this release trained"
-    metadata, (score, time) = metadata_of(start), start._network.known
+    metadata, (score, time) = metadata_of(start), network_of(start).known
     if tuple(metadata.input.params) != ROW_FIELDS or start.solver is not None or time is None:
         raise InvalidInput(unfit)
     data = read_file(start.path)
@@ -46,7 +46,9 @@ def starting_network(start: Model, rows: Floats) -> Network:
         raise InvalidInput(unfit) from error
     hidden[-1] = Layer(hidden[-1].weight[:, :-1], hidden[-1].bias[:-1])
     heads = [Layer(matrix[:, :-1].T, matrix[:, -1]) for matrix in (score, time)]
-    return Network(features, hidden, heads[0], heads[1], [str(name) for name in start.candidates])
+    return SolverWeights(
+        features, hidden, heads[0], heads[1], [str(name) for name in start.candidates]
+    )
 
 
 def rehearsal(start: Model) -> list[Record]:

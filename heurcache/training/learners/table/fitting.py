@@ -12,6 +12,7 @@ from heurcache.devices.names import Arch
 from heurcache.formats.tables.measurements import Measurements
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
+from heurcache.training.descent import descend
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.discovery import Half, discover
 from heurcache.training.learners.table.features import Scaled, side_features
@@ -25,7 +26,6 @@ _LEAST_PROBLEMS_A_STEP = 4
 _SAMPLED_PAIRS = 12_000
 _MOST_CACHED_FEATURES = 2**26
 _RATE = 0.01
-_WARM_UP = 0.1
 _DECAY = 0.2
 
 # The loss. Differences in log time matter among the fastest few, and hardly at all far behind.
@@ -57,31 +57,22 @@ class Fit:
         self._problem = side_features(self._problem_rows, columns.amounts(self.input), sizes=True)
         self._config = side_features(self._config_rows, columns.amounts(self.config), sizes=False)
         self._pair = Scaled(partial(pair_features, self._tiling), *rows)
-        widths = self._problem.width, self._config.width, self._pair.width
+        widths = self._problem.width + 1, self._config.width, self._pair.width
         mean_log_time = float(np.nanmean(sample.log_times)) if lists.is_timed else 0.0
         self._network = Ensemble(members, widths, mean_log_time)
 
-    def train(self, steps: int, after_step: Callable[[], None]) -> None:
-        # Hopeless candidates' gradients are subnormal, which some processors multiply very slowly.
-        torch.set_flush_denormal(True)
-        try:
-            self._train(steps, after_step)
-        finally:
-            torch.set_flush_denormal(False)
-
-    def _train(self, steps: int, after_step: Callable[[], None]) -> None:
+    def train(self, steps: int, on_step: Callable[[], object]) -> None:
         lists, random = self._lists, self._random
-        problems = torch.from_numpy(self._problem.compute(self._problem_rows))
+        # A last input marks foreign problems, so that the network can tell where they differ.
+        marked = [self._problem.compute(self._problem_rows), lists.foreign * np.float32(2)]
+        problems = torch.from_numpy(np.column_stack(marked))
         configs = torch.from_numpy(self._config.compute(self._config_rows))
         pairs = self._pair_source()
-        optimiser = torch.optim.AdamW(
-            self._network.parameters(), _RATE, (0.9, 0.99), weight_decay=_DECAY, fused=True
-        )
         size = max(_LEAST_PROBLEMS_A_STEP, round(_PAIRS_A_STEP / lists.mean_length))
         queue = lists.usable[:0]
-        for step in range(steps):
-            rise, fall = (step + 1) / _WARM_UP, (steps - step) / (1 - _WARM_UP)
-            optimiser.param_groups[0]["lr"] = _RATE * min(rise, fall) / steps
+
+        def next_loss() -> Tensor:
+            nonlocal queue
             if len(queue) < size:
                 queue = np.concatenate([queue, random.permutation(lists.usable)])
             batch, queue = lists.batch(queue[:size], random), queue[size:]
@@ -91,10 +82,11 @@ class Fit:
                 configs[distinct],
                 *map(torch.from_numpy, (pairs(batch), batch.owners, picks)),
             )
-            optimiser.zero_grad()
-            torch.autograd.backward(_loss(outputs, batch, lists.is_timed))
-            optimiser.step()
-            after_step()
+            return _loss(outputs, batch, lists.is_timed)
+
+        descend(
+            self._network.parameters(), next_loss, on_step, steps=steps, rate=_RATE, decay=_DECAY
+        )
 
     def graphs(self) -> tuple[bytes, bytes, bytes]:
         """Return the two encoders and the scorer. An encoding ends with its row, for the scorer."""
@@ -107,8 +99,11 @@ class Fit:
             features = self._pair(ours, theirs)
             return network.emit_pair(problem, config, features, self._lists.is_timed)
 
+        def problem(row: Term) -> list[Term]:
+            return [join([network.emit_problem(join([self._problem(row), row[0] * 0])), row])]
+
         return (
-            write_graph(lambda r: [join([network.emit_problem(self._problem(r)), r])], row=inputs),
+            write_graph(problem, row=inputs),
             write_graph(lambda r: [join([network.emit_config(self._config(r)), r])], row=configs),
             write_graph(scorer, problem=network.problem_width + inputs, config=self.encoding_width),
         )

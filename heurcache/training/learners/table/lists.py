@@ -10,6 +10,8 @@ from heurcache.formats.tables.table import Indexes
 from heurcache.model.graph import Floats
 
 LONGEST_LIST = 64
+# Among a problem's values, marks it as another device's or a starting model's.
+FOREIGN = ""
 # In log time. A failed run, or a candidate that did not win, is this much behind the slowest.
 _FAILURE_LOSS = 1.0
 
@@ -31,6 +33,7 @@ class Lists:
 
     def __init__(self, data: Measurements) -> None:
         self.is_timed = data.times_ms is not None
+        self.foreign = np.array([FOREIGN in problem for problem in data.problems])
         self._config_count = len(data.configs)
         starts = data.starts()
         self._starts, self._lengths = starts[:-1], np.diff(starts)
@@ -38,7 +41,7 @@ class Lists:
         if data.times_ms is None:
             self._configs = data.config_of
             self.pair_count = len(data.problems) * len(data.configs)
-            self.usable = np.arange(len(data.problems))
+            self.usable = self._balanced(np.arange(len(data.problems)))
             self.mean_length = float(min(LONGEST_LIST, len(data.configs)))
             return
         self.pair_count = len(data.config_of)
@@ -51,8 +54,8 @@ class Lists:
         self._losses = np.where(np.isnan(losses), slowest + _FAILURE_LOSS, losses).astype(
             np.float32
         )
-        self._log_times = logs.astype(np.float32)
-        self.usable = np.flatnonzero(np.isfinite(logs[self._starts]))
+        self._log_times = np.where(self.foreign[data.problem_of], np.nan, logs).astype(np.float32)
+        self.usable = self._balanced(np.flatnonzero(np.isfinite(logs[self._starts])))
         self.mean_length = float(np.minimum(self._lengths, LONGEST_LIST).mean())
 
     def batch(self, problems: Indexes, random: np.random.Generator) -> Batch:
@@ -67,6 +70,12 @@ class Lists:
         pairs = self._starts[problems][owners] + places + skipped
         found = self._configs[pairs], self._losses[pairs], self._log_times[pairs]
         return Batch(problems, owners, places, pairs, *found)
+
+    def _balanced(self, problems: Indexes) -> Indexes:
+        """Repeat the job's own problems until they are drawn as often as the foreign ones."""
+        is_foreign = self.foreign[problems]
+        repeats = max(1, is_foreign.sum() // max(1, (~is_foreign).sum()))
+        return np.repeat(problems, np.where(is_foreign, 1, repeats))
 
     def _winner_batch(self, problems: Indexes, random: np.random.Generator) -> Batch:
         count, length = self._config_count, int(self.mean_length)

@@ -1,0 +1,65 @@
+"""`Format`: a kind of file that holds measurements. `Dataset`: what one is read as."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from heurcache._runtime.sharing import FrozenDict
+from heurcache.devices.names import Arch
+from heurcache.families.base import Family, Record
+
+
+class Dataset(NamedTuple):
+    """The records of one device and one solver; `solver` is `None` where they rank solvers.
+
+    `skipped` counts, by cause, what was left out of `sources`, and `summary` tells the user what
+    was read. A model that learns from the dataset keeps its `provenance`.
+    """
+
+    family: Family
+    sources: tuple[str, ...]
+    solver: str | None
+    records: Sequence[Record]
+    device: Arch | None = None
+    skipped: Mapping[str, int] = FrozenDict()
+    summary: str = ""
+    provenance: Mapping[str, Any] = FrozenDict()
+
+    @property
+    def file_names(self) -> list[str]:
+        return [os.path.basename(source) for source in self.sources]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.file_names)
+
+
+def device_of(datasets: Sequence[Dataset]) -> Arch | None:
+    """Return the device that measured them all, or else their one arch, if they tell."""
+    devices = {one.device for one in datasets}
+    names = {device and device.name for device in devices}
+    if len(names) != 1 or None in names:
+        return None
+    return devices.pop() if len(devices) == 1 else Arch(str(names.pop()))
+
+
+class ReadOptions(NamedTuple):
+    """What a file may not say for itself. Each is the command line's option of the same name."""
+
+    solver: str | None = None
+    device: str | None = None
+    problem: Sequence[str] | None = None
+    config: Sequence[str] | None = None
+    time: str | None = None
+    time_unit: str | None = None
+    where: Sequence[str] = ()
+
+
+class Format(Protocol):
+    """To add one, write its file and list it in `reading.FORMATS`."""
+
+    def claims(self, head: str) -> bool:
+        """Say whether a file that starts with this text, once decompressed, is of this format."""
+
+    def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
+        """Read all the files of this format that were given together. Raises `InvalidInput`."""

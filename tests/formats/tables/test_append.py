@@ -1,0 +1,70 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from heurcache import InvalidInput
+from heurcache.formats.tables.append import Appender
+from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.table import read_mappings
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "table-1"
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
+def test_rows_come_back_as_written(tmp_path, suffix):
+    rows = [
+        {"m": 1024, "name": 'a,"b"\tc', "regs": None, "time_ms": 1.024},
+        {"m": -8, "name": "=cmd()", "regs": 128, "time_ms": 1e-05},
+        {"m": 3, "name": "'@x", "regs": 64, "time_ms": -1},
+    ]
+    path = tmp_path / "new" / f"t{suffix}"
+    for row in rows:
+        Appender(path).append(row)
+    assert read_mappings(path) == [{"table_format": 1, **row} for row in rows]
+    assert ("'=cmd()" in path.read_text()) == (suffix != ".jsonl")
+
+
+def test_many_writers_give_one_header_and_every_row(tmp_path):
+    path = tmp_path / "t.csv"
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda m: Appender(path).append({"m": m}), range(200)))
+    assert path.read_text().count("table_format") == 1
+    assert sorted(row["m"] for row in read_mappings(path)) == list(range(200))
+
+
+def test_an_existing_header_decides_the_order(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("\ufeffb,table_format,a\r\n1,1,2")
+    Appender(path).append({"a": 4, "b": 3})
+    assert [(row["a"], row["b"]) for row in read_mappings(path)] == [(2, 1), (4, 3)]
+    before = path.read_bytes()
+    with pytest.raises(InvalidInput, match=r"lacks the columns \['c'\]"):
+        Appender(path).append({"a": 1, "c": 2})
+    assert path.read_bytes() == before
+
+
+def test_a_path_that_cannot_serve_is_named(tmp_path):
+    with pytest.raises(InvalidInput, match=r"must end in \.csv"):
+        Appender(tmp_path / "t.csv.gz")
+    (tmp_path / "t.csv").mkdir()
+    with pytest.raises(InvalidInput, match="cannot write it"):
+        Appender(tmp_path / "t.csv").append({"m": 1})
+
+
+def test_timings_from_unlike_devices_are_not_mixed(tmp_path):
+    path = tmp_path / "t.csv"
+    for device, time in (("H100 PCIe", 3), ("H100 SXM", 2)):
+        Appender(path).append({"device": device, "m": 1, "tile": 2, "ms": time})
+    with pytest.raises(InvalidInput, match="unlike devices"):
+        read_measurements([path], ["m"], ["tile"], "ms")
+    chosen = read_measurements([path], ["m"], ["tile"], "ms", where=["device~sxm"])
+    assert chosen.times_ms.tolist() == [2]
+
+
+@pytest.mark.parametrize("name", ["recorded.csv", "recorded.jsonl"])
+def test_format_1_still_opens(name):
+    data = read_measurements([FIXTURES / name], ["N", "dtype"], ["BLOCK", "maxnreg"], "time_ms")
+    assert data.problems == [{"N": 1000, "dtype": "torch.float16"}]
+    assert data.configs == [{"BLOCK": 64, "maxnreg": None}, {"BLOCK": 128, "maxnreg": 96}]
+    assert data.times_ms.tolist() == [0.25, float("inf")]

@@ -1,0 +1,295 @@
+import csv
+import json
+import math
+
+import numpy as np
+import pytest
+
+import heurcache as hc
+from heurcache.devices.names import Arch
+from heurcache.families.table import TABLE
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import read_datasets, read_for
+from heurcache.formats.tables.measurements import read_measurements
+from heurcache.gemm import formulas
+from heurcache.model.build import open_package, save
+from heurcache.model.package import pack
+from heurcache.model.ranker import Ranker
+from heurcache.training import pipeline
+from heurcache.training.learners import table
+from heurcache.training.learners.base import Job
+from heurcache.training.learners.table import columns
+from heurcache.training.learners.table.discovery import Half, discover
+from heurcache.training.learners.table.lists import LONGEST_LIST, Lists
+from heurcache.training.learners.table.tiling import Cut, Grid, Tiling, pair_features
+from heurcache.training.terms import compiled
+from tools import simulate_table as simulated
+
+CONFIGS = simulated.configs(36)
+SEEN, UNSEEN = CONFIGS[:28], CONFIGS[28:]
+PROBLEM = {"m": 1000, "k": 512, "n": 4096, "dtype": "float16"}
+COLUMNS = {"problem": simulated.PROBLEM, "config": simulated.CONFIG, "time": "time_ms"}
+
+
+def write(path, rows):
+    with open(path, "w", newline="") as stream:
+        csv.writer(stream).writerows(rows)
+    return path
+
+
+def trained(path, steps=20, seed=0, start=None, progress=None, **options):
+    pytest.importorskip("torch")
+    datasets = read_datasets([path], ReadOptions("mm", **COLUMNS | options))
+    job = Job(Arch("sm90"), "mm", seed, start, settings={"steps": steps})
+    return pipeline.train(job, datasets, progress=progress)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("table")
+    table = write(folder / "mm.csv", simulated.rows(simulated.problems(250), SEEN))
+    save(trained(table, steps=250), folder)
+    return folder
+
+
+@pytest.fixture
+def rank(folder):
+    cache = hc.ModelCache([folder])
+    return lambda problem, candidates=None: cache.rank("sm90", problem, "mm", candidates)
+
+
+@pytest.fixture
+def small(tmp_path):
+    return write(tmp_path / "small.csv", simulated.rows(simulated.problems(20), SEEN[:5]))
+
+
+@pytest.mark.parametrize(("candidates", "least"), [(SEEN, 0.95), (UNSEEN, 0.9)])
+def test_it_beats_any_fixed_pick_on_new_problems(rank, candidates, least):
+    speeds, picks, errors = [], [], []
+    for problem in simulated.problems(100, seed=1):
+        times = simulated.times_ms(problem, [list(one.values()) for one in candidates])
+        ranking = rank(problem, candidates)
+        speeds.append(times.min() / times)
+        picks.append(speeds[-1][ranking.order[0]])
+        errors.append(abs(math.log(ranking.times_ms[0] / times[ranking.order[0]])))
+    assert np.mean(picks) > least > np.mean(speeds, axis=0).max()
+    assert np.median(errors) < 0.3
+
+
+def test_candidates_keep_their_types_and_identity(rank):
+    own = sorted(rank(PROBLEM).names, key=lambda one: list(one.values()))
+    assert json.dumps(own) == json.dumps(sorted(SEEN, key=lambda one: list(one.values())))
+    respelt = [{k.upper(): f"{v}.0" for k, v in one.items()} | {"other": 1} for one in SEEN]
+    ranking = rank({"m": "1000", "k": 512.0, "n": 4096, "dtype": "torch.half", "x": []}, respelt)
+    assert ranking.in_domain
+    assert ranking.best is respelt[ranking.order[0]]
+    assert ranking.scores == pytest.approx(rank(PROBLEM, SEEN).scores, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change", [{"dtype": "int8"}, {"dtype": 3}, {"m": 2**62}, {"m": 0}, {"k": -5}], ids=str
+)
+def test_a_strange_problem_is_ranked_but_not_in_domain(rank, change):
+    ranking = rank(PROBLEM | change)
+    assert np.isfinite(ranking.scores).all()
+    assert [next(iter(change)) in caveat for caveat in ranking.caveats] == [True]
+
+
+def test_strange_candidates(rank):
+    huge, zero = dict.fromkeys(SEEN[0], 2**62), dict.fromkeys(SEEN[0], 0)
+    unreadable = [{"block_m": 64}, "fast", SEEN[0] | {"block_m": "wide"}]
+    ranking = rank(PROBLEM, [*unreadable, huge, zero])
+    assert ranking.names[2:] == unreadable
+    assert np.isfinite(ranking.scores).tolist() == [True, True, False, False, False]
+
+
+def test_the_commands_take_a_table_model(cli, folder, tmp_path):
+    model, table = folder / "sm90.mm.hcm", folder / "mm.csv"
+    assert cli("verify", model)[0] == 0
+    status, out, _ = cli(
+        "eval", model, table, "--where", "dtype=fp16", "--report", tmp_path / "r.html"
+    )
+    assert (status, "fixed order" in out) == (0, True)
+    assert "block_m" in (tmp_path / "r.html").read_text()
+    assert cli("diff", model, model, table)[0] == 0
+
+
+def test_the_seed_decides_the_file_and_the_order_of_rows_does_not(small):
+    first = pack(trained(small))
+    header, *lines = small.read_text().splitlines(keepends=True)
+    small.write_text(header + "".join(reversed(lines)))
+    assert pack(trained(small)) == first
+    assert trained(small, seed=1).members != trained(small).members
+
+
+def test_held_out_problems_are_scored_unseen_and_then_learnt(small, monkeypatch):
+    fitted, ticks = [], []
+    domain_of = table.domain_of
+    monkeypatch.setattr(table, "domain_of", lambda found: fitted.append(found) or domain_of(found))
+    package = trained(small, progress=lambda *tick: ticks.append(tick))
+    held = [one for one in fitted[1] if pipeline.fold(TABLE, one) == 0]
+    assert len(fitted[1]) == 20
+    assert fitted[0] == [one for one in fitted[1] if one not in held]
+    assert package.metadata.held_out[0]["model"]["records"] == len(held) > 0
+    assert ticks == [(done, 40) for done in range(1, 41)]
+
+
+def test_a_starting_model_teaches_what_a_small_table_lacks(folder, tmp_path):
+    start = hc.ModelCache([folder]).get_model("sm90", "mm")
+    path = write(tmp_path / "few.csv", simulated.rows(simulated.problems(3, seed=2), SEEN[:4]))
+    problems = simulated.problems(60, seed=1)
+
+    def speed(package):
+        rankings = Ranker(open_package(package)).rank_many(problems, SEEN)
+        times = [simulated.times_ms(one, [list(c.values()) for c in SEEN]) for one in problems]
+        return np.mean([t.min() / t[r.order[0]] for t, r in zip(times, rankings, strict=True)])
+
+    started = trained(path, steps=150, start=start)
+    assert speed(started) > 0.9 > speed(trained(path, steps=150))
+    assert len(started.metadata.candidates) == len(SEEN)
+    assert sum(one.in_domain for one in Ranker(open_package(started)).rank_many(problems)) < 30
+    with pytest.raises(hc.InvalidInput, match=r"cannot start from .* it reads m, k, n, dtype"):
+        trained(path, start=start, problem=["m", "k", "n"])
+
+
+def test_winners_alone(tmp_path):
+    rows = [(n, "narrow" if n < 300 else "wide_v2", n >= 300) for n in range(8, 800, 8)]
+    path = write(tmp_path / "won.csv", [("n", "kernel", "split"), *rows])
+    options = {"problem": ["n"], "config": ["kernel", "split"], "time": None}
+    model = open_package(trained(path, steps=60, **options))
+    small, large = Ranker(model).rank_many([{"n": 50}, {"n": 700}])
+    assert small.best == {"kernel": "narrow", "split": False}
+    assert (large.best["kernel"], large.times_ms) == ("wide_v2", None)
+    path.write_text(path.read_text().upper())
+    assert read_for(model, [path], ReadOptions())[0].records[0] == ({"n": 8}, (small.best,), None)
+
+
+def test_a_kernel_is_offered_only_where_the_tuner_offered_it(tmp_path):
+    rows = [
+        (stage, n, f"{stage}_t{tile}", n + tile)
+        for stage in ("up", "down")
+        for n in range(1, 12)
+        for tile in (16, 32)
+    ]
+    path = write(tmp_path / "t.csv", [("stage", "n", "kernel", "us"), *rows])
+    model = open_package(trained(path, problem=["stage", "n"], config=["kernel"], time="us"))
+    up, new = Ranker(model).rank_many([{"stage": "up", "n": 3}, {"stage": "new", "n": 3}])
+    assert sorted(one["kernel"] for one in up.names) == ["up_t16", "up_t32"]
+    assert (len(new.names), new.in_domain) == (4, False)
+    assert read_for(model, [path], ReadOptions())[0].records[0].times_ms == pytest.approx(
+        (0.017, 0.033)
+    )
+
+
+def test_a_kind_of_value_may_occur_in_held_out_problems_alone(tmp_path):
+    odd = next(n for n in range(99) if pipeline.fold(TABLE, {"n": n, "window": None}) == 0)
+    problems = [(odd, "None"), *((n, 64) for n in range(1, 12))]
+    rows = [(*problem, tile, tile) for problem in problems for tile in (8, 16)]
+    path = write(tmp_path / "t.csv", [("n", "window", "tile", "ms"), *rows])
+    package = trained(path, problem=["n", "window"], config=["tile"], time="ms")
+    assert package.metadata.held_out
+    assert Ranker(open_package(package)).rank({"n": odd}).in_domain
+
+
+def test_the_smallest_table_trains_with_a_warning(tmp_path, caplog):
+    rows = [("n", "tile", "ms"), (1, 8, 2), (1, 16, 1), (1, 32, -1)]
+    path = write(tmp_path / "t.csv", rows)
+    package = trained(path, steps=60, problem=["n"], config=["tile"], time="ms")
+    assert [one["tile"] for one in Ranker(open_package(package)).rank({"n": 1}).names] == [
+        16,
+        8,
+        32,
+    ]
+    assert (package.metadata.held_out, "quality is unknown" in caplog.text) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [([(1, 8, 2), (2, 8, 1)], "nothing to rank"), ([(1, 8, 2), (2, 16, 1)], "leave out --time")],
+)
+def test_a_table_that_teaches_nothing_is_refused(tmp_path, rows, message):
+    path = write(tmp_path / "t.csv", [("n", "tile", "ms"), *rows])
+    with pytest.raises(hc.InvalidInput, match=message):
+        trained(path, problem=["n"], config=["tile"], time="ms")
+
+
+def test_a_table_past_the_budgets_is_sampled(small, monkeypatch):
+    for name, most in {"_MOST_PROBLEMS": 9, "_MOST_CONFIGS": 4, "_MOST_KNOWN": 3}.items():
+        monkeypatch.setattr(table, name, most)
+    model = open_package(trained(small))
+    assert len(model.candidates) == 3
+    assert all(one.in_domain for one in Ranker(model).rank_many(simulated.problems(20)))
+
+
+def test_a_long_list_is_sampled_without_repeats(tmp_path):
+    path = simulated.write(tmp_path / "t.csv", 3, 200)
+    lists = Lists(read_measurements([path], *COLUMNS.values()))
+    batch = lists.batch(lists.usable, np.random.default_rng(0))
+    assert len(set(batch.pairs.tolist())) == 3 * LONGEST_LIST
+    assert (batch.pairs // 200 == batch.owners).all()
+    assert (batch.losses[batch.places == 0] == 0).all()
+
+
+def tiling_of(problems, configs, log_time, arch="sm90"):
+    pairs = [(problem, config) for problem in problems for config in configs]
+    halves = []
+    for mappings in zip(*pairs, strict=True):
+        side = columns.describe(mappings)
+        halves.append(Half(side.params, columns.amounts(side), columns.rows_of(side, mappings)))
+    times = np.float32([log_time(*pair) for pair in pairs]).reshape(len(problems), -1)
+    owners = np.repeat(np.arange(len(problems)), len(configs))
+    losses = (times - times.min(axis=1, keepdims=True)).ravel()
+    return discover(*halves, owners, losses, Arch(arch)), halves
+
+
+def test_tiles_and_compute_units_are_found_without_names():
+    sizes = np.random.default_rng(0).integers(20, 3000, (200, 3)).tolist()
+    configs = [{"u": u, "v": v, "w": w} for u in (2, 3) for v in (32, 128) for w in (64, 96, 256)]
+
+    def log_time(p, c):
+        blocks = math.ceil(p["a"] / c["w"]) * math.ceil(p["c"] / c["v"])
+        return math.log(math.ceil(blocks / 114) * c["v"] * c["w"])
+
+    tiling, _ = tiling_of([dict(zip("abc", s, strict=True)) for s in sizes], configs, log_time)
+    assert ({Cut(0, 2), Cut(2, 1)}, 114) in [(set(grid.cuts), grid.units) for grid in tiling.grids]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda m, n: {"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": n},
+        lambda m, n: {"bm": m, "bn": n},
+        lambda m, n: {"MPerBlock": m, "NPerBlock": n},
+        lambda m, n: {"tile_shape": f"{m}x{n}x64"},
+    ],
+)
+def test_tiles_are_found_by_name(config):
+    problems = [{"N": 9, "size_m": 7}, {"N": 5, "size_m": 3}]
+    tiling, (ours, theirs) = tiling_of(problems, [config(16, 32), config(64, 8)], lambda *_: 0)
+    cuts = tiling.matmul.grid.cuts
+    assert [(ours.rows[0, c.size], theirs.rows[0, c.tile]) for c in cuts] == [(7, 16), (9, 32)]
+
+
+def test_tile_and_wave_features():
+    cuts = (Cut(0, 0), Cut(1, 1))
+    tiling = Tiling(cuts, [Grid(cuts, units=10)])
+    derive = compiled(lambda p, c: pair_features(tiling, p, c), problem=2, config=2)
+    found = derive(np.float32([[100, 256]]), np.float32([[32, 64]]))[0]
+    assert 2 ** found[:4] == pytest.approx([4, 4, 100 / 128, 1])  # Tiles, and how full they are.
+    assert found[6:8].tolist() == [1, 0]  # Which axis is padded.
+    assert (2 ** found[10], found[13] / 4) == pytest.approx((2, 16 / 20))  # Waves, and how full.
+
+
+def test_the_spill_feature_is_that_of_heurcache_gemm():
+    configs = [
+        {"tile_m": m, "tile_n": n, "schedule": schedule}
+        for m in (128, 256)
+        for n in (192, 208, 224)
+        for schedule in ("cooperative", "pingpong")
+    ]
+    tiling, halves = tiling_of([{"m": 4096, "n": 4096}], configs, lambda *_: 0)
+    widths = {name: len(half.params) for name, half in zip("pc", halves, strict=True)}
+    found = compiled(lambda p, c: pair_features(tiling, p, c), **widths)(*(h.rows for h in halves))
+    held = [formulas.accumulators(m, n, s == "pingpong") for m, n, s in map(dict.values, configs)]
+    assert (np.array(held) / 128).tolist() in found.T.tolist()
+    assert (formulas.spills(np.array(held)) * 2).tolist() in found.T.tolist()
