@@ -12,10 +12,9 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 
-from heurcache.training.split import layer
-
 from heurcache import ConvProblem, InvalidProblem, read_problems
 from heurcache.dispatch.kernels.pieces import work_of
+from heurcache.families.conv import CONV
 from heurcache.tuning.tuner import runnable
 from resnet50_layers import layers
 
@@ -82,11 +81,11 @@ def affordable(problem: ConvProblem) -> bool:
 def workload(logged: Iterable[ConvProblem], count: int, seed: int = 0) -> list[ConvProblem]:
     """Return each logged layer that is affordable at some batch size, and `count` drawn ones."""
     rng = random.Random(seed)
-    left_out = {layer(one.problem) for one in layers(1)}
+    left_out = {CONV.group(one.problem) for one in layers(1)}
     chosen: dict[ConvProblem, None] = {}
     for problem in dict.fromkeys(resized(one, 1) for one in runnable(logged)[0]):
         sizes = [one for batch in BATCHES if affordable(one := resized(problem, batch))]
-        if sizes and layer(problem) not in left_out:
+        if sizes and CONV.group(problem) not in left_out:
             chosen[rng.choice(sizes)] = None
     wanted = len(chosen) + count
     while len(chosen) < wanted:
@@ -96,7 +95,7 @@ def workload(logged: Iterable[ConvProblem], count: int, seed: int = 0) -> list[C
             continue
         if work_of(problem) < SMALL_WORK and rng.random() < 0.6:
             continue
-        if affordable(problem) and layer(problem) not in left_out:
+        if affordable(problem) and CONV.group(problem) not in left_out:
             chosen[problem] = None
     return rng.sample(list(chosen), len(chosen))
 

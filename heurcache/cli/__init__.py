@@ -1,6 +1,7 @@
 """The `heurcache` command. Each public module here is one command, its function `command`.
 
-A command imports what is slow or optional inside its function, since `--help` imports them all.
+A package is a group of commands. A command imports what is slow or optional inside its
+function, since `--help` imports them all.
 """
 
 import importlib
@@ -10,6 +11,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -62,11 +64,20 @@ def _app(wanted: str | None) -> typer.Typer:
         context_settings={"help_option_names": ["--help"], "max_content_width": 100},
     )
     app.callback(help=_HELP)(_top_level)
-    names = [one.name for one in pkgutil.iter_modules(__path__) if not one.name.startswith("_")]
-    for name in [wanted] if wanted in names else names:
-        module = importlib.import_module(f"{__name__}.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    _add_commands(app, sys.modules[__name__], wanted)
     return app
+
+
+def _add_commands(app: typer.Typer, package: ModuleType, wanted: str | None = None) -> None:
+    names = [one.name for one in pkgutil.iter_modules(package.__path__) if one.name[0] != "_"]
+    for name in [wanted] if wanted in names else names:
+        module = importlib.import_module(f"{package.__name__}.{name}")
+        if hasattr(module, "__path__"):
+            group = typer.Typer(help=module.__doc__, no_args_is_help=True, rich_markup_mode=None)
+            _add_commands(group, module)
+            app.add_typer(group, name=name)
+        else:
+            app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""Write picks as the files that other programs read."""

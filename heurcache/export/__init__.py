@@ -1,0 +1,1 @@
+"""Picks as the files that other programs read: one module a program."""
