@@ -1,45 +1,18 @@
-"""Features of a problem alone or of a configuration alone, and how features are scaled."""
+"""Features of a problem alone or of a configuration alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from heurcache.model.graph import Floats
-from heurcache.training.terms import Term, compiled, join
+from heurcache.training.terms import Scaled, Term, join
 
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)
 # A column with few values gets a ramp between each two; any other gets a few between quantiles.
 _FEW_VALUES = 32
 _RAMPS = 8
 _SAMPLED_ROWS = 20_000
-# A feature may leave its range in training by this share of the range, and is then held.
-_REACH = 0.5
-_LEAST_SPREAD = 0.5
-
-
-class Scaled:
-    """Features without constants and copies, centred, scaled and bounded as `samples` suggest."""
-
-    def __init__(self, derive: Callable[..., Term], *samples: Floats) -> None:
-        self._derive = derive
-        widths = {f"rows{number}": rows.shape[1] for number, rows in enumerate(samples)}
-        found = compiled(derive, **widths)(*samples).astype(np.float64)
-        mean, spread = found.mean(axis=0), found.std(axis=0)
-        varied = np.flatnonzero(spread > 1e-4).tolist()
-        forms = np.round((found - mean) / np.maximum(spread, 1e-4), 3).T + 0.0
-        firsts = {forms[place].tobytes(): place for place in reversed(varied)}
-        self._kept = kept = sorted(firsts.values()) or [0]
-        low, high = found.min(axis=0)[kept], found.max(axis=0)[kept]
-        self._bounds = low - _REACH * (high - low), high + _REACH * (high - low)
-        self._mean, self._spread = mean[kept], np.maximum(spread[kept], _LEAST_SPREAD)
-        self.width = len(kept)
-        self.compute = compiled(self, **widths)
-
-    def __call__(self, *rows: Term) -> Term:
-        found = self._derive(*rows)[self._kept]
-        held = found.at_least(self._bounds[0]).at_most(self._bounds[1])
-        return held.apply("Sub", self._mean).apply("Div", self._spread)
 
 
 def side_features(rows: Floats, amounts: Sequence[int], *, sizes: bool) -> Scaled:

@@ -15,11 +15,11 @@ from heurcache.model.metadata import Side
 from heurcache.training.descent import descend
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.discovery import Half, discover
-from heurcache.training.learners.table.features import Scaled, side_features
+from heurcache.training.learners.table.features import side_features
 from heurcache.training.learners.table.lists import Batch, Lists
 from heurcache.training.learners.table.network import Ensemble, Outputs
 from heurcache.training.learners.table.tiling import pair_features
-from heurcache.training.terms import Term, join, write_graph
+from heurcache.training.terms import Scaled, Term, join, write_graph
 
 _PAIRS_A_STEP = 480
 _LEAST_PROBLEMS_A_STEP = 4
