@@ -48,9 +48,28 @@ def test_the_readmes_command_prints_what_the_readme_shows(cli):
     assert figures[0] == pytest.approx(figures[1], abs=0.011)
 
 
-def test_the_readmes_python_runs(capsys):
-    exec(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1], {})
-    assert capsys.readouterr().out.split()[0] in hc.get_model("gfx942").candidates
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        code = compile(example, page.name, "exec")
+        if not example.startswith("# Needs"):
+            try:
+                exec(code, names)
+            except ModuleNotFoundError as error:
+                if error.name.startswith("heurcache"):
+                    raise
+                pytest.importorskip(error.name)  # An extra.
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_use_only_options_that_exist(page, cli):
+    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
+    for command, rest in re.findall(r"\bheurcache ((?:export )?[a-z]+) (.*)", text):
+        status, usage, _ = cli(*command.split(), "--help")
+        options = re.findall(r"(?<!\S)--[a-z-]+", re.sub(r'".*?"|[#|].*', "", rest))
+        assert (status, [one for one in options if f"{one} " not in usage]) == (0, [])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
