@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from heurcache.devices.gpus import usual_gpu
 from heurcache.devices.names import Arch
-from heurcache.gemm import formulas
 from heurcache.model.graph import Floats
 from heurcache.training.learners.table.tiling import Cut, Grid, Matmul, Tiling
 
@@ -27,20 +27,7 @@ _LEAST_GAIN = 0.01
 _LEAST_GAIN_PROBLEMS = 6
 _FAR_BEHIND = 1.5
 
-# The commonest device's compute units and shared memory. Other sizes are found in the timings.
-_DEVICES = {
-    "sm70": (80, 96 << 10),
-    "sm80": (108, 163 << 10),
-    "sm86": (84, 99 << 10),
-    "sm89": (128, 99 << 10),
-    "sm90": (formulas.H100_SMS, formulas.SHARED_BYTES),
-    "sm100": (148, formulas.SHARED_BYTES),
-    "gfx908": (120, 64 << 10),
-    "gfx90a": (104, 64 << 10),
-    "gfx942": (304, 64 << 10),
-    "gfx950": (256, 160 << 10),
-}
-_OTHER_DEVICE = (128, 64 << 10)
+_OTHER_DEVICE = (128, 64 << 10)  # Compute units and shared memory, where the arch is not known.
 _UNIT_COUNTS = (*range(2, 161, 2), 170, 188, 228, 256, 304)
 
 _SIZE_WORDS = "size|dim|len|problem|shape"
@@ -76,7 +63,8 @@ def discover(
     problem: Half, config: Half, owners: NDArray[np.intp], losses: Floats, arch: Arch
 ) -> Tiling:
     """Pair i is of problem `owners[i]`, and falls short of that problem's best by `losses[i]`."""
-    units, shared_bytes = _DEVICES.get(arch.name, _OTHER_DEVICE)
+    gpu = usual_gpu(arch.name)
+    units, shared_bytes = (gpu.compute_units, gpu.shared_bytes) if gpu else _OTHER_DEVICE
     stated = problem.named(_UNITS_NAME)
     if stated is not None:
         units = int(np.median(problem.positive(stated)))

@@ -1,0 +1,124 @@
+"""Each GPU's limits and peak rates, as its maker states them."""
+
+import re
+from typing import NamedTuple
+
+# The most shared memory that one block may ask for, in KiB.
+_SHARED_KIB = {
+    "sm70": 96,
+    "sm75": 64,
+    "sm80": 163,
+    **dict.fromkeys(("sm86", "sm89", "sm120", "sm121"), 99),
+    **dict.fromkeys(("sm90", "sm100", "sm103"), 227),
+    **dict.fromkeys(("gfx906", "gfx908", "gfx90a", "gfx942"), 64),
+    **dict.fromkeys(("gfx1030", "gfx1100", "gfx1151", "gfx1201"), 64),
+    "gfx950": 160,
+}
+
+
+class Gpu(NamedTuple):
+    """One product. `tflops` is its dense rate on 16-bit floats, with matrix cores if it has any.
+
+    Compute units are counted as MIOpen counts them, which on a Radeon is in pairs. `reported` is
+    what the driver calls it, where one name is usual.
+    """
+
+    name: str
+    arch: str
+    compute_units: int
+    gigabytes_a_second: int
+    tflops: float
+    reported: str | None = None
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SHARED_KIB[self.arch] << 10
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+
+# An arch's commonest product comes first.
+GPUS = (
+    Gpu("v100", "sm70", 80, 900, 125),
+    Gpu("t4", "sm75", 40, 320, 65, "Tesla T4"),
+    Gpu("a100", "sm80", 108, 2039, 312, "NVIDIA A100-SXM4-80GB"),
+    Gpu("a100-40gb", "sm80", 108, 1555, 312, "NVIDIA A100-SXM4-40GB"),
+    Gpu("a800", "sm80", 108, 2039, 312, "NVIDIA A800-SXM4-80GB"),
+    Gpu("a30", "sm80", 56, 933, 165, "NVIDIA A30"),
+    Gpu("a40", "sm86", 84, 696, 150, "NVIDIA A40"),
+    Gpu("a10", "sm86", 72, 600, 125, "NVIDIA A10"),
+    Gpu("a10g", "sm86", 80, 600, 70, "NVIDIA A10G"),
+    Gpu("a4000", "sm86", 48, 448, 77, "NVIDIA RTX A4000"),
+    Gpu("a5000", "sm86", 64, 768, 111, "NVIDIA RTX A5000"),
+    Gpu("a6000", "sm86", 84, 768, 155, "NVIDIA RTX A6000"),
+    Gpu("3090", "sm86", 82, 936, 71, "NVIDIA GeForce RTX 3090"),
+    Gpu("4090", "sm89", 128, 1008, 165, "NVIDIA GeForce RTX 4090"),
+    Gpu("l4", "sm89", 58, 300, 121, "NVIDIA L4"),
+    Gpu("l20", "sm89", 92, 864, 120, "NVIDIA L20"),
+    Gpu("l40", "sm89", 142, 864, 181, "NVIDIA L40"),
+    Gpu("l40s", "sm89", 142, 864, 362, "NVIDIA L40S"),
+    Gpu("5880-ada", "sm89", 110, 960, 277, "NVIDIA RTX 5880 Ada Generation"),
+    Gpu("6000-ada", "sm89", 142, 960, 364, "NVIDIA RTX 6000 Ada Generation"),
+    Gpu("h100", "sm90", 132, 3350, 989, "NVIDIA H100 80GB HBM3"),
+    Gpu("h100-pcie", "sm90", 114, 2000, 756, "NVIDIA H100 PCIe"),
+    Gpu("h100-nvl", "sm90", 132, 3900, 835, "NVIDIA H100 NVL"),
+    Gpu("h800", "sm90", 132, 3350, 989, "NVIDIA H800"),
+    Gpu("h800-pcie", "sm90", 114, 2000, 756, "NVIDIA H800 PCIe"),
+    Gpu("l20y", "sm90", 132, 3350, 989, "NVIDIA L20Y"),  # It has no data sheet; taken as an H800.
+    Gpu("h200", "sm90", 132, 4800, 989, "NVIDIA H200"),
+    Gpu("h200-nvl", "sm90", 132, 4800, 835, "NVIDIA H200 NVL"),
+    Gpu("gh200", "sm90", 132, 4000, 989),
+    Gpu("h20", "sm90", 78, 4000, 148, "NVIDIA H20"),
+    Gpu("h20-3e", "sm90", 78, 4800, 148, "NVIDIA H20-3e"),
+    Gpu("b200", "sm100", 148, 8000, 2250, "NVIDIA B200"),
+    Gpu("gb200", "sm100", 152, 8000, 2500, "NVIDIA GB200"),
+    Gpu("b300", "sm103", 148, 8000, 2250, "NVIDIA B300 SXM6 AC"),
+    Gpu("gb300", "sm103", 152, 8000, 2500, "NVIDIA GB300"),
+    Gpu("6000-blackwell", "sm120", 188, 1792, 500),
+    Gpu("5000-blackwell", "sm120", 110, 1344, 260),
+    Gpu("5090", "sm120", 170, 1792, 210, "NVIDIA GeForce RTX 5090"),
+    Gpu("gb10", "sm121", 48, 273, 125, "NVIDIA GB10"),
+    Gpu("mi50", "gfx906", 60, 1024, 26.5),
+    Gpu("mi60", "gfx906", 64, 1024, 29.5),
+    Gpu("mi100", "gfx908", 120, 1229, 185, "AMD Instinct MI100"),
+    Gpu("mi210", "gfx90a", 104, 1638, 181, "AMD Instinct MI210"),
+    Gpu("mi250", "gfx90a", 104, 1638, 181),  # Each of a board's two dies is a GPU.
+    Gpu("mi250x", "gfx90a", 110, 1638, 192),
+    Gpu("mi300x", "gfx942", 304, 5300, 1307, "AMD Instinct MI300X"),
+    Gpu("mi300a", "gfx942", 228, 5300, 981, "AMD Instinct MI300A"),
+    Gpu("mi308x", "gfx942", 80, 5300, 232, "AMD Instinct MI308X"),
+    Gpu("mi325x", "gfx942", 304, 6000, 1307, "AMD Instinct MI325X"),
+    Gpu("mi355x", "gfx950", 256, 8000, 2517, "AMD Instinct MI355X"),
+    Gpu("mi350x", "gfx950", 256, 8000, 2307, "AMD Instinct MI350X"),
+    Gpu("v620", "gfx1030", 36, 512, 40.6),
+    Gpu("7900xtx", "gfx1100", 48, 960, 123),
+    Gpu("8060s", "gfx1151", 20, 256, 59),
+    Gpu("r9700", "gfx1201", 32, 640, 191),
+    Gpu("9070xt", "gfx1201", 32, 640, 195),
+)
+
+_BY_NAME = {gpu.name.replace("-", ""): gpu for gpu in GPUS}
+_BY_NAME |= {name: _BY_NAME[f"{name}x"] for name in ("mi308", "mi325", "mi350", "mi355")}
+# Words around a product's name that never change the GPU, and those that do only for some.
+_TRIMMING = re.compile(
+    "amd|instinct|radeon|pro|rx|nvidia|tesla|geforce|rtx|accelerator|gpu|graphics|series|tm|r|oam"
+    "|vf|hf|apu|ac|sxm[0-9]?|hbm[0-9]?e?|generation|server|workstation|max|q|edition"
+)
+_VARIANT = re.compile("pcie|nvl|[0-9]+gb?")
+
+
+def gpu_named(text: str) -> Gpu | None:
+    """Find a product by its name as a driver, a file name or a person spells it."""
+    words = re.findall("[a-z0-9]+", re.sub(r"(?<![a-z])(?:rtx|rx)", " ", text.lower()))
+    words = [word for word in words if not _TRIMMING.fullmatch(word)]
+    bare = "".join(word for word in words if not _VARIANT.fullmatch(word))
+    names = [*(bare + word for word in words if _VARIANT.fullmatch(word)), bare]
+    return next((_BY_NAME[name] for name in names if name in _BY_NAME), None)
+
+
+def usual_gpu(arch: str, compute_units: int | None = None) -> Gpu | None:
+    """Return the arch's commonest product, among those with this many compute units if any has."""
+    gpus = [gpu for gpu in GPUS if gpu.arch == arch]
+    return min(gpus, key=lambda gpu: gpu.compute_units != compute_units, default=None)
