@@ -9,7 +9,7 @@ from heurcache.families.base import Family, Packing
 from heurcache.families.conditions import Facts
 from heurcache.families.conv.convolution import TRAIT_BITS, form_of, kind_of, row_of, token_of
 from heurcache.families.conv.form import DIRECTIONS, DTYPES, LAYOUTS
-from heurcache.families.conv.problem import ConvProblem, Log, read_log
+from heurcache.families.conv.problem import ConvProblem, read_log
 
 _FACTS = ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)).facts()
 _CHOICES = {"direction": DIRECTIONS, "dtype": DTYPES, "layout": LAYOUTS[2] + LAYOUTS[3]}
@@ -38,8 +38,9 @@ class ConvFamily(Family):
     def facts(self, problem: ConvProblem) -> Facts:
         return problem.facts()
 
-    def scan(self, path: StrPath) -> Log:
-        return read_log(path)
+    def scan(self, path: StrPath) -> tuple[list[ConvProblem], list[str]]:
+        log = read_log(path)
+        return log.problems, log.notes
 
     def group(self, problem: ConvProblem) -> str:
         """Databases repeat a layer at many batch and image sizes."""

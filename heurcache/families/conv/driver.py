@@ -1,13 +1,15 @@
-"""What the flags of a MIOpenDriver convolution mean."""
+"""What the flags of a MIOpenDriver convolution mean, and the command for a problem."""
 
 import re
 from collections.abc import Mapping
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem
-from heurcache.families.conv.convolution import Convolution
+from heurcache.families.conv.convolution import Convolution, form_of
 from heurcache.families.conv.form import DIRECTIONS
-from heurcache.families.conv.keys import in_key_order, smallest_input
+from heurcache.families.conv.keys import format_find_key, in_key_order, smallest_input
+
+PROGRAM = "MIOpenDriver"
 
 # The types of the input, the weights and the output.
 SUBCOMMANDS = {
@@ -18,6 +20,9 @@ SUBCOMMANDS = {
     "convfp8": ("fp8",) * 3,
     "convbfp8": ("bf8",) * 3,
 }
+# MIOpen's databases spell `convint8` with an int8 output. No flag says so; this comment does.
+INT8_OUTPUT = "# int8 output"
+_ALL_INT8 = ("int8",) * 3
 
 # The flags that shape the problem: each long name, with its short name and default.
 SHAPE_FLAGS = {
@@ -37,6 +42,7 @@ SHAPE_FLAGS = {
     "out_cast_type": ("T", "-1"),
     "tensor_vect": ("Z", "0"),
     "vector_length": ("L", "1"),
+    "math_type": ("M", "1"),
 } | {
     f"{name}_{axis}": (short, default)
     for name, shorts, default in (
@@ -71,9 +77,64 @@ RUN_FLAGS = {
 }
 
 _VECTOR_LAYOUTS = ("NCHW", "CHWN")
+_CASTS = ("fp32", "fp16", "bf16", "fp8", "bf8")
+_TENSORS = ("in", "fil", "out")
 
 
-def driver_problems(subcommand: str, given: Mapping[str, str]) -> list[Convolution]:
+def format_driver_line(problem: Convolution) -> str:
+    """Spell `problem` as a command, as MIOpen logs it. Raises `InvalidProblem` if none can."""
+    form = form_of(problem)
+    dtypes = SUBCOMMANDS["convint8"] if form.dtypes == _ALL_INT8 else form.dtypes
+    subcommand = next((name for name, types in SUBCOMMANDS.items() if types == dtypes), None)
+    vectors = {layout.endswith("c") for layout in form.layouts}
+    for lacks, what in (
+        (subcommand is None, f"sub-command for the types {'/'.join(dtypes)}"),
+        (form.bias, "flag for a fused bias"),
+        (form.tf32 and subcommand != "conv", "TF32 for other types than fp32"),
+        (not {None, *_CASTS}.issuperset(form.casts), "cast to an integer type"),
+        (len(vectors) > 1, "way to vectorise only some of the tensors"),
+    ):
+        if lacks:
+            raise InvalidProblem(
+                f"no command spells {format_find_key(problem)}: {PROGRAM} has no {what}"
+            )
+
+    def axes(name: str, sizes: tuple[int, ...]) -> list[str]:
+        # The short names of the depth flags, such as `-!` and `-$`, mean something to a shell.
+        flags = (f"--{name}_d", *(f"-{SHAPE_FLAGS[f'{name}_{axis}'][0]}" for axis in "hw"))
+        return [f"{flag} {size}" for flag, size in zip(flags[-len(sizes) :], sizes, strict=True)]
+
+    batch, channels, *sizes = problem.input_shape
+    words = [
+        f"{PROGRAM} {subcommand} -n {batch} -c {channels}",
+        *axes("in", tuple(sizes)),
+        f"-k {problem.weight_shape[0]}",
+        *axes("fil", problem.weight_shape[2:]),
+        *axes("pad", problem.padding),
+        *axes("conv_stride", problem.stride),
+        *axes("dilation", problem.dilation),
+    ]
+    if form.spatial_dim == 3:
+        words.append("--spatial_dim 3")
+    for tensor, layout in zip(_TENSORS, form.layouts, strict=True):
+        if layout not in ("NCHW", "NCDHW"):
+            words.append(f"--{tensor}_layout {layout.removesuffix('c')}")
+    if True in vectors:
+        words.append("--tensor_vect 1 --vector_length 4")  # A key does not hold the length.
+    for tensor, cast in zip(("in", "wei", "out"), form.casts, strict=True):
+        if cast:
+            words.append(f"--{tensor}_cast_type {cast}")
+    words.append(f"-m conv -g {problem.groups} -F {1 << DIRECTIONS.index(form.direction)} -t 1")
+    if form.tf32:
+        words.append("-M 0")
+    if form.dtypes == _ALL_INT8:
+        words.append(INT8_OUTPUT)
+    return " ".join(words)
+
+
+def driver_problems(
+    subcommand: str, given: Mapping[str, str], *, int8_output: bool = False
+) -> list[Convolution]:
     """Return a command's problems in the order F, B, W. `given` maps long names to values."""
     if subcommand not in SUBCOMMANDS:
         raise InvalidProblem(f"{brief(subcommand)} is not one of {', '.join(SUBCOMMANDS)}")
@@ -101,6 +162,8 @@ def driver_problems(subcommand: str, given: Mapping[str, str]) -> list[Convoluti
     inputs, outputs = in_key_order(channels, order)
     groups = max(1, flags.number("group_count"))
     casts = tuple(flags.cast(f"{tensor}_cast_type") for tensor in ("in", "wei", "out"))
+    dtypes = _ALL_INT8 if int8_output and subcommand == "convint8" else SUBCOMMANDS[subcommand]
+    tf32 = flags.choice("math_type", "0", "1") == "0" and subcommand == "conv"
     return [
         Convolution(
             (flags.number("batchsize", 1), inputs, *sizes),
@@ -109,10 +172,11 @@ def driver_problems(subcommand: str, given: Mapping[str, str]) -> list[Convoluti
             padding,
             dilation,
             groups,
-            dtype=in_key_order(SUBCOMMANDS[subcommand], order),
+            dtype=in_key_order(dtypes, order),
             layout=in_key_order(flags.layouts(), order),
             direction=direction,
             casts=in_key_order(casts, order),
+            tf32=tf32,
         )
         for direction, asked in zip(DIRECTIONS, wanted, strict=True)
         if asked
@@ -155,12 +219,12 @@ class _Flags:
         return text
 
     def cast(self, name: str) -> str | None:
-        cast = self.choice(name, "-1", "fp32", "fp16", "bf16", "fp8", "bf8")
+        cast = self.choice(name, "-1", *_CASTS)
         return None if cast == "-1" else cast
 
     def layouts(self) -> tuple[str, ...]:
         # In 3D, Convolution reads the default, NCHW, as NCDHW.
-        layouts = tuple(self._text(f"{one}_layout").upper() for one in ("in", "fil", "out"))
+        layouts = tuple(self._text(f"{one}_layout").upper() for one in _TENSORS)
         if self.choice("tensor_vect", "0", "1") == "0":
             self.choice("vector_length", "1")
             return layouts

@@ -8,10 +8,8 @@ from typing import NamedTuple
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.arguments import read_arguments
 from heurcache.families.conv.convolution import Convolution
-from heurcache.families.conv.driver import SUBCOMMANDS, driver_problems
+from heurcache.families.conv.driver import INT8_OUTPUT, PROGRAM, SUBCOMMANDS, driver_problems
 from heurcache.families.conv.keys import is_find_key, is_perf_key, parse_find_key, parse_perf_key
-
-PROGRAM = "MIOpenDriver"
 
 _LOOKALIKES = {
     **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-"),
@@ -59,9 +57,12 @@ _LONGEST_REMEMBERED = 2048
 
 
 class Mentions(NamedTuple):
-    """`damaged` says what is wrong with each key that a file may skip, such as a database's."""
+    """Each problem comes with the calls that it stands for: none for a key within a log's message.
 
-    problems: tuple[Convolution, ...] = ()
+    `damaged` says what is wrong with each key that a file may skip, such as a database's.
+    """
+
+    problems: tuple[tuple[Convolution, int], ...] = ()
     operations: tuple[str, ...] = ()
     unknown_flags: tuple[str, ...] = ()
     damaged: tuple[str, ...] = ()
@@ -159,8 +160,8 @@ def _convolution(subcommand: str, rest: str) -> Mentions:
     is_prose = not arguments.flag_count and (arguments.trailing or rest.startswith((":", "[", "/")))
     if is_prose or arguments.asks_for_help:
         return _NOTHING
-    problems = driver_problems(subcommand, arguments.values)
-    return Mentions(tuple(problems), unknown_flags=tuple(arguments.unknown))
+    problems = driver_problems(subcommand, arguments.values, int8_output=INT8_OUTPUT in rest)
+    return Mentions(tuple((one, 1) for one in problems), unknown_flags=tuple(arguments.unknown))
 
 
 def _keys(text: str, *, starts_line: bool) -> Iterator[Mentions]:
@@ -173,7 +174,7 @@ def _keys(text: str, *, starts_line: bool) -> Iterator[Mentions]:
         spelt_well = is_find_key(token) or is_perf_key(token)
         if spelt_well or _LIKE_A_KEY.match(token):
             try:
-                yield Mentions((parse_key(token),))
+                yield Mentions(((parse_key(token), int(starts_line)),))
             except InvalidProblem as error:
                 is_record = text.startswith("=", match.end())
                 if not is_record and (spelt_well or starts_line):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from heurcache._runtime.files import StrPath, label
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.convolution import Convolution, recast
+from heurcache.families.conv.driver import format_driver_line
 from heurcache.families.conv.keys import format_find_key, parse_find_key
 from heurcache.families.conv.scan import scan_file, scan_pasted
 
@@ -43,6 +44,14 @@ class ConvProblem(Convolution):
         """The find-db key, as MIOpen spells it."""
         return format_find_key(self)
 
+    @property
+    def driver_line(self) -> str:
+        """A MIOpenDriver command that parses back to this problem.
+
+        Raises `InvalidProblem` for what the driver cannot run, such as mixed types or a fused bias.
+        """
+        return format_driver_line(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A problem's kind means something only in this process, so copies travel as their key.
         return from_key, (self.key,)
@@ -55,10 +64,14 @@ class ConvProblem(Convolution):
 
 
 class Log(NamedTuple):
-    """A file's distinct convolutions in order of first sight, and remarks on what else it held."""
+    """The calls of each convolution in order of first sight, and remarks on what else was there."""
 
-    problems: list[ConvProblem]
+    counts: dict[ConvProblem, int]
     notes: list[str]
+
+    @property
+    def problems(self) -> list[ConvProblem]:
+        return list(self.counts)
 
 
 def read_log(path: StrPath) -> Log:
@@ -66,7 +79,7 @@ def read_log(path: StrPath) -> Log:
     scan = scan_file(path)
     others = scan.other_operations()
     notes = [f"{label(path)}: passed over other operations: {others}"] if others else []
-    return Log([recast(one, ConvProblem) for one in scan.problems], notes)
+    return Log({recast(one, ConvProblem): calls for one, calls in scan.problems.items()}, notes)
 
 
 def from_key(key: str) -> ConvProblem:

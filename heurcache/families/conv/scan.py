@@ -45,11 +45,15 @@ _WRAPPED = re.compile(
 
 
 class Scan:
-    """The distinct problems in some text, in order of first sight, and what else it held."""
+    """The distinct problems in some text, in order of first sight, and what else it held.
+
+    `problems` counts calls: commands, and keys that start a line. MIOpen names a key in any number
+    of messages about one call, so a problem that is only named there counts once.
+    """
 
     def __init__(self, name: str | None) -> None:
         """`name` is the file's. Pasted text has none, and a damaged key in it is an error."""
-        self.problems: dict[Convolution, None] = {}
+        self.problems: Counter[Convolution] = Counter()
         self.operations: Counter[str] = Counter()
         self.lines = 0
         self.first_line = ""
@@ -73,6 +77,7 @@ class Scan:
                 text = self._read_piece(text[:-_LOOKAHEAD]) + text[-_LOOKAHEAD:]
         if text:
             self._read_lines(_join_continued(text.removesuffix("\n") + "\n").removesuffix("\n"))
+        self.problems.update([problem for problem, calls in self.problems.items() if not calls])
         if self._damaged and not self.problems:
             raise InvalidProblem(self._first_damage)
         if self._damaged:
@@ -110,8 +115,8 @@ class Scan:
         return "... " + piece[end:].replace("\r", " ")
 
     def _add(self, found: Mentions, count: int, lines: list[str], line: str) -> None:
-        for problem in found.problems:
-            self.problems[problem] = None
+        for problem, calls in found.problems:
+            self.problems[problem] += calls * count
         for name in found.operations:
             listed = name in self.operations or len(self.operations) < _MOST_NAMES
             self.operations[name if listed else "others"] += count

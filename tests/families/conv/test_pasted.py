@@ -206,9 +206,9 @@ def test_parse_refuses_a_command_that_means_three_problems():
 
 def test_each_unknown_flag_warns_once(caplog):
     with caplog.at_level(logging.WARNING, "heurcache"):
-        assert keys(f"convfp16 --math_type 1 --quiet {FLAGS}\n{COMMAND} --math_type 0") == [KEY]
+        assert keys(f"convfp16 --colour 1 --quiet {FLAGS}\n{COMMAND} --colour 0") == [KEY]
     assert caplog.messages == [
-        "line 1: ignored the unknown flag '--math_type'",
+        "line 1: ignored the unknown flag '--colour'",
         "line 1: ignored the unknown flag '--quiet'",
     ]
 

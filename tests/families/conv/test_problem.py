@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidProblem
@@ -14,13 +14,14 @@ from heurcache.families.conv.convolution import (
     check_shape,
     conv_rows,
 )
+from heurcache.families.conv.form import LAYOUTS
 from heurcache.families.conv.keys import parse_find_key
 
 X, W = (32, 256, 56, 56), (512, 256, 1, 1)
 
 
 @st.composite
-def problems(draw):
+def problems(draw, **fixed):
     axes = draw(st.sampled_from([2, 3]))
 
     def per_axis(low, high):
@@ -31,6 +32,13 @@ def problems(draw):
         return draw(name | st.tuples(name, name, name))
 
     groups, channels, filters = (draw(st.sampled_from([1, 2, 3, 8])) for _ in range(3))
+    form = {
+        "dtype": one_or_three(["fp32", "fp16", "int8", "int32", "fp8", "bf8"]),
+        "layout": one_or_three(LAYOUTS[axes]),
+        "direction": draw(st.sampled_from(["forward", "backward_data", "backward_weights"])),
+        "casts": draw(st.none() | st.tuples(*[st.sampled_from([None, "fp8", "bf16"])] * 3)),
+        "tf32": draw(st.booleans()),
+    }
     return ConvProblem(
         (draw(st.sampled_from([1, 2, 2**24, 2**24 + 1])), groups * channels, *per_axis(5, 6)),
         (groups * filters, channels, *per_axis(1, 3)),
@@ -38,11 +46,7 @@ def problems(draw):
         per_axis(0, 1),
         per_axis(1, 2),
         groups,
-        dtype=one_or_three(["fp32", "fp16", "int8", "int32", "fp8", "bf8"]),
-        layout=one_or_three(["NCHW", "NHWC", "CHWN", "NCHWc"] if axes == 2 else ["NCDHW", "NDHWC"]),
-        direction=draw(st.sampled_from(["forward", "backward_data", "backward_weights"])),
-        casts=draw(st.none() | st.tuples(*[st.sampled_from([None, "fp8"])] * 3)),
-        tf32=draw(st.booleans()),
+        **form | fixed,
     )
 
 
@@ -87,6 +91,38 @@ def test_key_reads_back_as_the_same_problem(problem):
     for twin in (parse_find_key(problem.key), pickle.loads(pickle.dumps(problem))):
         assert (twin, hash(twin), twin.facts()) == (problem, hash(problem), problem.facts())
     assert copy.deepcopy(problem) == problem
+
+
+DRIVER_TYPES = ["fp32", "fp16", "bf16", "fp8", "bf8", "int8", ("int8", "int8", "int32")]
+
+
+@given(st.one_of(problems(dtype="fp32"), *(problems(dtype=t, tf32=False) for t in DRIVER_TYPES)))
+def test_driver_line_reads_back_as_the_same_problem(problem):
+    assume(len({name.endswith("c") for name in problem.facts()["layout"].split("/")}) == 1)
+    assert ConvProblem.parse(problem.driver_line) == problem
+
+
+def test_driver_line_is_spelt_as_miopen_logs_it():
+    assert ConvProblem(X, W, stride=2, direction="backward_weights", tf32=True).driver_line == (
+        "MIOpenDriver conv -n 32 -c 256 -H 56 -W 56 -k 512 -y 1 -x 1 -p 0 -q 0 -u 2 -v 2 -l 1 -j 1 "
+        "-m conv -g 1 -F 4 -t 1 -M 0"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"dtype": ("fp16", "fp16", "fp32")}, "types fp16/fp16/fp32"),
+        ({"dtype": "int32"}, "types int32"),
+        ({"bias": True}, "bias"),
+        ({"dtype": "fp16", "tf32": True}, "TF32"),
+        ({"casts": ("int8", None, None)}, "cast"),
+        ({"layout": ("NCHWc", "NCHW", "NCHWc")}, "vectorise"),
+    ],
+)
+def test_what_no_command_spells_is_an_error(options, named):
+    with pytest.raises(InvalidProblem, match=f"no command spells 256-56-56.*{named}"):
+        _ = ConvProblem(X, W, **options).driver_line
 
 
 @given(st.lists(problems(), min_size=2, max_size=6))
