@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
+from heurcache.families.table.values import Value, folded, plain
 from heurcache.gemm import formulas
 
 # The rows that each schedule's consumers cover in one instruction.
 _M_STEPS = {"cooperative": 128, "pingpong": 64}
 _N_STEP = 8
 _K_STEP_BYTES = 32
-_ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "fp8": 1, "int8": 1}
+_ELEMENT_BYTES: dict[Value, int] = {
+    **dict.fromkeys(("fp16", "bf16"), 2),
+    **dict.fromkeys(("tf32", "fp32"), 4),
+    **dict.fromkeys(("fp8", "fp8e4m3", "fp8e5m2", "int8", "uint8"), 1),
+}
 _MAX_TILE = 4096
 _MAX_SIZE = 2**40
 
@@ -62,7 +67,7 @@ def sm90_stages(
     tile_k: int,
     schedule: str,
     *,
-    dtype: str = "fp16",
+    dtype: object = "fp16",
     epilogue_bytes: int | None = None,
 ) -> int:
     """Return how many pipeline stages fit in shared memory. A kernel needs at least two.
@@ -90,10 +95,14 @@ def wave_quantisation(
     return Waves(tiles, waves, batch * m * n / (waves * sm_count * tile_m * tile_n))
 
 
-def _element_bytes(dtype: str) -> int:
-    if not isinstance(dtype, str) or dtype.lower() not in _ELEMENT_BYTES:
-        raise InvalidInput(f"dtype {brief(dtype)} is not one of {', '.join(_ELEMENT_BYTES)}")
-    return _ELEMENT_BYTES[dtype.lower()]
+def _element_bytes(dtype: object) -> int:
+    """A type is spelt as in a table: `fp16`, `half`, `torch.float16` or the dtype itself."""
+    size = _ELEMENT_BYTES.get(folded(plain(dtype)))
+    if size is None:
+        raise InvalidInput(
+            f"dtype {brief(dtype)} is not one of {', '.join(map(str, _ELEMENT_BYTES))}"
+        )
+    return size
 
 
 def _whole(name: str, value: Any, *, least: int = 1, step: int = 1, most: int = _MAX_SIZE) -> int:
@@ -126,7 +135,7 @@ class Tile(NamedTuple):
     schedule: str
 
 
-def sm90_tiles(*, dtype: str = "fp16") -> Iterator[Tile]:
+def sm90_tiles(*, dtype: object = "fp16") -> Iterator[Tile]:
     """Yield each tile of up to 256 by 256 that does not spill and has two stages or more."""
     tile_k = _K_BYTES // _element_bytes(dtype)
     tiles = (
@@ -143,7 +152,7 @@ def sm90_features(
     n: int,
     tile: Tile,
     *,
-    dtype: str = "fp16",
+    dtype: object = "fp16",
     sm_count: int = formulas.H100_SMS,
     batch: int = 1,
 ) -> dict[str, float]:
@@ -168,7 +177,7 @@ def sm90_rank(
     k: int,
     tiles: Iterable[Tile] | None = None,
     *,
-    dtype: str = "fp16",
+    dtype: object = "fp16",
     sm_count: int = formulas.H100_SMS,
     batch: int = 1,
 ) -> list[Tile]:
@@ -195,7 +204,7 @@ def sm90_rank(
     return sorted(sm90_tiles(dtype=dtype) if tiles is None else map(_as_tile, tiles), key=cost)
 
 
-def _faults(tile: Tile, dtype: str) -> tuple[bool, bool]:
+def _faults(tile: Tile, dtype: object) -> tuple[bool, bool]:
     """Say whether it has too few stages, and whether it spills."""
     too_large = sm90_stages(*tile, dtype=dtype) < _LEAST_STAGES
     return too_large, sm90_registers(tile.m, tile.n, tile.schedule).spills

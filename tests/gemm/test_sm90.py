@@ -117,3 +117,16 @@ def test_features():
 def test_bad_input_is_named(call, named):
     with pytest.raises(HeurcacheError, match=named):
         call()
+
+
+def test_a_type_is_spelt_as_in_a_table():
+    torch = pytest.importorskip("torch")
+    for ours, spellings in {
+        "bf16": [torch.bfloat16, "torch.bfloat16", "BFloat16"],
+        "fp32": [torch.float32, np.float32, np.dtype("float32"), "float"],
+        "fp8": [torch.float8_e4m3fn, "e5m2"],
+    }.items():
+        for dtype in spellings:
+            assert sm90_rank(512, 512, 512, dtype=dtype) == sm90_rank(512, 512, 512, dtype=ours)
+    with pytest.raises(HeurcacheError, match="float64"):
+        sm90_rank(512, 512, 512, dtype=torch.float64)
