@@ -5,6 +5,7 @@ import os
 # onnxruntime reads this as it is imported, and otherwise sends telemetry.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+from heurcache._runtime import dynamo as _dynamo
 from heurcache.cache.model_cache import (
     ModelCache,
     default_cache,
@@ -24,6 +25,8 @@ from heurcache.errors import (
 from heurcache.families.conv.problem import ConvProblem, read_problems
 from heurcache.model.model import Model
 from heurcache.model.ranking import Ranking
+
+_dynamo.keep_dynamo_out()
 
 __version__ = "0.1.0"
 
