@@ -3,12 +3,14 @@
 Needs the extra `resnet`. Exits with 1 if a result is wrong. Examples:
 
   python tools/resnet50.py
+  python tools/resnet50.py --batch 4 --attach --compile inductor
   python tools/resnet50.py --batch 16 --soak 3 --hang-after layer2.0.conv1:layer2.0.conv3
   python tools/resnet50.py --batch 20 --soak 50 --layers layer4.0.conv1:layer4.1.conv3
 """
 
 import argparse
 import contextvars
+import json
 import logging
 import sys
 import threading
@@ -227,6 +229,42 @@ def check_batch(
     return right
 
 
+def check_attached(
+    options: argparse.Namespace, reference: Reference, dispatcher: Dispatcher, batch: int
+) -> bool:
+    """Compare the torch module with itself, with and without its layers attached."""
+    size = 32 if options.small else 224
+    generator = torch.Generator().manual_seed(options.seed)
+    x = torch.randn(batch, 3, size, size, generator=generator, requires_grad=True)
+    labels = torch.randint(1000, [batch], generator=generator)
+    module = (
+        torch.compile(reference, backend=options.compile, fullgraph=True)
+        if options.compile
+        else reference
+    )
+
+    def step() -> list[Array]:
+        with torch.enable_grad():
+            logits = module(x)
+            loss = nn.functional.cross_entropy(logits, labels)
+            gradients = torch.autograd.grad(loss, [x, *reference.parameters()])
+        return [one.detach().numpy() for one in (logits, *gradients)]
+
+    def calls() -> int:
+        return sum(op["runs"] for op in json.loads(dispatcher.profile.json())["summary"])
+
+    expected, before = step(), calls()
+    with dispatcher.attach(reference):
+        logits, *gradients = map(error_of, step(), expected)
+    right = max(logits, *gradients) <= TOLERANCE and calls() - before == len(NAMES)
+    print(
+        f"batch {batch}: {'right' if right else 'WRONG'}; {calls() - before} layers dispatched, "
+        f"logits off by {logits:.1e} of the largest, {len(gradients)} gradients by at most "
+        f"{max(gradients):.1e}"
+    )
+    return right
+
+
 def soak(one_loop: Callable[[], float], loops: int, threads: int) -> float:
     with ThreadPoolExecutor(threads, "soak") as pool:
         worst = max(pool.map(lambda _: one_loop(), range(loops * threads)))
@@ -260,6 +298,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--batch", type=count, nargs="+", default=[16, 20, 32], help="default: 16 20 32")
     add("--weights", type=Path, help=f"a safetensors file; default: download {REPOSITORY}")
     add("--small", action="store_true", help="an eighth as wide, 32x32 input, random weights")
+    add("--attach", action="store_true", help="attach the torch module, and check gradients too")
+    add("--compile", metavar="BACKEND", help="with --attach: under torch.compile, e.g. inductor")
     add("--soak", type=count, default=0, metavar="LOOPS", help="loop first, this often a thread")
     add("--threads", type=count, default=4, help="of the soak; default: 4")
     add("--layers", type=layer_names, default=[], metavar="FIRST:LAST", help="soak only these")
@@ -271,6 +311,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.layers and not options.soak:
         parser.error("--layers needs --soak")
+    if options.compile and not options.attach:
+        parser.error("--compile needs --attach")
+    if options.attach and (options.soak or options.hang_after):
+        parser.error("--soak and --hang-after run the numpy network, not --attach")
     return options
 
 
@@ -287,8 +331,10 @@ def run(options: argparse.Namespace) -> bool:
             state_dir=options.state_dir,
         )
     reference = load_reference(options)
-    net = Network(reference, dispatcher)
-    verdicts = [check_batch(options, reference, net, batch) for batch in options.batch]
+    check = partial(check_batch, options, reference, Network(reference, dispatcher))
+    if options.attach:
+        check = partial(check_attached, options, reference, dispatcher)
+    verdicts = list(map(check, options.batch))
     print("", dispatcher.profile.summary(), "", dispatcher.profile.tree(), sep="\n")
     if options.trace:
         write_atomically(options.trace, dispatcher.profile.chrome_trace())

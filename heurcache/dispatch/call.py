@@ -1,9 +1,12 @@
 """One call of a dispatcher: rank, filter, run the first, fall back. All per-call state is here."""
 
+import itertools
 import time
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakMethod
 
 from heurcache._runtime.text import printable
 from heurcache.dispatch import profile
@@ -24,6 +27,26 @@ class NoKernel(HeurcacheError):
     """Every kernel for a problem is quarantined, ruled out by errata, or has just raised."""
 
 
+# An operator of torch's takes no Python object, so it knows a dispatcher by a number.
+Performer = Callable[[Operands, Any], Any]  # Given the operands and their device.
+_performers: dict[int, WeakMethod[Performer]] = {}
+_numbers = itertools.count()
+
+
+def register(method: Performer) -> int:
+    """Return the number by which `performer` finds this method, for as long as its owner lives."""
+    number = next(_numbers)
+    _performers[number] = WeakMethod(method, partial(_performers.pop, number))
+    return number
+
+
+def performer(number: int) -> Performer:
+    method = _performers[number]() if number in _performers else None
+    if method is None:
+        raise HeurcacheError("this graph was traced with a Dispatcher that no longer exists")
+    return method
+
+
 class Shared(NamedTuple):
     """What all calls of one dispatcher have in common."""
 
@@ -42,10 +65,10 @@ class Call:
     _last_error: BaseException | None = None
     _cut: Run | None = None
 
-    def __init__(self, shared: Shared, planner: Planner, operands: Operands, began: float) -> None:
+    def __init__(self, shared: Shared, planner: Planner, operands: Operands) -> None:
         self._shared, self._planner, self._operands = shared, planner, operands
         self._arch = planner.arch_name
-        self._began = began
+        self._began = began = perf_counter()
         self._limit = shared.deadlines.call
         self._until = began + self._limit
         self._spans: list[profile.Span] = []

@@ -3,14 +3,15 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from numpy import ndarray
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.cache.model_cache import ModelCache, default_cache
 from heurcache.devices.names import parse_arch
-from heurcache.dispatch.call import Call, Shared
+from heurcache.dispatch.call import Call, Shared, register
 from heurcache.dispatch.explanation import explain
 from heurcache.dispatch.faults import Faults
 from heurcache.dispatch.kernel import Arrays, Kernel, Operands
@@ -23,6 +24,9 @@ from heurcache.dispatch.run import DEFAULTS, Deadlines
 from heurcache.dispatch.watchdog import Watchdog
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem, from_key
+
+if TYPE_CHECKING:
+    from heurcache.dispatch.pytorch.layers import Attachment
 
 _Axes = int | Sequence[int]
 
@@ -65,6 +69,7 @@ class Dispatcher:
         )
         self._planner = self._new_planner(self._arch, self._given or builtin_kernels())
         self._tensor_planners: dict[str, Planner] = {}  # By arch; it only grows.
+        self._number = register(self._perform_on)
 
     @property
     def arch(self) -> str:
@@ -91,20 +96,35 @@ class Dispatcher:
         padding: _Axes = 0,
         dilation: _Axes = 1,
         groups: int = 1,
+        bias: Any = None,
     ) -> Any:
         """Convolve `x` (N, C, [D,] H, W) with `w` (K, C / groups, [Z,] Y, X) into a new array.
 
-        Both are numpy arrays or both torch tensors. Blocks for at most the call deadline. Raises
-        `InvalidProblem`, `NoKernel` or `DeadlineExceeded`.
+        `bias` (K) is added to the kernel's result. All are numpy arrays or all torch tensors.
+        Blocks for at most the call deadline. Raises `InvalidProblem`, `NoKernel` or
+        `DeadlineExceeded`.
         """
         geometry = (stride, padding, dilation, groups)
-        operands: Operands
-        torch = sys.modules.get("torch")  # No tensor exists before someone has imported it.
-        if isinstance(x, getattr(torch, "Tensor", ())):
-            operands, planner = self._for_tensors(x, w, geometry)
-        else:
-            operands, planner = Arrays(x, w, geometry), self._planner
-        return Call(self._shared, planner, operands, perf_counter()).perform()
+        # No tensor exists before someone has imported torch.
+        if type(x) is not ndarray and isinstance(
+            x, getattr(sys.modules.get("torch"), "Tensor", ())
+        ):
+            from heurcache.dispatch.pytorch.conv import conv
+
+            return conv(self._number, x, w, bias, geometry)
+        y = Call(self._shared, self._planner, Arrays(x, w, bias, geometry)).perform()
+        if bias is not None:
+            y += bias.reshape(-1, *[1] * (y.ndim - 2))
+        return y
+
+    def attach(self, module: Any) -> "Attachment":
+        """Send a torch module's Conv1d, Conv2d and Conv3d layers through `conv`, in place.
+
+        The result's `remove()` undoes that, and so does the end of a `with` block around it.
+        """
+        from heurcache.dispatch.pytorch.layers import Attachment
+
+        return Attachment(module, self.conv)
 
     def explain(self, problem: ConvProblem | str, *, device: Any = None) -> str:
         """Say which model answers for a problem, the order of kernels, and why others are dropped.
@@ -132,12 +152,8 @@ class Dispatcher:
         self._shared.quarantine.lift([(one.arch, one.kernel) for one in entries])
         return [one.kernel for one in entries]
 
-    def _for_tensors(
-        self, x: Any, w: Any, geometry: tuple[Any, Any, Any, Any]
-    ) -> tuple[Operands, Planner]:
-        from heurcache.dispatch.tensors import Tensors
-
-        return Tensors(x, w, geometry), self._planner_for(x.device)
+    def _perform_on(self, operands: Operands, device: Any) -> Any:
+        return Call(self._shared, self._planner_for(device), operands).perform()
 
     def _planner_for(self, device: Any) -> Planner:
         """The default arch stands for wherever the tensors are."""

@@ -1,8 +1,9 @@
 """`Kernel`: one way to compute a convolution, with the checks on what goes in and comes out."""
 
 import inspect
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +14,10 @@ from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.conv.problem import ConvProblem
 
 MAX_NAME_LENGTH = 1000
+# Every kernel would fail to allocate a larger result, and be blamed for the caller's mistake.
+MAX_RESULT_VALUES = 2**36
+
+Geometry = tuple[Any, Any, Any, Any]  # Stride, padding, dilation and groups, as given.
 
 _DTYPES = {np.float32: "fp32", np.float16: "fp16", np.int8: "int8"}
 
@@ -85,11 +90,16 @@ class Arrays:
 
     wait_for_turn = None
 
-    def __init__(self, x: Any, w: Any, geometry: tuple[Any, Any, Any, Any]) -> None:
+    def __init__(self, x: Any, w: Any, bias: Any, geometry: Geometry) -> None:
         dtype = _dtype_of("x", x)
-        if _dtype_of("w", w) != dtype:
-            raise InvalidProblem(f"x has dtype {x.dtype} but w has {w.dtype}; cast one of them")
-        self.problem = ConvProblem(x.shape, w.shape, *geometry, dtype=dtype)
+        for name, other in (("w", w),) if bias is None else (("w", w), ("bias", bias)):
+            if _dtype_of(name, other) != dtype:
+                raise InvalidProblem(
+                    f"x has dtype {x.dtype} but {name} has {other.dtype}; cast one of them"
+                )
+        self.problem = problem_of(x.shape, w.shape, geometry, dtype, "NCHW")
+        if bias is not None and (bias.shape != w.shape[:1] or dtype == "int8"):
+            raise bad_bias(bias, w)
         self._x, self._w = x, w
 
     def compute(self, kernel: Kernel) -> Any:
@@ -112,6 +122,26 @@ class Arrays:
         return y if alone and y.flags.writeable else y.copy()
 
 
+def problem_of(
+    x: Sequence[int], w: Sequence[int], geometry: Geometry, dtype: str, layout: str
+) -> ConvProblem:
+    """Return the problem of these shapes, or raise `InvalidProblem`."""
+    problem = ConvProblem(x, w, *geometry, dtype=dtype, layout=layout)
+    if math.prod(problem.output_shape) > MAX_RESULT_VALUES:
+        raise InvalidProblem(
+            f"the result, of shape {problem.output_shape}, would have more than "
+            f"{MAX_RESULT_VALUES:,} values; check the padding, or split the batch"
+        )
+    return problem
+
+
+def bad_bias(bias: Any, w: Any) -> InvalidProblem:
+    return InvalidProblem(
+        f"bias must be {w.shape[0]} floating-point values, one for each filter, but has shape "
+        f"{tuple(bias.shape)} and dtype {bias.dtype}"
+    )
+
+
 def check_result_shape(shape: tuple[int, ...], problem: ConvProblem) -> None:
     if shape != problem.output_shape:
         raise ValueError(f"its result has shape {shape}, not {problem.output_shape}")
@@ -120,9 +150,11 @@ def check_result_shape(shape: tuple[int, ...], problem: ConvProblem) -> None:
 def _dtype_of(name: str, array: Any) -> str:
     if not isinstance(array, np.ndarray):
         raise InvalidProblem(
-            f"{name} has type {type(array).__name__} ({brief(array)}), but x and w must both be "
-            "numpy arrays or both torch tensors"
+            f"{name} has type {type(array).__name__} ({brief(array)}), but the operands must all "
+            "be numpy arrays or all torch tensors"
         )
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise InvalidProblem(f"{name} has masked values, which no kernel can skip; fill them")
     dtype = _DTYPES.get(array.dtype.type)
     if dtype is None:
         raise InvalidProblem(

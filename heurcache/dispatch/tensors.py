@@ -1,42 +1,54 @@
 """Torch operands. Torch keeps its modes by thread, so the caller's are carried to the worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from heurcache.devices.names import parse_arch
-from heurcache.dispatch.kernel import Kernel, check_result_shape
-from heurcache.errors import InvalidProblem
-from heurcache.families.conv.problem import ConvProblem
+from heurcache.dispatch.call import performer
+from heurcache.dispatch.kernel import Geometry, Kernel, check_result_shape, problem_of
 
-_DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
+
+
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    channels_last: bool,
+    dispatcher: int,
+) -> Any:
+    """The body of the operator `heurcache::conv`."""
+    geometry = (tuple(stride), tuple(padding), tuple(dilation), groups)
+    return performer(dispatcher)(Tensors(x, w, geometry, channels_last), x.device)
+
+
+def memory_format(dimensions: int, channels_last: bool) -> torch.memory_format:
+    if not channels_last or dimensions not in (4, 5):
+        return torch.contiguous_format
+    return torch.channels_last if dimensions == 4 else torch.channels_last_3d
 
 
 class Tensors:
-    """Made on the calling thread. Raises `InvalidProblem`, naming what is wrong."""
+    """Made on the calling thread, of dense tensors of one device and type."""
 
-    def __init__(self, x: torch.Tensor, w: Any, geometry: tuple[Any, Any, Any, Any]) -> None:
-        if not isinstance(w, torch.Tensor):
-            raise InvalidProblem(f"x is a torch tensor, but w has type {type(w).__name__}")
+    def __init__(self, x: Tensor, w: Tensor, geometry: Geometry, channels_last: bool) -> None:
+        layout = "NCHW"
+        if not x.is_contiguous() and x.is_contiguous(memory_format=memory_format(x.dim(), True)):
+            layout = "NHWC"
+        self.problem = problem_of(x.shape, w.shape, geometry, DTYPES[x.dtype], layout)
         self.device = device = x.device
-        if w.device != device:
-            raise InvalidProblem(f"x is on device {device} but w is on {w.device}")
-        if device.type not in ("cpu", "cuda"):  # ROCm's torch calls its devices cuda too.
-            raise InvalidProblem(f"x is on device {device}, not a CPU or a CUDA or ROCm GPU")
+        self._format = memory_format(x.dim(), channels_last)
         self._autocast = None
         if torch.is_autocast_enabled(device.type):
             self._autocast = torch.get_autocast_dtype(device.type)
-        dtype = self._dtype_of("x", x)
-        if self._dtype_of("w", w) != dtype:
-            raise InvalidProblem(f"x has dtype {x.dtype} but w has {w.dtype}; cast one of them")
-        layout = "NHWC" if _is_channels_last(x) else "NCHW"
-        self.problem = ConvProblem(
-            tuple(x.shape), tuple(w.shape), *geometry, dtype=dtype, layout=layout
-        )
         self._x, self._w = x, w
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._stream = current_stream(device)
@@ -53,26 +65,29 @@ class Tensors:
             modes.enter_context(torch.set_grad_enabled(self._grad))
             if self._autocast is not None:
                 modes.enter_context(torch.autocast(self.device.type, self._autocast))
-            y = kernel.run(self.problem, self._x, self._w)
+            y = self._as_promised(kernel.run(self.problem, self._x, self._w))
         if self.wait_for_turn is not None:
             self._wait_for_stream()
-        if not isinstance(y, torch.Tensor) or y.device != self.device:
-            raise TypeError(f"its result is not a tensor on {self.device}")
-        check_result_shape(tuple(y.shape), self.problem)
         return y
+
+    def _as_promised(self, y: object) -> Tensor:
+        """A compiled graph relies on the result's type and strides, and on its being new."""
+        x = self._x
+        if not isinstance(y, Tensor) or y.device != self.device or y.layout != torch.strided:
+            raise TypeError(f"its result is not a dense tensor on {self.device}")
+        check_result_shape(tuple(y.shape), self.problem)
+        if y.dtype != x.dtype and x.is_floating_point():
+            if not y.is_floating_point():
+                raise TypeError(f"its result has dtype {y.dtype}, not {x.dtype}")
+            y = y.to(x.dtype)
+        if y.untyped_storage() in (x.untyped_storage(), self._w.untyped_storage()):
+            y = y.clone()
+        return y.contiguous(memory_format=self._format).detach()
 
     def _wait_for_stream(self) -> None:
         # An event, since `Stream.synchronize` may also wait for what other threads launch later.
         assert self._stream is not None
         self._stream.record_event().synchronize()
-
-    def _dtype_of(self, name: str, tensor: torch.Tensor) -> str:
-        if tensor.dtype not in _DTYPES:
-            raise InvalidProblem(
-                f"{name} has dtype {tensor.dtype}, not float32, float16, bfloat16 or int8"
-            )
-        cast = self._autocast if tensor.is_floating_point() else None
-        return _DTYPES[cast or tensor.dtype]
 
 
 def current_stream(device: torch.device) -> Any:
@@ -88,8 +103,3 @@ def arch_of(device: torch.device | str) -> str:
     gpu = torch.cuda.get_device_properties(device)
     name = gpu.gcnArchName if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
     return parse_arch(name).name
-
-
-def _is_channels_last(x: torch.Tensor) -> bool:
-    order = _CHANNELS_LAST.get(x.dim())
-    return order is not None and x.is_contiguous(memory_format=order) and not x.is_contiguous()

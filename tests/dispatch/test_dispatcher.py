@@ -296,3 +296,18 @@ def test_explain_names_the_model_and_why_each_kernel_is_dropped(make, tmp_path):
         "  broken: its applies() raised ZeroDivisionError: division by zero",
     ]
     assert run.calls == 0
+
+
+def test_a_bias_is_added_to_each_filters_result(make):
+    dispatcher = make(gives("one", 1))
+    y = dispatcher.conv(X, W, bias=np.float32([1, 2, 3]))
+    assert (y == np.float32([2, 3, 4])[:, None, None]).all()
+    for wrong, named in [
+        ({"bias": np.float32([1])}, "one for each filter"),
+        ({"bias": np.float16([1, 2, 3])}, "bias has float16"),
+        ({"bias": [1, 2, 3]}, "bias has type list"),
+        ({"x": np.ma.masked_equal(X, 1)}, "masked"),
+        ({"padding": 10**6}, "check the padding"),
+    ]:
+        with pytest.raises(InvalidProblem, match=named):
+            dispatcher.conv(**{"x": X, "w": W} | wrong)

@@ -45,3 +45,8 @@ def test_one_slightly_wrong_layer_is_noticed(tool, capsys, monkeypatch):
         Dispatcher, "conv", lambda *a: conv(*a) * (1.01 if tool.trail.get()[-1] == "conv1" else 1)
     )
     assert tool.main(SMALL) == 1 and "WRONG" in capsys.readouterr().out
+
+
+def test_the_attached_module_gives_the_same_logits_and_gradients(tool, capsys):
+    assert tool.main([*SMALL, "--attach"]) == 0
+    assert "right; 53 layers dispatched" in capsys.readouterr().out

@@ -22,8 +22,8 @@ _PART_FLOATS = 2**21
 def on_tensors(
     channels_last: bool, problem: ConvProblem, x: torch.Tensor, w: torch.Tensor
 ) -> torch.Tensor:
-    """Launch under this thread's device, stream and autocast. The result is contiguous."""
-    return _convolve(channels_last, problem, x, w).contiguous()
+    """Launch under this thread's device, stream and autocast."""
+    return _convolve(channels_last, problem, x, w)
 
 
 def on_arrays(channels_last: bool, problem: ConvProblem, x: Array, w: Array) -> Array:

@@ -213,7 +213,7 @@ def test_the_gpu_kernels_on_tensors(shapes):
     for one in kernels:
         tensors = torch.tensor(x, device=device), torch.tensor(w, device=device)
         y = one.run(problem, *tensors)
-        assert y.is_contiguous() and y.device == tensors[0].device
+        assert y.device == tensors[0].device
         np.testing.assert_allclose(y.cpu().numpy(), reference(problem, x, w), atol=2e-2)  # TF32
         with torch.autocast(device, torch.bfloat16):
             assert one.run(problem, *tensors).dtype == torch.bfloat16

@@ -1,0 +1,1 @@
+"""The dispatcher as torch sees it. torch.compile traces this folder, and skips the rest."""
