@@ -52,6 +52,8 @@ _LIKE_A_KEY = re.compile(
     r"|[0-9-][\w.-]*-[01]-(?:NC|NH|ND|CH)[\w-]*-[FBW](?:_\w*)?$",
     re.IGNORECASE,
 )
+# How a saved workload counts, at the end of a line. A spreadsheet may add quotes and separators.
+_CALLS = re.compile(r"# ([1-9][0-9]{0,17}) calls[\s\"',;]*$")
 _LONGEST_KEY = 400
 _LONGEST_REMEMBERED = 2048
 
@@ -105,6 +107,14 @@ def _hints_at_convolution(text: str) -> bool:
 
 
 def _read(line: str) -> Mentions:
+    counted = _CALLS.search(line)
+    if not counted:
+        return _read_once(line)
+    found = _read_once(line[: counted.start()])
+    return found._replace(problems=tuple((one, int(counted[1])) for one, _ in found.problems))
+
+
+def _read_once(line: str) -> Mentions:
     parts = [part for part in _parts(tidy(line).strip()) if part is not _NOTHING]
     if len(parts) == 1:
         return parts[0]

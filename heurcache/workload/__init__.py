@@ -1,0 +1,127 @@
+"""`Workload`: the convolutions that a network runs, and how often."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from heurcache._runtime.files import StrPath, label, open_text, write_atomically
+from heurcache._runtime.text import brief
+from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.families.conv.problem import ConvProblem, read_log
+from heurcache.workload.trace import is_trace, read_trace
+
+__all__ = ["Workload"]
+
+_log = logging.getLogger(__name__)
+
+_HEAD_CHARACTERS = 2**16
+_ONNX_START = "\b"  # The tag of a model's first field, its IR version.
+_TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".pkl")
+
+Sizes = Mapping[str, int | Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`counts` holds each problem's calls, in order of first sight.
+
+    `notes` says what was passed over or assumed in finding them; each is logged as a warning too.
+    Workloads add up with `+`.
+    """
+
+    counts: dict[ConvProblem, int]
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        for problem, calls in self.counts.items():
+            if not (isinstance(problem, ConvProblem) and type(calls) is int and calls > 0):
+                raise InvalidInput(
+                    "a workload counts a ConvProblem's calls from 1, "
+                    f"not {brief(problem)}: {brief(calls)}"
+                )
+
+    @classmethod
+    def from_module(
+        cls, module: Callable[..., Any], /, *inputs: Any, training: bool = False, **keywords: Any
+    ) -> Workload:
+        """Find what `module(*inputs, **keywords)` would run, and with `training` its backward pass.
+
+        Nothing is computed, so weights and inputs may be on the meta device. The module keeps its
+        mode and state, but no other thread may use it meanwhile. Raises `InvalidInput`.
+        """
+        try:
+            from heurcache.workload.module import trace_module
+        except ImportError as error:
+            raise InvalidInput(f"Workload.from_module needs PyTorch: {error}") from error
+        return cls._told(*trace_module(module, inputs, keywords, training))
+
+    @classmethod
+    def read(cls, path: StrPath, *, sizes: Sizes | None = None) -> Workload:
+        """Read a log, a list, an ONNX file or a PyTorch profiler trace. Its content tells which.
+
+        `sizes` gives an ONNX file's dynamic sizes, by their names (`{"batch": 8}`) or as an input's
+        whole shape (`{"image": (8, 3, 224, 224)}`). Raises `InvalidInput`.
+        """
+        head = _head(path)
+        if head.startswith(_ONNX_START):
+            from heurcache.workload.onnx_file import read_onnx
+
+            return cls._told(*read_onnx(path, sizes or {}))
+        if sizes:
+            raise InvalidInput(f"{label(path)} is no ONNX file, so it has no sizes to set")
+        if is_trace(head):
+            return cls._told(*read_trace(path))
+        if head and Path(path).suffix.lower() in _TORCH_SUFFIXES:
+            raise InvalidInput(
+                f"{label(path)}: a saved PyTorch model is not opened. Load it yourself, and give "
+                "the file that Workload.from_module(model, example).save(path) writes."
+            )
+        return cls._told(*read_log(path))
+
+    def save(self, path: StrPath) -> None:
+        """Write a MIOpenDriver line for each problem, with its calls in a comment."""
+        lines = [
+            command_or_key(problem) + (f"  # {calls} calls\n" if calls > 1 else "\n")
+            for problem, calls in self.counts.items()
+        ]
+        write_atomically(path, "".join(lines))
+
+    def __add__(self, other: Workload) -> Workload:
+        if not isinstance(other, Workload):
+            return NotImplemented
+        counts = Counter(self.counts)
+        counts.update(other.counts)
+        return Workload(dict(counts), self.notes + other.notes)
+
+    @classmethod
+    def _told(cls, counts: Mapping[ConvProblem, int], notes: Iterable[str]) -> Workload:
+        workload = cls(dict(counts), tuple(notes))
+        for note in workload.notes:
+            _log.warning("%s", note)
+        return workload
+
+
+def command_or_key(problem: ConvProblem) -> str:
+    """Return the problem's driver line, or its key where the driver cannot run it."""
+    try:
+        return problem.driver_line
+    except InvalidProblem:
+        return problem.key
+
+
+def is_onnx(path: StrPath) -> bool:
+    return _head(path).startswith(_ONNX_START)
+
+
+def _head(path: StrPath) -> str:
+    """A pipe can be read only once, so it is taken for a log."""
+    if not (isinstance(path, (str, os.PathLike)) and os.path.isfile(path)):
+        return ""
+    with open_text(path) as stream:
+        return stream.read(_HEAD_CHARACTERS)

@@ -1,0 +1,203 @@
+import copy
+import itertools
+from dataclasses import dataclass
+
+import pytest
+
+from heurcache import InvalidInput
+from heurcache.workload import Workload
+from heurcache.workload.calls import is_channels_last
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from tests.workload.networks import UNet, profile, unet_counts  # noqa: E402
+
+X = torch.ones(2, 3, 12, 12)
+
+
+def keys(workload):
+    return [problem.key for problem in workload.counts]
+
+
+def letters(workload):
+    return "".join(problem.key[-1] * calls for problem, calls in workload.counts.items())
+
+
+def test_a_forward_pass_is_counted_in_order():
+    assert list(Workload.from_module(UNet(), X).counts.items()) == list(unet_counts().items())
+
+
+@pytest.mark.parametrize("around", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_training_adds_what_autograd_runs(around):
+    net = UNet()
+    with around():
+        assert Workload.from_module(net, X, training=True).counts == unet_counts(training=True)
+
+
+def test_frozen_layers_and_the_inputs_gradient_decide_the_backward_problems():
+    net = nn.Sequential(*(nn.Conv2d(3 + i, 4 + i, 1) for i in range(3)))
+    net[0].requires_grad_(False)
+    net[2].weight.requires_grad_(False)
+    assert letters(Workload.from_module(net, X, training=True)) == "FFFBW"
+    wanted = X.clone().requires_grad_()
+    assert letters(Workload.from_module(net, wanted, training=True)) == "FFFBBWB"
+    assert wanted.grad is None
+    frozen = Workload.from_module(net.requires_grad_(False), X, training=True)
+    assert letters(frozen) == "FFF"
+    assert "no output needs a gradient" in frozen.notes[0]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_run_forward_again_and_results_may_be_objects(reentrant):
+    @dataclass
+    class Result:
+        sample: dict
+
+    first, second = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 5, 1)
+
+    def run(x, *, scale):
+        y = checkpoint(lambda t: second(t).sin(), first(x), use_reentrant=reentrant)
+        return Result({"y": scale * y})
+
+    assert letters(Workload.from_module(run, X, training=True, scale=2)) == "FFFBWW"
+    assert first.weight.grad is None
+    assert second.weight.grad is None
+
+
+def test_1d_3d_and_same_padding():
+    cases = [
+        (nn.Conv1d(4, 6, 5, 2, 1), (2, 4, 31), "4-1-31-1x5-6-1-15-2-0x1-1x2-1x1-0-NCHW-FP32-F"),
+        (nn.Conv1d(4, 6, 5), (4, 9), "4-1-9-1x5-6-1-5-1-0x0-1x1-1x1-0-NCHW-FP32-F"),
+        (
+            nn.ConvTranspose1d(1024, 512, 16, 6, 5, device="meta", dtype=torch.bfloat16),
+            (1, 1024, 501),  # As one of AMD's user databases has it.
+            "1024-1-501-1x16-512-1-3006-1-0x5-1x6-1x1-0-NCHW-BF16-B",
+        ),
+        (
+            nn.Conv3d(2, 4, (1, 3, 3), padding="same").to(memory_format=torch.channels_last_3d),
+            (1, 2, 5, 6, 7),
+            "2-5-6-7-1x3x3-4-5-6-7-1-0x1x1-1x1x1-1x1x1-0-NDHWC-NDHWC-NDHWC-FP32-F",
+        ),
+        (
+            nn.Conv2d(2, 4, 3, padding=1, padding_mode="reflect"),
+            (1, 2, 6, 6),
+            "2-8-8-3x3-4-6-6-1-0x0-1x1-1x1-0-NCHW-FP32-F",
+        ),
+    ]
+    for layer, shape, key in cases:
+        x = torch.empty(shape, dtype=layer.weight.dtype)
+        assert keys(Workload.from_module(layer, x)) == [key]
+
+
+@pytest.mark.parametrize("which", ["weights", "input"])
+def test_autocast_and_channels_last_reach_every_layer_even_from_the_meta_device(which):
+    net, x = UNet().eval().to("meta"), X.to("meta")
+    if which == "weights":
+        net.to(memory_format=torch.channels_last)
+    else:
+        x = x.contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.float16):
+        found = Workload.from_module(net, x, training=True)
+    assert found.counts == unet_counts(training=True, dtype="fp16", layout="NHWC")
+    assert not found.notes
+
+
+def test_a_3d_transposed_layer_hands_on_its_layout_as_on_a_gpu():
+    net = nn.Sequential(nn.ConvTranspose3d(4, 4, 2, 2), nn.Conv3d(4, 4, 3))
+    x = torch.empty(1, 4, 3, 3, 3).contiguous(memory_format=torch.channels_last_3d)
+    assert [one.layout for one in Workload.from_module(net, x).counts] == ["NDHWC"] * 2
+
+
+def test_channels_last_is_told_from_strides_as_torch_tells_it():
+    for shape in itertools.product((1, 3), repeat=4):
+        for order in itertools.permutations(range(4)):
+            one = torch.empty(shape).permute(order)
+            theirs = torch._prims_common.suggest_memory_format(one) == torch.channels_last
+            assert is_channels_last(one.shape, one.stride()) == theirs
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_autocast_for_an_absent_gpu_is_not_passed_in_silence():
+    if torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    with torch.autocast("cuda"):
+        assert 'torch.autocast("cpu", dtype)' in Workload.from_module(UNet(), X).notes[0]
+
+
+def test_nothing_is_computed_or_allocated():
+    with torch.device("meta"):
+        net = nn.Sequential(*(nn.Conv2d(2**15, 2**15, 3, padding=1) for _ in range(4)))  # 150 GB
+        x = torch.empty(64, 2**15, 256, 256)
+    assert letters(Workload.from_module(net, x, training=True)) == "FFFFBBBWWWW"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_module_is_left_as_it_was(fails):
+    class Stateful(UNet):
+        def forward(self, x):
+            self.steps += 1
+            self.last = x
+            self.seen.append(x)
+            self.total += 1
+            y = super().forward(x)
+            return y.tolist() if fails else y
+
+    net = Stateful()
+    net.steps, net.seen, net.total = 0, [], torch.zeros(2)
+    nn.utils.weight_norm(net.stem)
+    held = [*net.parameters(), *net.buffers(), net.stem.weight, net.total]
+    before, random = copy.deepcopy(net.state_dict()), torch.get_rng_state()
+    try:
+        Workload.from_module(net, X, training=True)
+    except InvalidInput:
+        assert fails
+    now = [*net.parameters(), *net.buffers(), net.stem.weight, net.total]
+    assert list(map(id, now)) == list(map(id, held))
+    assert all(torch.equal(before[name], one) for name, one in net.state_dict().items())
+    assert all(one.grad is None for one in net.parameters())
+    assert (net.steps, net.seen, net.total.tolist(), net.training) == (0, [], [0, 0], True)
+    assert not hasattr(net, "last")
+    assert torch.equal(random, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_modules_and_methods():
+    net = UNet().eval()
+    for given in (torch.jit.script(net), torch.jit.trace(net, X), net.forward):
+        assert Workload.from_module(given, X).counts == unet_counts()
+        assert given(X).sum().item() == net(X).sum().item()
+
+
+def test_what_cannot_be_traced_gets_advice():
+    conv = nn.Conv2d(3, 4, 1, bias=False)
+    for module, x, words in [
+        (lambda x: conv(x) if x.sum() > 0 else x, X, "depends on a tensor's values.*record_shapes"),
+        (conv, X[:, :2], "Check that it takes these inputs"),
+        (conv, X.half(), "float16 input and torch.float32 weights"),
+        (nn.LazyConv2d(4, 1), X, "Call it once"),
+        ("resnet.pt", X, "expected a torch module"),
+    ]:
+        with pytest.raises(InvalidInput, match=words):
+            Workload.from_module(module, x)
+
+
+def test_what_miopen_would_not_get_is_counted(caplog):
+    found = Workload.from_module(UNet().double(), X.double())
+    assert not found.counts
+    assert "UNet: 6 calls passed over, since MIOpen does not run float64" in caplog.text
+
+
+def test_resnet50_agrees_with_a_real_runs_trace(tmp_path):
+    from resnet50 import Reference
+    from resnet50_layers import layers
+
+    net, x = Reference(shrink=16), torch.ones(2, 3, 32, 32)
+    found = Workload.from_module(net, x, training=True)
+    trace = profile(lambda: net(x).sum().backward(), tmp_path / "trace.json")
+    assert list(found.counts.items()) == list(Workload.read(trace).counts.items())
+    forward = {one for one in found.counts if one.direction == "forward"}
+    assert forward == {layer.problem for layer in layers(2, 32, shrink=16)}
+    assert sum(found.counts.values()) == 3 * 53 - 1
