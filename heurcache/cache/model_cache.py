@@ -113,9 +113,11 @@ class ModelCache:
         *,
         timeout: float | None = None,
         borrow: str | None = None,
+        max_workspace: int | None = None,
     ) -> Ranking:
         """Rank `candidates`, or else those of the model's own that can serve `problem`.
 
+        A solver that needs more than `max_workspace` bytes counts as one that cannot run.
         Raises `InvalidProblem` if the model cannot read the problem or there is nothing to rank.
         """
         # `_request` and `_ready_ranker`, written out: two calls would double the cost of a hit.
@@ -129,6 +131,9 @@ class ModelCache:
             ranker = self._open_ranker(arch, solver, timeout, borrow)
         else:
             entry.used = self._tick()
+        if max_workspace is not None:
+            _check_number("max_workspace", max_workspace)
+            return ranker.rank_many([problem], candidates, max_workspace)[0]
         if candidates is not None or type(problem) is not ranker.packed_type:
             return ranker.rank(problem, candidates)
         token_of = ranker.token
@@ -145,9 +150,13 @@ class ModelCache:
         *,
         timeout: float | None = None,
         borrow: str | None = None,
+        max_workspace: int | None = None,
     ) -> Sequence[Ranking]:
         """Like `rank` for each problem, all by one model, and several times as fast."""
-        return self._ranker(arch, solver, timeout, borrow).rank_many(problems, candidates)
+        if max_workspace is not None:
+            _check_number("max_workspace", max_workspace)
+        ranker = self._ranker(arch, solver, timeout, borrow)
+        return ranker.rank_many(problems, candidates, max_workspace)
 
     def preload(self, arch: str, *, timeout: float | None = None) -> list[Model]:
         """Load all of an arch's models, waiting at most `timeout` seconds for each.

@@ -10,6 +10,7 @@ from heurcache._runtime.sharing import remember
 from heurcache.cache.locate import Key, locate
 from heurcache.devices.names import Arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
+from heurcache.model.candidates import Device
 from heurcache.model.errata import Erratum
 from heurcache.model.model import Model, load_model, metadata_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
@@ -43,7 +44,7 @@ class Source:
         """Return the device's ranker; a new one if its errata have changed."""
         ranker = self._rankers.get(device)
         if ranker is None or ranker.errata != errata:
-            ranker = Ranker(self.model, self._caveats(device), errata)
+            ranker = Ranker(self.model, Device(device, tuple(self._caveats(device))), errata)
             remember(self._rankers, device, ranker, _MOST_RANKERS)
         return ranker
 

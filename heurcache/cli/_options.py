@@ -1,12 +1,15 @@
 """Options that several commands share, and the caches and models that they name."""
 
 import os
+import re
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from heurcache._runtime.text import brief
 from heurcache.cache.locate import describe_archs
 from heurcache.cache.model_cache import ModelCache, default_cache
 from heurcache.cache.settings import errata_by_default
@@ -46,7 +49,26 @@ DeviceOption = Annotated[
         "--device", metavar="TEXT", help="Of tune's timings, those of the device with this name."
     ),
 ]
+MaxWorkspaceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--max-workspace", metavar="SIZE", help="Pick only what fits, as in 0, 512MiB or 2GB."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+
+def size_in_bytes(text: str | None) -> int | None:
+    """Read `--max-workspace`. K, M, G and T count in 1024s, as KiB does; KB counts in 1000s."""
+    if text is None:
+        return None
+    match = re.fullmatch(
+        r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgt])(i?b|i)?|b)?", text.strip().lower()
+    )
+    if match is None:
+        raise InvalidInput(f"--max-workspace must be a size such as 0 or 512MiB, not {brief(text)}")
+    unit = (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " ")
+    return int(Fraction(match[1]) * unit)
 
 
 def open_cache(folders: list[Path] | None, errata: Path | None = None) -> ModelCache:

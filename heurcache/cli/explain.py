@@ -14,6 +14,7 @@ def command(
     solver: _options.SolverOption = None,
     candidate: _problems.CandidateOption = None,
     candidates: _problems.CandidatesOption = None,
+    max_workspace: _options.MaxWorkspaceOption = None,
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
@@ -32,5 +33,6 @@ def command(
     model = cache.get_model(arch, solver, borrow=borrow)
     given = _problems.candidates_from(candidate, candidates, model)
     problems = network_of(model).family.parse(" ".join(problem))
-    rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow)
+    limit = _options.size_in_bytes(max_workspace)
+    rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow, max_workspace=limit)
     say("\n\n".join(ranking.explain() for ranking in rankings))

@@ -18,7 +18,7 @@ from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound, Nothin
 from heurcache.families.base import Candidate, Problem, candidate_text
 from heurcache.formats.miopen.perf_db import perf_db_lines
 from heurcache.model.model import network_of
-from heurcache.model.ranking import Ranking, rows_of
+from heurcache.model.ranking import Ranking, outlook_of, rows_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -55,6 +55,7 @@ def command(
     ] = None,
     candidate: _problems.CandidateOption = None,
     candidates: _problems.CandidatesOption = None,
+    max_workspace: _options.MaxWorkspaceOption = None,
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
@@ -73,6 +74,7 @@ def command(
         raise InvalidInput(f"--json and --format {form} contradict each other")
     if output is not None and form != Output.PERF_DB:
         raise InvalidInput("--output goes with --format perf-db")
+    limit = _options.size_in_bytes(max_workspace)
     cache = _options.open_cache(models, errata)
     arch = _options.choose_arch(arch, cache)
     solvers = [solver]
@@ -85,7 +87,7 @@ def command(
         problems = family.parse(" ".join(problem or ()))
     else:
         problems = _problems.problems_from_file(file, family)
-    ranked = _rank_all(cache, arch, solvers, problems, given, borrow)
+    ranked = _rank_all(cache, arch, solvers, problems, given, borrow, limit)
     if form == Output.PERF_DB:
         _write_perf_db(ranked, output)
         return
@@ -109,6 +111,7 @@ def _rank_all(
     problems: Sequence[Problem],
     given: list[Candidate] | None,
     borrow: str | None,
+    limit: int | None,
 ) -> _Ranked:
     """A workload mixes directions, so a problem with nothing to rank is only counted."""
     passed_over, first_cause = 0, None
@@ -116,7 +119,9 @@ def _rank_all(
         served = False
         for solver in solvers:
             try:
-                ranking = cache.rank(arch, problem, solver, given, borrow=borrow)
+                ranking = cache.rank(
+                    arch, problem, solver, given, borrow=borrow, max_workspace=limit
+                )
             except NothingToRank as error:
                 cause = error
             else:
@@ -141,10 +146,13 @@ def _document(
         "model": ranking.model,
         "in_domain": not caveats,
         **({"caveats": caveats} if caveats else {}),
+        "measured": ranking.measured,
+        "expected_slowdown": ranking.expected_slowdown,
         "candidates": [
             {"name": name, "score": score if math.isfinite(score) else None, "time_ms": time_ms}
+            | {"workspace_bytes": workspace}
             | ({"reason": reason} if reason else {})
-            for name, score, time_ms, reason in rows_of(ranking)[:top]
+            for name, score, time_ms, workspace, reason in rows_of(ranking)[:top]
         ],
     }
 
@@ -152,18 +160,29 @@ def _document(
 def _say_ranking(ranking: Ranking, top: int) -> None:
     caveats = ranking.caveats
     say(f"in domain: {'no; ' + '; '.join(caveats) if caveats else 'yes'}")
-    rows = [
-        (
-            place,
-            f"{score:.2f}",
-            "-" if time_ms is None else f"{time_ms:.4f}",
-            candidate_text(name) + (f"  ({reason})" if reason else ""),
-        )
-        for place, (name, score, time_ms, reason) in enumerate(rows_of(ranking)[:top], 1)
-    ]
-    say_table(("#", "score", "time ms", "candidate"), rows, right=("#", "score", "time ms"))
-    if (more := len(ranking.order) - len(rows)) > 0:
+    if outlook := outlook_of(ranking):
+        say(f"first pick: {outlook}")
+    shown = rows_of(ranking)[:top]
+    columns: dict[str, list[object]] = {
+        "#": [*range(1, len(shown) + 1)],
+        "score": [f"{row.score:.2f}" for row in shown],
+        "time ms": ["-" if row.time_ms is None else f"{row.time_ms:.4f}" for row in shown],
+        "workspace": [_size(row.workspace_bytes) for row in shown],
+        "candidate": [
+            candidate_text(row.name) + (f"  ({row.reason})" if row.reason else "") for row in shown
+        ],
+    }
+    if all(row.workspace_bytes is None for row in shown):
+        del columns["workspace"]
+    say_table(list(columns), list(zip(*columns.values(), strict=True)), right=list(columns)[:-1])
+    if (more := len(ranking.order) - len(shown)) > 0:
         say(f"and {more} more; see --top")
+
+
+def _size(size_bytes: int | None) -> str:
+    if not size_bytes:
+        return "-" if size_bytes is None else "0"
+    return f"{math.ceil(10 * size_bytes / 2**20) / 10:,} MiB"
 
 
 def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:

@@ -9,7 +9,7 @@ from heurcache.errors import NothingToRank
 from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
 from heurcache.model.model import Model
 from heurcache.model.ranker import Ranker
-from heurcache.model.ranking import Ranking
+from heurcache.model.ranking import Ranking, margin_of
 
 
 class Outcome(NamedTuple):
@@ -26,6 +26,8 @@ class Outcome(NamedTuple):
     measured_ms: float | None = None
     predicted_ms: float | None = None
     in_domain: bool = True
+    margin: float = math.inf  # The pick's lead in score over the other recorded candidates.
+    expected_slowdown: float | None = None
 
 
 def is_usable(record: Record) -> bool:
@@ -89,7 +91,7 @@ def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
                 offer.best if offer else None,
                 times[0] if times else None,
                 ranking.in_domain,
-            )
+            )._replace(margin=margin_of(ranking), expected_slowdown=ranking.expected_slowdown)
     return [outcomes[index] for index in range(len(usable))]
 
 

@@ -10,6 +10,7 @@ from heurcache.families.conditions import Facts
 
 Problem = Any  # Whatever its family accepts.
 Candidate = str | Mapping[str, Any]
+Test = Callable[[Problem], str | None]  # Says why a kernel cannot run a problem.
 
 
 class Record(NamedTuple):
@@ -28,7 +29,8 @@ class Packing(NamedTuple):
     """How to read problems that were worked out in advance, which are then ranked fastest.
 
     A problem's `token` identifies it, and its `row` is what the recipe `recipe` makes of it. Its
-    `kind` settles the facts in `kind_bits`, each in the bits given there.
+    `kind` settles the facts in `kind_bits`, each in the bits given there. `Family.screen` goes by
+    its `rule_bits` alone.
     """
 
     type: type
@@ -37,6 +39,7 @@ class Packing(NamedTuple):
     row: Callable[[Any], bytes]
     kind: Callable[[Any], int]
     kind_bits: Mapping[str, int]
+    rule_bits: int = 0
 
 
 class Family(ABC):
@@ -83,6 +86,44 @@ class Family(ABC):
     def text(self, problem: Problem) -> str:
         """Spell a problem on one line."""
         return candidate_text(self.to_json(problem))
+
+    def address(self, problem: Problem) -> tuple[str, str]:
+        """Tell a problem from all others, for ever: by a stem that many may share, and the rest."""
+        facts: Mapping[str, Any] = self.facts(problem)
+        values = {
+            name: int(value) if isinstance(value, (int, float)) and value % 1 == 0 else str(value)
+            for name, value in facts.items()
+        }
+        return json.dumps(values, sort_keys=True), ""
+
+    # What is known of kernels, by name, without timing them. By default, nothing.
+
+    def screen(self, arch: str, kernel: str, problem: Problem) -> str | Test | None:
+        """Say why a kernel runs no problem of this one's kind, or return the test that each needs.
+
+        Without a `packing`, all problems are of one kind.
+        """
+        return None
+
+    def workspace_bytes(self, kernel: str, problem: Problem) -> int | None:
+        """Return the workspace of a kernel that can run the problem, or `None` if unknown."""
+        return None
+
+    def over_workspace(self, kernel: str, problem: Problem, limit: float) -> str | None:
+        """Say why a kernel does not fit in `limit` bytes of workspace."""
+        return None
+
+    def is_last_resort(self, kernel: str) -> bool:
+        """Say whether a kernel should lead only where it is known to win."""
+        return False
+
+    def flops(self, problem: Problem) -> int:
+        """Return the problem's arithmetic, or 0 if unknown."""
+        return 0
+
+    def least_ms(self, arch: str, kernel: str, problem: Problem) -> float:
+        """Return a time that the device's peak rates do not let the kernel beat."""
+        return 0.0
 
 
 def candidate_text(candidate: Candidate) -> str:

@@ -4,13 +4,14 @@ import struct
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from heurcache._runtime.sharing import remember
+from heurcache.devices.names import Arch
 from heurcache.errors import NothingToRank
-from heurcache.families.base import Candidate, candidate_key
+from heurcache.families.base import Candidate, Test, candidate_key
 from heurcache.model.catalog import Catalog
 from heurcache.model.errata import Erratum, forbidden
 from heurcache.model.graph import Floats
@@ -18,8 +19,8 @@ from heurcache.model.metadata import Known
 from heurcache.model.network import Encodings, Network
 from heurcache.model.recipes.base import Unencodable
 
-# Taken off the score of a candidate that the caller passed though its own name rules the problem
-# out. Far beyond the spread of any model's scores, so it follows every candidate that fits.
+# Taken off the score of a candidate that the caller passed though it cannot run the problem.
+# Far beyond the spread of any model's scores, so it follows every candidate that fits.
 MISFIT_PENALTY = 1000.0
 
 # Up to this many scores, Python's `max` beats numpy's `argmax`, and does not drop the GIL.
@@ -29,16 +30,28 @@ _MOST_OFFERS = 4096
 _OWN_BUDGET, _PASSED_BUDGET = 2**19, 2**16
 
 
+class Device(NamedTuple):
+    """Whom a ranking is for, and how that differs from what the model learnt."""
+
+    arch: Arch
+    caveats: tuple[str, ...] = ()
+
+
 class Offer:
     """Which candidates a ranking shows, and which it marks down. Shared, and never changed.
 
-    A candidate's score is the model's plus its offset. Those not `shown` have an offset of -inf,
-    so that one argmax serves problems with different offers. `caveats` are the device's.
+    It serves all problems of a kind. A candidate's score is the model's plus its offset. Those not
+    `shown` have an offset of -inf, so that one argmax serves problems with different offers.
+
+    `barred` are the model's own that cannot run, `tests` what each problem must still pass, and
+    `unknown` the caller's that may run but have no score. The top score is the pick unless its
+    candidate is in `wary`, the problem was measured, or the workspace is limited.
     """
 
     __slots__ = (
-        *("caveats", "network", "offset_bytes", "offsets"),
-        *("reasons", "shown", "shown_names", "unpack"),
+        *("barred", "device", "is_own", "last_resorts", "names", "network", "offset_bytes"),
+        *("offsets", "positions", "reasons", "shown", "shown_names", "tests", "unknown"),
+        *("unpack", "wary"),
     )
 
     def __init__(
@@ -47,24 +60,40 @@ class Offer:
         shown: Sequence[int],
         misfits: Mapping[int, str],
         ruled_out: Mapping[int, str],
+        tests: Mapping[int, Test],
+        unknown: Sequence[int],
     ) -> None:
         # No reference to `owner`: without a cycle, a dropped model is freed at once.
-        self.network, self.caveats = owner.network, owner.caveats
+        self.network, self.device, self.is_own = owner.network, owner.device, owner.is_own
+        self.names, self.positions = owner.catalog.names, owner.positions
+        self.barred: Mapping[int, str] = {}
+        if self.is_own:
+            self.barred, misfits = misfits, {}
         self.shown = np.array(shown, np.intp)
         self.reasons = {**misfits, **ruled_out}
-        offsets = np.full(len(owner.catalog.names), -np.inf, np.float32)
+        self.tests, self.unknown, self.last_resorts = tests, unknown, owner.last_resorts
+        self.wary = frozenset([*tests, *self.last_resorts])
+        offsets = np.full(len(self.names), -np.inf, np.float32)
         offsets[self.shown] = 0
-        self.shown_names: list[Candidate] = []
+        self.shown_names: list[tuple[Candidate, int]] = []
         self.unpack: Any = None  # Reads just the shown scores out of a row of values.
         if self.reasons:
             offsets[list(misfits)] = -MISFIT_PENALTY
             offsets[list(ruled_out)] = -np.inf
         elif len(shown) <= _MOST_UNPACKED:
-            self.shown_names = [owner.catalog.names[i] for i in shown]
+            self.shown_names = [(self.names[i], i) for i in shown]
             gaps = (now - before - 1 for before, now in zip((-1, *shown), shown, strict=False))
             self.unpack = struct.Struct("".join(f"{4 * gap}xf" for gap in gaps)).unpack_from
         self.offset_bytes = offsets.tobytes()  # Bytes join far faster than arrays stack.
         self.offsets = np.frombuffer(self.offset_bytes, np.float32)
+
+    def winner(self, problem: Any) -> int | None:
+        """Return the position of the problem's measured winner, if it has one here."""
+        network, arch = self.network, self.device.arch
+        if network.winners is None or arch.name != network.metadata.arch:
+            return None
+        index = network.winners.find(network.input.family.address(problem), arch.compute_units)
+        return index if self.is_own or index is None else self.positions.get(index)
 
 
 class CandidateList:
@@ -77,12 +106,13 @@ class CandidateList:
     def __init__(
         self,
         network: Network,
-        caveats: tuple[str, ...],
+        device: Device,
         errata: Sequence[Erratum],
         passed: Sequence[Candidate] | None = None,
     ) -> None:
-        self.network, self.caveats, self._errata = network, caveats, errata
-        self._is_own = passed is None
+        self.network, self.device, self._errata = network, device, errata
+        self.is_own = passed is None
+        self.positions: dict[int, int] = {}  # Where each of the model's candidates was passed.
         self._unencodable: dict[int, str] = {}
         self._columns: list[int] | None = None
         self._encodings = network.known
@@ -90,10 +120,16 @@ class CandidateList:
         self.offers: dict[Hashable, Offer] = {}
         budget = _OWN_BUDGET if passed is None else _PASSED_BUDGET
         self._most_offers = min(_MOST_OFFERS, budget // max(1, len(self.catalog.names)))
-        self._packing = packing = network.input.family.packing
+        family, rules = network.input.family, network.metadata.rules
+        kernels = dict(enumerate(map(network.kernel, self.catalog.names))) if rules else {}
+        self._ruled = {i: k for i, k in kernels.items() if rules and k not in rules.overruled}
+        self.last_resorts = [i for i, kernel in kernels.items() if family.is_last_resort(kernel)]
+        self._packing = packing = family.packing
+        self._rule_bits = packing.rule_bits if packing and rules else 0
         self.kind_mask: int | None = None
         if packing and not errata and packing.kind_bits.keys() >= set(self.catalog.tested):
-            self.kind_mask = reduce(or_, map(packing.kind_bits.__getitem__, self.catalog.tested), 0)
+            bits = map(packing.kind_bits.__getitem__, self.catalog.tested)
+            self.kind_mask = reduce(or_, bits, self._rule_bits)
 
     def offers_for(self, problems: Sequence[Any]) -> list[Offer]:
         """Return each accepted problem's offer. Raises `NothingToRank` if one would be empty."""
@@ -108,7 +144,7 @@ class CandidateList:
     def values(self, features: Floats) -> Floats:
         """Return each problem's values for these candidates, as `Network` defines them."""
         network = self.network
-        if self._is_own:
+        if self.is_own:
             return network.known_values(features)
         if self._columns is None:
             values = network.values(features, self._encodings)
@@ -128,17 +164,34 @@ class CandidateList:
         facts = network.input.facts(problem)
         applies = [erratum.applies(network.family, facts) for erratum in self._errata]
         if key is None:
-            key = (*map(facts.get, catalog.tested), *applies)
+            kind = self._packing.kind(problem) & self._rule_bits if self._packing else 0
+            key = (kind, *map(facts.get, catalog.tested), *applies)
             if offer := self.offers.get(key):
                 return offer
         errata = [one for one, counts in zip(self._errata, applies, strict=True) if counts]
-        ruled_out = self._unencodable | forbidden(errata, network.metadata.solver, catalog.names)
-        if not self._is_own:
-            offer = Offer(self, range(len(catalog.names)), catalog.misfits(facts), ruled_out)
-        elif shown := catalog.offered(facts):
-            offer = Offer(self, shown, {}, ruled_out)
+        forbids = forbidden(errata, network.metadata.solver, catalog.names)
+        screen, arch = network.input.family.screen, self.device.arch.name
+        found = {index: screen(arch, kernel, problem) for index, kernel in self._ruled.items()}
+        barred = {index: why for index, why in found.items() if isinstance(why, str)}
+        tests = {index: test for index, test in found.items() if callable(test)}
+        if self.is_own:
+            shown = catalog.offered(facts, barred)
+            if not shown:
+                why = catalog.why_none(facts, barred)
+                raise NothingToRank(f"nothing to rank for {problem}: {why}")
+            tests = {index: tests[index] for index in shown if index in tests}
+            offer = Offer(self, shown, barred, forbids, tests, ())
         else:
-            raise NothingToRank(f"nothing to rank for {problem}: {catalog.why_none(facts)}")
+            unread = {index: barred.get(index, why) for index, why in self._unencodable.items()}
+            may_run = self._ruled.keys() - barred.keys() - forbids.keys()
+            offer = Offer(
+                self,
+                range(len(catalog.names)),
+                catalog.misfits(facts) | barred,
+                unread | forbids,
+                tests,
+                [index for index in unread if index in may_run],
+            )
         return remember(self.offers, key, offer, self._most_offers)
 
     def _take(self, passed: Sequence[Candidate]) -> Catalog:
@@ -153,6 +206,7 @@ class CandidateList:
             index = own.index.get(candidate_key(candidate))
             if index is not None:
                 held[position] = index
+                self.positions.setdefault(index, position)
                 entry = entry._replace(requires=own.known[index].requires)
             else:
                 try:
@@ -162,7 +216,7 @@ class CandidateList:
                     self._unencodable[position] = f"cannot be encoded: {error}"
             entries.append(entry)
         # Known candidates alone can be read out of the head's values, bit for bit the same.
-        if network.has_head and not novel:
+        if network.has_head and not novel and network.offered is network.known:
             columns = [held.get(position, 0) for position in range(len(passed))]
             starts = range(0, network.known_width, len(own.names))
             self._columns = [start + column for start in starts for column in columns]

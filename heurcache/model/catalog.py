@@ -1,6 +1,6 @@
 """A list of candidates, and the rules that say which problems each can serve."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from heurcache.families.base import Candidate, candidate_key
 from heurcache.families.conditions import Conditions, Facts, all_hold, holds, violations
@@ -24,9 +24,11 @@ class Catalog:
             {f for needs, _, _ in self._groups for f in needs}.union(self._seen_facts)
         )
 
-    def offered(self, facts: Facts) -> list[int]:
+    def offered(self, facts: Facts, barred: Collection[int] = ()) -> list[int]:
         """Return the candidates that can serve the problem, narrowed to those seen on its like."""
         pool = [(seen, indexes) for needs, seen, indexes in self._groups if all_hold(needs, facts)]
+        if barred:
+            pool = [(seen, [i]) for seen, indexes in pool for i in indexes if i not in barred]
         for fact in self._seen_facts:
             value = facts.get(fact)
             pool = [g for g in pool if fact not in g[0] or holds(g[0][fact], value)] or pool
@@ -42,18 +44,20 @@ class Catalog:
                 )
         return found
 
-    def why_dropped(self, facts: Facts) -> dict[int, str]:
+    def why_dropped(self, facts: Facts, barred: Mapping[int, str]) -> dict[int, str]:
         """Say for each candidate that is not `offered` why not."""
-        dropped = sorted(set(range(len(self.known))).difference(self.offered(facts)))
-        misfits = self.misfits(facts)
+        dropped = sorted(set(range(len(self.known))).difference(self.offered(facts, barred)))
+        misfits = {**self.misfits(facts), **barred}
         return {
             index: misfits.get(index)
             or "not seen on such a problem: " + "; ".join(violations(self.known[index].seen, facts))
             for index in dropped
         }
 
-    def why_none(self, facts: Facts) -> str:
+    def why_none(self, facts: Facts, barred: Mapping[int, str]) -> str:
         if not self.known:
             return "the model holds no candidates of its own, so pass some"
+        if len(barred) == len(self.known):
+            return f"none of the model's candidates can run it ({self.names[0]} {barred[0]})"
         nearest = min((violations(needs, facts) for needs, _, _ in self._groups), key=len)
         return f"none of the model's candidates can serve it ({'; '.join(nearest)})"

@@ -10,7 +10,7 @@ from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
 
 MAX_CANDIDATES = 100_000
-
+_MOST_LOSS = 100
 
 _NOTHING = FrozenDict()
 
@@ -35,6 +35,31 @@ class Known(NamedTuple):
     seen: Conditions = _NOTHING
 
 
+class Rules(NamedTuple):
+    """A model that has these goes by what its family knows of kernels.
+
+    `overruled` ones ran, in training, where the family says that they cannot. The last resort may
+    lead on problems that meet one of `last_resort_wins`, which may test `flops` too.
+    """
+
+    overruled: Sequence[str] = ()
+    last_resort_wins: Sequence[Conditions] = ()
+
+
+class Doubt(NamedTuple):
+    """What held-out picks lost, as log(picked time / best time), at each of `margins`.
+
+    A pick's margin is its score less the log of the summed exponentials of its rivals' scores.
+    The last `lent_regions` of the domain are another device's, and there picks lose `lent_loss`
+    more.
+    """
+
+    margins: Sequence[float]
+    losses: Sequence[float]
+    lent_regions: int = 0
+    lent_loss: float = 0.0
+
+
 class Metadata(NamedTuple):
     """A problem is in the model's domain if it meets all conditions of any one of `domain`."""
 
@@ -50,9 +75,16 @@ class Metadata(NamedTuple):
     held_out: Sequence[Mapping[str, Any]] = ()
     checks: Sequence[Mapping[str, Any]] = ()
     family: str | None = None  # Where it is not the one that the input's recipe reads.
+    format: int = 1  # What follows needs 2.
+    rules: Rules | None = None
+    doubt: Doubt | None = None
 
     def to_json(self) -> dict[str, Any]:
-        stated = {k: v for k, v in self._asdict().items() if k != "family" or v is not None}
+        stated = {"format": self.format, **self._asdict()}
+        for field in ("family", "rules", "doubt"):
+            value = stated.pop(field)
+            if value is not None:
+                stated[field] = value if isinstance(value, str) else value._asdict()
         return stated | {
             "input": self.input._asdict(),
             "config": self.config._asdict(),
@@ -79,7 +111,33 @@ def metadata_from_json(document: object) -> Metadata:
         held_out=_list(top, "held_out", dict),
         checks=_list(top, "checks", dict),
         family=_expect("family", top.get("family"), str, type(None)),
+        format=_expect("format", top.get("format", 1), int),
+        rules=_rules(_expect("rules", top["rules"], dict)) if "rules" in top else None,
+        doubt=_doubt(_expect("doubt", top["doubt"], dict)) if "doubt" in top else None,
     )
+
+
+def _rules(stated: dict[str, Any]) -> Rules:
+    regions = _list(stated, "last_resort_wins")
+    return Rules(
+        _list(stated, "overruled", str), [_conditions("last_resort_wins", one) for one in regions]
+    )
+
+
+def _doubt(stated: dict[str, Any]) -> Doubt:
+    doubt = Doubt(
+        _list(stated, "margins", float),
+        _list(stated, "losses", float),
+        _expect("lent_regions", stated.get("lent_regions", 0), int),
+        _expect("lent_loss", stated.get("lent_loss", 0.0), float),
+    )
+    if not (
+        0 < len(doubt.margins) == len(doubt.losses)
+        and all(abs(one) < 1e30 for one in doubt.margins)
+        and all(0 <= one <= _MOST_LOSS for one in (*doubt.losses, doubt.lent_loss))
+    ):
+        raise ModelCorrupt(f"metadata: doubt needs a loss of 0 to {_MOST_LOSS} for each margin")
+    return doubt
 
 
 def _side(field: str, value: object) -> Side:

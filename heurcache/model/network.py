@@ -8,13 +8,17 @@ import numpy as np
 from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
 from heurcache.families import family_named
-from heurcache.families.conditions import violations
+from heurcache.families.base import Candidate, candidate_text
+from heurcache.families.conditions import all_hold, violations
 from heurcache.model.catalog import Catalog
 from heurcache.model.graph import Floats, vet, with_head
+from heurcache.model.measured import Winners
 from heurcache.model.package import (
     CONFIG_ENCODER,
     ENCODINGS,
     INPUT_ENCODER,
+    MEASURED,
+    OFFER_ENCODINGS,
     SCORER,
     TIME_ENCODINGS,
     Package,
@@ -40,7 +44,8 @@ class Network:
     """Fully checked once built, and never changed.
 
     Its "values" for n candidates are a row of their n scores followed, where `has_times`, by the
-    natural logs of their n times in milliseconds.
+    natural logs of their n times in milliseconds. Where the caller passes no candidates, nobody
+    has said that they can run, and a model may then score them by other, `offered`, encodings.
     """
 
     def __init__(self, package: Package, path: str, digest: str) -> None:
@@ -57,6 +62,9 @@ class Network:
         if len(self.catalog.index) < len(self.metadata.candidates):
             raise ModelCorrupt(f"{path}: it lists a candidate twice")
         self._open_graphs(members, len(self.metadata.candidates), path)
+        self.winners: Winners | None = None
+        if MEASURED in members:
+            self.winners = Winners(members[MEASURED], len(self.catalog.names), path)
 
     def _open_graphs(self, members: Mapping[str, bytes], count: int, name: str) -> None:
         probes = (
@@ -71,6 +79,10 @@ class Network:
             if len(configs) > 1
             else None,
         )
+        self.offered = self.known
+        if OFFER_ENCODINGS in members:
+            scores = self._stored(members, OFFER_ENCODINGS, count, configs[0].shape[1])
+            self.offered = self.known._replace(score=scores)
         self._outputs = _vet(members, INPUT_ENCODER, name)
         self._scorer = open_graph(members, SCORER, name) if SCORER in members else None
         # With the known candidates' dot products in the graph, one run gives all their values.
@@ -95,16 +107,29 @@ class Network:
     def features(self, accepted: Sequence[Any]) -> Floats:
         return self.input.features(self.input.rows(accepted))
 
+    def region_of(self, accepted: Any) -> int | None:
+        """Return the first region of the domain that holds the problem."""
+        facts = self.input.facts(accepted)
+        return next((i for i, one in enumerate(self.metadata.domain) if all_hold(one, facts)), None)
+
     def caveats(self, accepted: Any) -> list[str]:
         """Say how a problem differs from the nearest region of the domain."""
-        facts, misses = self.input.facts(accepted), []
-        for region in self.metadata.domain:
-            broken = violations(region, facts)
-            if not broken:
-                return []
-            misses.append(broken)
+        if self.region_of(accepted) is not None:
+            return []
+        facts = self.input.facts(accepted)
+        misses = (violations(region, facts) for region in self.metadata.domain)
         nearest = min(misses, key=len, default=["the model states no domain"])
         return [f"unlike the training data: {one}" for one in nearest]
+
+    def last_resort_may_lead(self, accepted: Any) -> bool:
+        """Say whether it was seen to win on such problems."""
+        facts = {**self.input.facts(accepted), "flops": self.input.family.flops(accepted)}
+        rules = self.metadata.rules
+        return rules is not None and any(all_hold(one, facts) for one in rules.last_resort_wins)
+
+    def kernel(self, candidate: Candidate) -> str:
+        """Return the name by which the family knows a candidate, or a configuration's solver."""
+        return self.metadata.solver or candidate_text(candidate)
 
     def encode_inputs(self, features: Floats) -> list[Floats]:
         return self.encoder.run(features, outputs=self._outputs)
@@ -113,10 +138,10 @@ class Network:
         return Encodings(*self._config_encoder.run(features))
 
     def known_values(self, features: Floats) -> Floats:
-        """Return each problem's values for the known candidates."""
+        """Return each problem's values for the known candidates, as offered."""
         if self.has_head:
             return self.encoder.run(features, outputs=self.encoder.outputs[-1:])[0]
-        return self.values(features, self.known)
+        return self.values(features, self.offered)
 
     def values(self, features: Floats, configs: Encodings) -> Floats:
         """Return each problem's values for these candidates."""
@@ -134,7 +159,7 @@ class Network:
     def _with_head(self, graph: bytes) -> bytes:
         if not self.has_head:
             return graph
-        known = [matrix for matrix in self.known if matrix is not None]
+        known = [matrix for matrix in self.offered if matrix is not None]
         if len(self._outputs) == 1:
             if known[0].shape != known[-1].shape:
                 return graph  # `_check_fit` reports it.

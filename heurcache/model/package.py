@@ -16,7 +16,7 @@ from heurcache.devices.names import Arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model.metadata import Metadata, metadata_from_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".hcm"
 
 # Of the file, and of its members once inflated. Shipped models are under 1 MB.
@@ -31,8 +31,10 @@ CONFIG_ENCODER = "config_encoder.onnx"
 SCORER = "scorer.onnx"
 ENCODINGS = "encodings.f32"
 TIME_ENCODINGS = "time_encodings.f32"
+OFFER_ENCODINGS = "offer_encodings.f32"
+MEASURED = "measured.bin"
 _REQUIRED = (INPUT_ENCODER, CONFIG_ENCODER, ENCODINGS)
-_OPTIONAL = (SCORER, TIME_ENCODINGS)
+_OPTIONAL = {1: (SCORER, TIME_ENCODINGS), 2: (SCORER, TIME_ENCODINGS, OFFER_ENCODINGS, MEASURED)}
 
 
 class Package(NamedTuple):
@@ -114,7 +116,7 @@ def unpack(data: bytes) -> Package:
     if not isinstance(sums, dict):
         raise ModelCorrupt(f"{METADATA} has no checksums")
     for name in dict.fromkeys([*_REQUIRED, *sums, *members]):
-        if name not in _REQUIRED + _OPTIONAL:
+        if name not in _REQUIRED + _OPTIONAL[version]:
             raise ModelCorrupt(f"it has an unknown member, {brief(name)}")
         if name not in members:
             raise ModelCorrupt(f"its member {name} is missing")
@@ -127,7 +129,7 @@ def pack(package: Package) -> bytes:
     """Return the file for `package`. The same package always gives the same bytes."""
     members = dict(sorted(package.members.items()))
     sums = {name: digest_of(content) for name, content in members.items()}
-    document = {"format": FORMAT_VERSION, **package.metadata.to_json(), "sha256": sums}
+    document = {**package.metadata.to_json(), "sha256": sums}
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
     return _zip({METADATA: text.encode(), **members})
 

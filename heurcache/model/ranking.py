@@ -1,7 +1,8 @@
 """`Ranking`: one problem's candidates, best first."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,18 +10,32 @@ from heurcache._runtime.text import printable
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.model.candidates import Offer
 from heurcache.model.graph import Floats
+from heurcache.model.standing import Standing, settle
 
 # Keeps a wild prediction a positive, finite number.
 _MAX_LOG_TIME = 80.0
+# What a pick loses besides, in log time, where held-out scores cannot tell: outside the domain,
+# and beside a rival that the model does not know. tools/bench_doubt.py checks both.
+_UNFAMILIAR_LOSS = 0.1
+_UNKNOWN_RIVAL_LOSS = 0.1
+
+
+class Row(NamedTuple):
+    name: Any
+    score: float
+    time_ms: float | None
+    workspace_bytes: int | None
+    reason: str | None
 
 
 class Ranking:
     """Immutable, so threads may share it; every list is a fresh copy.
 
-    Only `best` is worked out in advance. Equal scores keep the order of the candidates.
+    Only `best` is worked out in advance. Equal scores keep the order of the candidates. Two
+    threads may both work out the rest, to the same effect.
     """
 
-    __slots__ = ("_best", "_candidates", "_offer", "_problem", "_row", "_values")
+    __slots__ = ("_best", "_candidates", "_offer", "_problem", "_row", "_standing", "_values")
 
     def __init__(
         self,
@@ -30,6 +45,7 @@ class Ranking:
         offer: Offer,
         values: Any,
         row: int | None,
+        standing: Standing | None,
     ) -> None:
         """`values` is one row as bytes, or a matrix of which `row` is this problem's."""
         self._best = best
@@ -38,6 +54,7 @@ class Ranking:
         self._offer = offer
         self._values = values
         self._row = row
+        self._standing = standing
 
     @property
     def best(self) -> Any:
@@ -53,33 +70,84 @@ class Ranking:
     @property
     def order(self) -> list[int]:
         """`names` as indexes into the candidates passed, or else into the model's."""
-        order: list[int] = self._sort()[0].tolist()
+        order: list[int] = self._settled().order.tolist()
         return order
 
     @property
     def scores(self) -> list[float]:
         """Best first; higher is better. -inf for a candidate that is ruled out."""
-        scores: list[float] = self._sort()[1].tolist()
+        scores: list[float] = self._settled().scores.tolist()
         return scores
 
     @property
     def times_ms(self) -> list[float | None] | None:
-        """Predicted times in the order of `names`, with `None` where the score is -inf.
+        """Predicted times in the order of `names`, with `None` where there is no prediction.
 
         `None` as a whole where the model learnt from winners alone.
         """
         log_times = self._own_values()[len(self._candidates) :]
         if not len(log_times):
             return None
-        order, scores = self._sort()
-        times = np.exp(np.clip(log_times[order], -_MAX_LOG_TIME, _MAX_LOG_TIME))
-        pairs = zip(times.tolist(), scores.tolist(), strict=True)
-        return [None if score == -np.inf else time for time, score in pairs]
+        offer, network, standing = self._offer, self._offer.network, self._settled()
+        order = standing.order
+        times = np.exp(np.clip(log_times[order], -_MAX_LOG_TIME, _MAX_LOG_TIME)).astype(float)
+        times[offer.offsets[order] == -np.inf] = np.nan
+        if network.metadata.format > 1:
+            if standing.measured:
+                times[0] = np.nanmin(times[[i not in standing.reasons for i in order.tolist()]])
+            if network.metadata.rules is not None:
+                least_ms, arch = network.input.family.least_ms, network.metadata.arch
+                kernels = map(network.kernel, self.names)
+                times = np.maximum(times, [least_ms(arch, one, self._problem) for one in kernels])
+            # Scores are surer than times: what is ranked lower is not expected to be faster.
+            times = np.maximum(times, np.fmax.accumulate(times))
+        return [None if math.isnan(time) else time for time in times.tolist()]
+
+    @property
+    def workspace_bytes(self) -> list[int | None]:
+        """In the order of `names`; `None` where it is unknown, or the candidate cannot run."""
+        network, problem = self._offer.network, self._problem
+        family, arch = network.input.family, self._offer.device.arch.name
+        kernels = list(map(network.kernel, self.names))
+        sizes = {}
+        for kernel in set(kernels):
+            found = family.screen(arch, kernel, problem)
+            if not (found(problem) if callable(found) else found):
+                sizes[kernel] = family.workspace_bytes(kernel, problem)
+        return list(map(sizes.get, kernels))
 
     @property
     def reasons(self) -> list[str | None]:
-        """In the order of `names`: why a candidate was put last, or `None`."""
-        return [self._offer.reasons.get(index) for index in self.order]
+        """In the order of `names`: why a candidate was marked down, or `None`."""
+        return list(map(self._settled().reasons.get, self.order))
+
+    @property
+    def measured(self) -> bool:
+        """True where the model was trained on this very problem, and `best` won there."""
+        return self._settled().measured
+
+    @property
+    def expected_slowdown(self) -> float | None:
+        """What `best` is expected to lose to the fastest of `names`, as a fraction.
+
+        `None` where the model cannot say, or `best` has no score of its own.
+        """
+        offer, network, standing = self._offer, self._offer.network, self._settled()
+        doubt = network.metadata.doubt
+        if doubt is None or self.reasons[0] is not None:
+            return None
+        loss, margin = 0.0, margin_of(self)
+        if margin < math.inf and standing.measured:
+            loss = _UNFAMILIAR_LOSS * bool(offer.device.caveats)
+        elif margin < math.inf:
+            loss = float(np.interp(margin, doubt.margins, doubt.losses))
+            region = network.region_of(self._problem)
+            if region is None or offer.device.caveats:
+                loss += _UNFAMILIAR_LOSS
+            elif region >= len(network.metadata.domain) - doubt.lent_regions:
+                loss += doubt.lent_loss
+        rivals = [i for i in offer.unknown if standing.reasons[i] == offer.reasons[i]]
+        return math.expm1(loss + _UNKNOWN_RIVAL_LOSS * bool(rivals))
 
     @property
     def in_domain(self) -> bool:
@@ -89,7 +157,7 @@ class Ranking:
     @property
     def caveats(self) -> list[str]:
         """Why the ranking is not `in_domain`."""
-        return [*self._offer.caveats, *self._offer.network.caveats(self._problem)]
+        return [*self._offer.device.caveats, *self._offer.network.caveats(self._problem)]
 
     @property
     def model(self) -> str:
@@ -107,16 +175,24 @@ class Ranking:
             *([f"trained on {', '.join(map(str, data))}"] if isinstance(data, list) else []),
             f"in domain  {'yes' if self.in_domain else 'no'}",
             *(f"           {caveat}" for caveat in self.caveats),
+            *([f"first pick {outlook}"] if (outlook := outlook_of(self)) else []),
             "ranked",
         ]
-        for place, (name, score, time_ms, reason) in enumerate(rows_of(self), 1):
-            figures = f"score {score:.2f}" + ("" if time_ms is None else f", {time_ms:.3g} ms")
-            lines.append(f"  {place}. {candidate_text(name)}: {reason or figures}")
-        if len(self._offer.shown) < len(self._candidates):
-            dropped = network.catalog.why_dropped(network.input.facts(self._problem))
+        for place, row in enumerate(rows_of(self), 1):
+            figures = f"score {row.score:.2f}"
+            figures += "" if row.time_ms is None else f", {row.time_ms:.3g} ms"
+            figures += (
+                f", {row.workspace_bytes:,} bytes of workspace" if row.workspace_bytes else ""
+            )
+            lines.append(f"  {place}. {candidate_text(row.name)}: {row.reason or figures}")
+        if len(self.order) < len(self._candidates):
+            dropped = network.catalog.why_dropped(
+                network.input.facts(self._problem), self._offer.barred
+            )
             lines.append("dropped")
             lines += [
-                f"  {candidate_text(self._candidates[i])}: {why}" for i, why in dropped.items()
+                f"  {candidate_text(self._candidates[index])}: {why}"
+                for index, why in sorted((dropped | self._settled().dropped).items())
             ]
         return printable("\n".join(lines))
 
@@ -126,21 +202,37 @@ class Ranking:
         values: Floats = self._values[self._row]
         return values
 
-    def _sort(self) -> tuple[Any, Floats]:
-        offer = self._offer
-        scores = (self._own_values()[: len(offer.offsets)] + offer.offsets)[offer.shown]
-        places = (-scores).argsort(kind="stable")
-        return offer.shown[places], scores[places]
+    def _settled(self) -> Standing:
+        if self._standing is None:
+            self._standing = settle(self._offer, self._problem, self._own_values(), None)
+        return self._standing
 
     def __repr__(self) -> str:
-        return f"<Ranking of {len(self._offer.shown)}, best {self._best!r}>"
+        return f"<Ranking of {len(self.order)}, best {self._best!r}>"
 
 
-def rows_of(ranking: Ranking) -> list[tuple[Any, float, float | None, str | None]]:
-    """Return each candidate with its score, time and reason, best first."""
+def rows_of(ranking: Ranking) -> list[Row]:
+    """Return each candidate with all that is known of it, best first."""
     names = ranking.names
     times = ranking.times_ms or [None] * len(names)
-    return list(zip(names, ranking.scores, times, ranking.reasons, strict=True))
+    return list(map(Row, names, ranking.scores, times, ranking.workspace_bytes, ranking.reasons))
+
+
+def margin_of(ranking: Ranking) -> float:
+    """Return the first pick's lead over all its rivals together; `inf` if it has none."""
+    standing = ranking._settled()  # noqa: SLF001
+    rivals = [index not in standing.reasons for index in standing.order[1:].tolist()]
+    if not any(rivals):
+        return math.inf
+    return float(standing.scores[0] - np.logaddexp.reduce(standing.scores[1:][rivals]))
+
+
+def outlook_of(ranking: Ranking) -> str | None:
+    """Say how sure the first pick is, if the model can."""
+    if ranking.measured:
+        return "the measured winner"
+    slowdown = ranking.expected_slowdown
+    return None if slowdown is None else f"expected to be {slowdown:.1%} slower than the best"
 
 
 def path_of(ranking: Ranking) -> str:

@@ -16,10 +16,11 @@ from heurcache.families.base import Family, Problem
 from heurcache.formats.base import Dataset
 from heurcache.model.build import open_package, with_checks
 from heurcache.model.model import metadata_of, network_of
-from heurcache.model.package import Package, check_solver_name
+from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
 from heurcache.model.ranker import Ranker
 from heurcache.training import learners
 from heurcache.training.descent import require_torch
+from heurcache.training.hindsight import doubt_of, with_winners
 from heurcache.training.learners.base import Job, Learner, TooFewRecords
 
 Progress = Callable[[int, int], None]  # Called with the steps done and the steps in all.
@@ -71,14 +72,16 @@ def train(
         method = f"each fifth of the {family.group_noun}s held out in turn"
     if job.start is not None:
         method += f"; {job.start.path.name}, the starting point, may have seen them"
-    package = learner.fit(own, others, on_step, final=True)
+    package = _current(learner.fit(own, others, on_step, final=True))
     units = {job.arch.compute_units, *(one.device and one.device.compute_units for one in own)}
     metadata = package.metadata._replace(
         trained_compute_units=sorted(filter(None, units)),
         provenance=_provenance(job, own, related),
         held_out=[held_out_entry(name, *both, method) for name, both in judged.items()],
+        doubt=learner.doubt(doubt_of([one for ours, _ in judged.values() for one in ours])),
     )
-    return with_checks(package._replace(metadata=metadata), _to_check(package, own))
+    package = with_checks(package._replace(metadata=metadata), _to_check(package, own))
+    return with_winners(package, own)
 
 
 def fold(family: Family, problem: Problem) -> int:
@@ -131,9 +134,10 @@ def _cross_validate(
     for held in folds:
         kept, tests = split(own, held)
         try:
-            model = open_package(learner.fit(kept, split(others, held)[0], on_step, final=False))
+            package = learner.fit(kept, split(others, held)[0], on_step, final=False)
         except TooFewRecords:
             continue
+        model = open_package(_current(package))
         for part, test in zip(kept, tests, strict=True):
             learnt = part.records or [record for one in kept for record in one.records]
             scored = (learner.affordable(some, model) for some in (learnt, test.records))
@@ -142,6 +146,10 @@ def _cross_validate(
             ):
                 outcomes += more
     return {name: both for name, both in judged.items() if both[0]}
+
+
+def _current(package: Package) -> Package:
+    return package._replace(metadata=package.metadata._replace(format=FORMAT_VERSION))
 
 
 def _family_of(job: Job, own: Sequence[Dataset]) -> Family:

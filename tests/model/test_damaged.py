@@ -95,7 +95,7 @@ DAMAGE = {
         lambda: with_metadata(provenance={"a": json.loads("[" * 99 + "]" * 99)}),
         "nested too deeply",
     ),
-    "newer": (lambda: with_metadata(format=2), "format version is 2.*Upgrade"),
+    "newer": (lambda: with_metadata(format=3), "format version is 3.*Upgrade"),
     "another arch": (lambda: with_metadata(arch="gfx950"), "gfx950 solver model, not the gfx942"),
     "another solver": (lambda: with_metadata(solver="Other"), "gfx942 Other model"),
     "wrong type": (lambda: with_metadata(candidates=7), "candidates must be list"),

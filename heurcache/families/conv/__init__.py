@@ -4,10 +4,19 @@ from typing import Any
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
+from heurcache.devices import rates
 from heurcache.errors import InvalidInput, InvalidProblem
-from heurcache.families.base import Family, Packing
+from heurcache.families.base import Family, Packing, Test
 from heurcache.families.conditions import Facts
-from heurcache.families.conv.convolution import TRAIT_BITS, form_of, kind_of, row_of, token_of
+from heurcache.families.conv import solvers
+from heurcache.families.conv.convolution import (
+    TRAIT_BITS,
+    form_of,
+    kind_of,
+    row_of,
+    sizes_of,
+    token_of,
+)
 from heurcache.families.conv.form import DIRECTIONS, DTYPES, LAYOUTS
 from heurcache.families.conv.problem import ConvProblem, read_log
 
@@ -20,7 +29,9 @@ class ConvFamily(Family):
     group_noun = "layer"
     errata_key = "when"
     headings = ("direction", "dtype", "layout")
-    packing = Packing(ConvProblem, token_of, "conv-1", row_of, kind_of, TRAIT_BITS)
+    packing = Packing(
+        ConvProblem, token_of, "conv-1", row_of, kind_of, TRAIT_BITS, solvers.RULE_BITS
+    )
 
     def accept(self, given: object) -> ConvProblem:
         if isinstance(given, ConvProblem):
@@ -49,6 +60,37 @@ class ConvFamily(Family):
     def labels(self, problem: ConvProblem) -> dict[str, str]:
         facts = form_of(problem).facts()
         return {fact: facts[fact] for fact in self.headings}
+
+    def address(self, problem: ConvProblem) -> tuple[str, str]:
+        """Databases repeat a shape at many batch sizes, in each direction and type."""
+        s, form = sizes_of(problem), form_of(problem)
+        stem = " ".join(map(str, (*s[1:4], *s[6:12], *s[15:])))
+        extras = (*map(str, form.casts), str(form.tf32), str(form.bias))
+        return stem, " ".join((form.direction, *form.dtypes, *form.layouts, *extras, str(s[0])))
+
+    def screen(self, arch: str, kernel: str, problem: ConvProblem) -> str | Test | None:
+        return solvers.screen(arch, kernel, problem)
+
+    def workspace_bytes(self, kernel: str, problem: ConvProblem) -> int | None:
+        return solvers.workspace_bytes(kernel, problem)
+
+    def over_workspace(self, kernel: str, problem: ConvProblem, limit: float) -> str | None:
+        return solvers.over_workspace(kernel, problem, limit)
+
+    def is_last_resort(self, kernel: str) -> bool:
+        return solvers.is_naive(kernel)
+
+    def flops(self, problem: ConvProblem) -> int:
+        p = solvers.Conv(problem)
+        return 2 * p.n * p.k * p.o * p.cg * p.f
+
+    def least_ms(self, arch: str, kernel: str, problem: ConvProblem) -> float:
+        p = solvers.Conv(problem)
+        # A stride wider than the filter skips part of the input, but its gradient is all written.
+        pixels = p.i if p.direction == "backward_data" else min(p.i, p.o * p.f)
+        size_bytes = p.e * (p.n * p.c * pixels + p.w + p.y)
+        dtype = "tf32" if p.form.tf32 else p.dtype
+        return rates.least_ms(arch, dtype, self.flops(problem) / solvers.saving(kernel), size_bytes)
 
 
 CONV = ConvFamily()

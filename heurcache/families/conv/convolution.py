@@ -43,6 +43,8 @@ TRAIT_BITS = {
     "in_alignment": 63 << 7,
     "out_alignment": 63 << 13,
 }
+# Set where an input or output image holds 2^29 elements or more, which few solvers can index.
+HUGE_IMAGE_BIT = 1 << 19
 # The largest power of two, up to 32, that divides a number with these low five bits.
 _ALIGNMENT = [(low | 32) & -(low | 32) for low in range(32)]
 _IN_ALIGNMENT_BITS = [alignment << 7 for alignment in _ALIGNMENT]
@@ -259,6 +261,8 @@ def _measure(
         traits |= 16
     if g != 1:
         traits |= 96 if cg == 1 else 32
+    if (c * d * h * w | k * od * oh * ow) >> 29:
+        traits |= HUGE_IMAGE_BIT
     sizes = (n, c, k, g, cg, kg, d, h, w, z, y, x, od, oh, ow, pd, ph, pw, sd, sh, sw, dd, dh, dw)
     return spatial_dim, sizes, traits, bits < _EXACT_IN_FLOAT32
 

@@ -9,7 +9,7 @@ from heurcache.errors import InvalidInput
 from heurcache.families.conv import CONV
 from heurcache.families.conv.keys import format_perf_key
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.families.conv.solver_names import directions_of
+from heurcache.families.conv.solvers import directions_of
 
 _log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.conv.keys import DIRECTIONS_BY_LETTER
-from heurcache.families.conv.solver_names import directions_of
+from heurcache.families.conv.solvers import directions_of
 from heurcache.formats.miopen.fdeep import MAX_WIDTH, Tower
 from heurcache.model.graph_builder import GraphBuilder
 from heurcache.model.metadata import Known, Metadata, Side

@@ -10,6 +10,7 @@ from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Family, Record
 from heurcache.formats.base import Dataset
+from heurcache.model.metadata import Doubt
 from heurcache.model.model import Model
 from heurcache.model.package import Package
 
@@ -74,6 +75,10 @@ class Learner(ABC):
         final: bool,
     ) -> Package:
         """Train and return a model. Only the `final` one is kept; the others are scored."""
+
+    def doubt(self, held_out: Doubt | None) -> Doubt | None:
+        """Return what held-out picks lost, with anything that the final fit adds to it."""
+        return held_out
 
     def affordable(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
         """Return those of the records that there is time to score `model` on."""

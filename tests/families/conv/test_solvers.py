@@ -1,0 +1,117 @@
+import importlib.util
+import random
+
+import pytest
+
+from heurcache import ConvProblem
+from heurcache.errors import InvalidProblem
+from heurcache.families.conv import CONV, solvers
+from heurcache.families.conv.convolution import kind_of
+from tests.pinned.pins import DIRECTIONS
+
+GTC = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
+CK_WRW = "ConvHipImplicitGemmGroupWrwXdlops"
+ARCHS = ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030")
+
+
+def layer(**options):
+    return ConvProblem((8, 64, 56, 56), (128, 64 // options.get("groups", 1), 3, 3), **options)
+
+
+def varied(count):
+    source = random.Random(0)
+    while count:
+        pick, dims = source.choice, source.choice((2, 2, 2, 3))
+        groups, window = pick((1, 1, 1, 2, 32)), pick(((1, 1), (3, 3), (5, 5), (7, 1), (5, 10)))
+        inputs, outputs = (pick((1, 3, 4, 16, 64, 70, 1024)) for _ in range(2))
+        try:
+            yield ConvProblem(
+                (pick((1, 4, 8, 64, 600)), inputs * groups, *[pick((1, 7, 28, 1100))] * dims),
+                (outputs * groups, inputs, *window[: dims - 2], *window),
+                *(pick(some) for some in ((1, 1, 2, 4), (0, 0, 1, 2), (1, 1, 1, 2))),
+                groups,
+                dtype=pick(("fp32", "fp32", "fp16", "bf16", "int8")),
+                layout=pick(("NCHW", "NCHW", "NHWC")),
+                direction=pick(DIRECTIONS),
+            )
+            count -= 1
+        except InvalidProblem:
+            continue
+
+
+@pytest.mark.parametrize(
+    ("arch", "solver", "problem", "reason"),
+    [
+        ("gfx942", GTC, layer(), None),
+        ("gfx942", GTC, layer(groups=2), "needs one group"),
+        ("gfx906", GTC, layer(), "does not run on gfx906"),
+        ("gfx908", GTC, layer(dtype="bf16"), "does not run bf16 on gfx908"),
+        ("gfx942", "GemmFwdRest", layer(layout="NHWC"), "needs the layout NCHW"),
+        ("gfx942", "ConvBinWinogradRxSf3x2", layer(stride=3), "needs stride 1 or 2"),
+        ("gfx942", "MyOwnKernel", layer(), None),
+    ],
+)
+def test_a_rule_gives_its_reason(arch, solver, problem, reason):
+    assert solvers.why_not(arch, solver, problem) == reason
+
+
+def test_a_workspace_is_exact_or_unknown():
+    assert solvers.workspace_bytes("GemmFwdRest", layer()) == 4 * 64 * 9 * 54 * 54
+    assert solvers.workspace_bytes(GTC, layer(layout="NHWC")) == 0
+    assert solvers.workspace_bytes(CK_WRW, layer(direction="backward_weights")) is None
+    assert solvers.workspace_bytes("MyOwnKernel", layer()) is None
+
+
+def test_an_unknown_workspace_fits_only_a_roomy_limit():
+    problem = layer(direction="backward_weights")
+    assert "may need up to" in solvers.over_workspace(CK_WRW, problem, 2**20)
+    assert solvers.over_workspace(CK_WRW, problem, 2**30) is None
+
+
+def test_what_is_screened_for_one_problem_holds_for_its_kind():
+    screened = {}
+    for problem in varied(600):
+        kind = kind_of(problem) & solvers.RULE_BITS
+        for name in solvers.SOLVERS:
+            found = screened.setdefault((kind, name), solvers.screen("gfx908", name, problem))
+            refused = found(problem) if callable(found) else found
+            assert bool(refused) == bool(solvers.why_not("gfx908", name, problem)), (name, problem)
+
+
+def test_a_second_reading_of_miopens_source_agrees(data):
+    path = data.parent / "miopen_rules.py"
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    spec = importlib.util.spec_from_file_location("second_reading", path)
+    second = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(second)
+    for number, problem in enumerate(varied(900)):
+        arch, key = ARCHS[number % len(ARCHS)], problem.key
+        for name in solvers.SOLVERS:
+            their_arch = "gfx1100" if "Fury" in name else arch
+            refused = solvers.why_not(arch, name, problem)
+            assert bool(refused) == bool(second.cannot_run(name, key, their_arch, True)), (
+                name,
+                key,
+            )
+            if not refused:
+                ours = solvers.workspace_bytes(name, problem), solvers.algorithm(name, problem)
+                assert ours == (second.workspace(name, key), second.algorithm(name, key)), name
+
+
+def test_real_items_can_run_in_the_workspace_that_we_state(data):
+    from tools.check_solvers import faults_in
+
+    paths = [*data.glob("user-db/*.ufdb.txt"), *data.glob("system-db/gfx942*.fdb.txt.bz2")]
+    for path in paths:
+        counts = faults_in(path)
+        assert counts.pop("items") > 1000
+        assert counts.keys() <= {"workspace unknown"}
+
+
+def test_no_time_is_below_the_cards_peak_rate():
+    large = ConvProblem((256, 512, 56, 56), (512, 512, 3, 3), padding=1)
+    direct = CONV.least_ms("gfx942", GTC, large)
+    assert CONV.flops(large) / direct / 1e9 == pytest.approx(163.4)
+    assert CONV.least_ms("gfx942", "ConvBinWinogradRxSf2x3", large) == pytest.approx(direct / 2.25)
+    assert CONV.least_ms("cpu", GTC, large) == 0
