@@ -54,7 +54,10 @@ def test_json_has_the_promised_fields(rank, tmp_path):
         "solver": None,
         "model": expected.model,
         "in_domain": True,
+        "measured": False,
+        "expected_slowdown": None,
     }
+    assert first.pop("workspace_bytes") is None
     assert first == {"name": "FwdA", "score": expected.scores[0], "time_ms": expected.times_ms[0]}
     assert (second["name"], second["score"], second["time_ms"]) == ("new", None, None)
 

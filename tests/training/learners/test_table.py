@@ -110,7 +110,7 @@ def test_the_commands_take_a_table_model(cli, folder, tmp_path):
         "eval", model, table, "--where", "dtype=fp16", "--report", tmp_path / "r.html"
     )
     assert (status, "fixed order" in out) == (0, True)
-    assert "block_m" in (tmp_path / "r.html").read_text()
+    assert "sm90.mm.hcm" in (tmp_path / "r.html").read_text()
     assert cli("diff", model, model, table)[0] == 0
 
 
