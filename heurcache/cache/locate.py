@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from heurcache._runtime.files import StrPath
-from heurcache.devices.names import Arch
+from heurcache.devices.names import Arch, nearest
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model.package import check_solver_name, file_name
 
@@ -115,6 +115,12 @@ def _not_found(folders: Sequence[StrPath], key: Key) -> ModelNotFound:
     others = [one.solver or "(no solver)" for one in available(folders) if one.arch == key.arch]
     if others:
         lines.append(f"Models for {key.arch}: {', '.join(others)}.")
+    lenders = [one.arch.name for one in available(folders) if one.solver == key.solver]
+    if lender := nearest(key.arch.name, lenders):
+        lines.append(
+            f"The nearest is {lender}: --borrow {lender} (in Python, borrow={lender!r}) lets its "
+            "model answer, out of domain."
+        )
     prefix = f"{key.arch.name}_"
     names = [name for folder in folders for name in _listing(folder) if name.startswith(prefix)]
     if key.solver is not None and any(name.endswith(".ktn.model") for name in names):

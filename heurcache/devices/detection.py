@@ -7,8 +7,11 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from heurcache.devices.names import Arch, parse_arch
+from heurcache._runtime.text import brief
+from heurcache.devices.names import Arch, device_of, parse_arch
+from heurcache.devices.products import INTEGRATED
 from heurcache.errors import ModelNotFound
 
 _log = logging.getLogger(__name__)
@@ -16,30 +19,72 @@ _log = logging.getLogger(__name__)
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 # A tool hangs where the driver does.
 TIMEOUT_S = 10.0
+# ROCm applies its own variable first. HIP then applies the first of the others that is set.
+_ROCR, _HIP, _CUDA = (f"{layer}_VISIBLE_DEVICES" for layer in ("ROCR", "HIP", "CUDA"))
+
+
+class _Gpu(NamedTuple):
+    arch: Arch | None  # One that cannot be named still has its place in the order.
+    uuid: str = ""
 
 
 def detect() -> Arch | None:
-    """Return the first GPU that `rocminfo`, the amdgpu driver or `nvidia-smi` tells of."""
-    for source in (_from_rocminfo, _from_driver, _from_nvidia_smi):
-        if devices := list(dict.fromkeys(source())):
-            if len(devices) > 1:
-                listed = ", ".join(map(str, devices))
-                _log.warning("this machine has several kinds of GPU (%s); took the first", listed)
-            return devices[0]
-    return None
+    """Return the GPU to rank for, of those that `rocminfo`, amdgpu or `nvidia-smi` tells of.
+
+    That is the first that `*_VISIBLE_DEVICES` names, or else the first that is not integrated.
+    """
+    gpus = list(_from_rocminfo()) or list(_from_driver())
+    last = _HIP if _HIP in os.environ else _CUDA
+    devices = _kinds(_visible(_visible(gpus, _ROCR), last))
+    if not {_ROCR, last} & os.environ.keys():
+        devices.sort(key=_is_integrated)
+    if not (devices and {_ROCR, _HIP} & os.environ.keys()) and all(map(_is_integrated, devices)):
+        devices = _nvidia_devices() + devices
+    if len(devices) > 1:
+        listed = ", ".join(map(str, devices))
+        _log.warning("this machine has several kinds of GPU (%s); took %s", listed, devices[0])
+    return devices[0] if devices else None
 
 
-def _from_rocminfo() -> Iterator[Arch]:
+def _is_integrated(device: Arch) -> bool:
+    return INTEGRATED.fullmatch(device.name) is not None
+
+
+def _kinds(gpus: list[_Gpu]) -> list[Arch]:
+    return list(dict.fromkeys(gpu.arch for gpu in gpus if gpu.arch))
+
+
+def _visible(gpus: list[_Gpu], variable: str) -> list[_Gpu]:
+    """Select by index or UUID as the runtimes do, which stop at an entry that names no GPU."""
+    listed = os.environ.get(variable)
+    if listed is None or listed.startswith("MIG-"):  # A slice's UUID does not tell its GPU.
+        return gpus
+    by_index = {str(index): gpu for index, gpu in enumerate(gpus)}
+    chosen = []
+    for entry in map(str.strip, listed.lower().split(",")):
+        by_uuid = [gpu for gpu in gpus if entry[:4] == "gpu-" and gpu.uuid.startswith(entry)]
+        if entry not in by_index and len(by_uuid) != 1:
+            break
+        chosen.append(by_index[entry] if entry in by_index else by_uuid[0])
+    if gpus and not chosen:
+        hidden = ", ".join(map(str, _kinds(gpus)))
+        _log.warning("%s=%s hides %s", variable, brief(listed), hidden)
+    return chosen
+
+
+def _from_rocminfo() -> Iterator[_Gpu]:
     installed = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "bin", "rocminfo")
     report = _output_of(shutil.which("rocminfo") or shutil.which(installed))
     # An agent's own name comes before its other fields; its ISAs' names start with `amdgcn`.
     _, *parts = re.split(r"(?m)^[ \t]*Name:[ \t]*(gfx[0-9a-f]{3,4})\b", report)
-    for name, fields in zip(parts[::2], parts[1::2], strict=True):
-        units = re.search(r"Compute Unit:\s*([0-9]{1,5})", re.split(r"Agent [0-9]", fields)[0])
-        yield _amd_device(name, int(units[1]) if units else 0)
+    for name, rest in zip(parts[::2], parts[1::2], strict=True):
+        fields = re.split(r"Agent [0-9]", rest)[0]
+        units = re.search(r"Compute Unit:\s*([0-9]{1,5})", fields)
+        uuid = re.search(r"Uuid:\s*(\S+)", fields)
+        yield _Gpu(device_of(name, int(units[1]) if units else 0), uuid[1].lower() if uuid else "")
 
 
-def _from_driver() -> Iterator[Arch]:
+def _from_driver() -> Iterator[_Gpu]:
     nodes = sorted(KFD_NODES.glob("*/properties"), key=lambda path: (len(str(path)), path))
     for path in nodes:
         try:
@@ -51,17 +96,31 @@ def _from_driver() -> Iterator[Arch]:
         major, rest = divmod(fields.get("gfx_target_version", 0), 10000)
         if major:
             units = fields.get("simd_count", 0) // (fields.get("simd_per_cu") or 4)
-            yield _amd_device(f"gfx{major}{rest // 100:x}{rest % 100:x}", units)
+            device = device_of(f"gfx{major}{rest // 100:x}{rest % 100:x}", units)
+            yield _Gpu(device, f"gpu-{fields.get('unique_id', 0):016x}")
 
 
-def _from_nvidia_smi() -> Iterator[Arch]:
+def _nvidia_devices() -> list[Arch]:
     program = shutil.which("nvidia-smi")
-    for field in ("compute_cap", "name"):  # Old drivers know only the name.
+
+    def column(field: str) -> list[str]:
         lines = _output_of(program, f"--query-gpu={field}", "--format=csv,noheader").splitlines()
-        devices = [device for line in lines if (device := _nvidia_device(line.strip()))]
-        if devices:
-            yield from devices
-            return
+        return [line.strip() for line in lines]
+
+    archs = list(map(_nvidia_device, column("compute_cap")))
+    if not any(archs):  # Old drivers know only the name.
+        archs = list(map(_nvidia_device, column("name")))
+    listed = os.environ.get(_CUDA, "")
+    uuids = dict(enumerate(column("uuid") if any(archs) and "GPU-" in listed else ()))
+    gpus = [_Gpu(arch, uuids.get(index, "").lower()) for index, arch in enumerate(archs)]
+    is_by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if listed[:1].isdigit() and len(_kinds(gpus)) > 1 and not is_by_bus:
+        _log.warning(
+            "%s is read in nvidia-smi's order, which CUDA follows only with "
+            "CUDA_DEVICE_ORDER=PCI_BUS_ID",
+            _CUDA,
+        )
+    return _kinds(_visible(gpus, _CUDA))
 
 
 def _nvidia_device(text: str) -> Arch | None:
@@ -72,12 +131,6 @@ def _nvidia_device(text: str) -> Arch | None:
     return device if re.fullmatch("sm[0-9]+", device.name) else None
 
 
-def _amd_device(name: str, units: int) -> Arch:
-    # MIOpen counts a Radeon's compute units in pairs, and so do its databases' names.
-    in_pairs = re.fullmatch("gfx1[01]..|gfx120.", name)
-    return Arch(name, (units // 2 if in_pairs else units) or None)
-
-
 def _output_of(program: str | None, *arguments: str) -> str:
     """Return what a tool prints, or nothing if it is absent, fails or hangs."""
     if program is None:
@@ -85,6 +138,8 @@ def _output_of(program: str | None, *arguments: str) -> str:
     try:
         return subprocess.run(
             [program, *arguments],
+            # rocminfo would obey this, and then it would be applied twice.
+            env={name: value for name, value in os.environ.items() if name != _ROCR},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

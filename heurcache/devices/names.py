@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from heurcache._runtime.text import brief
+from heurcache.devices.products import PRODUCTS
 from heurcache.errors import ModelNotFound
 
 
@@ -19,46 +21,22 @@ class Arch(NamedTuple):
         return self.name if self.compute_units is None else f"{self.name}@{self.compute_units}"
 
 
-# Compute units are counted as MIOpen counts them, which on a Radeon is in pairs. NVIDIA products
-# come in several sizes under one name, so they have no count.
-_PRODUCTS = {
-    "mi355x": Arch("gfx950", 256),
-    "mi355": Arch("gfx950", 256),
-    "mi350x": Arch("gfx950", 256),
-    "mi350": Arch("gfx950"),
-    "mi325x": Arch("gfx942", 304),
-    "mi325": Arch("gfx942", 304),
-    "mi300x": Arch("gfx942", 304),
-    "mi300a": Arch("gfx942", 228),
-    "mi300": Arch("gfx942"),
-    "mi308x": Arch("gfx942", 80),
-    "mi308": Arch("gfx942", 80),
-    "mi250x": Arch("gfx90a", 110),
-    "mi250": Arch("gfx90a", 104),
-    "mi210": Arch("gfx90a", 104),
-    "mi200": Arch("gfx90a"),
-    "mi100": Arch("gfx908", 120),
-    "mi60": Arch("gfx906", 64),
-    "mi50": Arch("gfx906", 60),
-    "v620": Arch("gfx1030", 36),
-    "6800xt": Arch("gfx1030", 36),
-    "6900xt": Arch("gfx1030", 40),
-    "6950xt": Arch("gfx1030", 40),
-    "6800": Arch("gfx1030", 30),
-    "w6800": Arch("gfx1030", 30),
-    "v100": Arch("sm70"),
-    "t4": Arch("sm75"),
-    **dict.fromkeys(("a100", "a800", "a30"), Arch("sm80")),
-    **dict.fromkeys(("a10", "a10g", "a40"), Arch("sm86")),
-    **dict.fromkeys(("l4", "l40", "l40s"), Arch("sm89")),
-    **dict.fromkeys(("h100", "h200", "h800", "h20", "gh200"), Arch("sm90")),
-    **dict.fromkeys(("b100", "b200", "gb200"), Arch("sm100")),
-}
 # Words around a product's name that do not change the GPU.
-_TRIMMING = (
-    r"amd|instinct|radeon|pro|rx|nvidia|tesla|accelerator|gpu|graphics|series|tm|r"
-    r"|oam|vf|hf|apu|pcie|nvl|sxm[0-9]?|hbm[0-9]e?|[0-9]+gb"
+_TRIMMING = re.compile(
+    r"amd|ati|instinct|radeon|pro|rx|ryzen|ai|nvidia|tesla|accelerator|gpu|graphics|series|tm|r"
+    r"|oam|vf|hf|mxgpu|apu|pcie|nvl|sxm[0-9]?|hbm[0-9]e?|[0-9]+gb|edition|duo|dual|slot|lp"
 )
+_MAKER = re.compile("amd|radeon|ryzen|tm")
+_FUSED_RANGE = re.compile(r"\b(amd|instinct|radeon|rx|pro)(?=mi[0-9]|rx|pro|vega|vii|[rvw]?[0-9])")
+# Processors, older Radeons and other makers' GPUs whose numbers are those of a newer Radeon.
+_NAMESAKE = re.compile(
+    r"\b(?:ryzen\W*(?:tm\W*)?[3579] (?:pro )?|hd ?|i[3579]-"
+    r"|(?:gtx?|geforce|quadro|firepro) \D{0,8})[0-9]{3,4}(?: ?xt|m)?\b"
+)
+_TARGET = r"gfx[ -]?((?:[6-9]|1[0-9])[0-9a-f]{2})"
+# The parts into which each mode splits an MI300 or MI350; CPX gives one for each die.
+_PARTITIONS = {"dpx": 2, "tpx": 3, "qpx": 4}
+_DIES = {304: 8, 256: 8, 228: 6, 80: 4}
 _MOST_DECIMAL_UNITS = 64  # MIOpen spells larger counts in hexadecimal.
 _LONGEST_NAME = 200
 
@@ -67,8 +45,36 @@ def parse_arch(text: str) -> Arch:
     """Normalise an arch name. The result's name is safe to use in a file name."""
     arch = _parse(text) if isinstance(text, str) and len(text) <= _LONGEST_NAME else None
     if arch is None:
-        raise ModelNotFound(f"arch {brief(text)} is not a name such as gfx942, MI300X or sm90")
+        is_amd = isinstance(text, str) and re.search("(?i)amd|radeon|instinct", text)
+        hint = "; it tells no one GPU that is known, so give the gfx name that rocminfo prints"
+        raise ModelNotFound(
+            f"arch {brief(text)} is not a name such as gfx942, MI300X or sm90{hint * bool(is_amd)}"
+        )
     return arch
+
+
+def device_of(name: str, units: int) -> Arch:
+    """Take a count of compute units as AMD states it, or 0. MIOpen counts a Radeon's in pairs."""
+    in_pairs = re.fullmatch("gfx1[01]..|gfx120.", name)
+    return Arch(name, (units // 2 if in_pairs else units) or None)
+
+
+def is_known(name: str) -> bool:
+    """Say whether some product is of this arch."""
+    return any(arch == name for arch, _ in PRODUCTS.values())
+
+
+def nearest(name: str, others: Iterable[str]) -> str | None:
+    """Return the arch most like this one: of its maker, then of its line, then of its age."""
+    if (own := _lineage(name)) is None:
+        return None
+    maker, line, age = own
+    ranked = [
+        (theirs[1] != line, abs(theirs[2] - age), other)
+        for other in others
+        if other != name and (theirs := _lineage(other)) and theirs[0] == maker
+    ]
+    return min(ranked)[2] if ranked else None
 
 
 def arch_of_database(path: str | os.PathLike[str]) -> Arch | None:
@@ -80,17 +86,28 @@ def arch_of_database(path: str | os.PathLike[str]) -> Arch | None:
     return _amd_target(stem)
 
 
+def _lineage(name: str) -> tuple[str, str, int] | None:
+    if match := re.fullmatch("sm([0-9]+)", name):
+        return "nvidia", "", int(match[1])
+    if match := re.match("gfx([6-9]|1[0-9])([0-9a-f][0-9a-fx])?", name):
+        is_instinct = re.match("gfx(?:90[8a]|9[45]|125)", name)
+        line = "cdna" if is_instinct else "rdna" if len(match[1]) == 2 else "gcn"
+        return "amd", line, int(match[1]) * 256 + int((match[2] or "0").replace("x", "0"), 16)
+    return None
+
+
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Arch | None:
-    spelt = text.strip().lower().removeprefix("amdgcn-amd-amdhsa--")
-    match = re.fullmatch(r"([^:@]+)(?::[^@]*)?(?:@([1-9][0-9]{0,4})(?::.*)?)?", spelt)
+    spelt = re.sub(r"(?:\w+-)?amdgcn-amd-amdhsa--?", "", text.strip().strip("\"'").lower())
+    match = re.fullmatch(r"(([^:@]+)(?::[^@]*)?)(?:@([1-9][0-9]{0,4})(?::.*)?)?", spelt)
     if match is None:
         return None
-    name = match[1]
-    arch = _amd_target(name) or _nvidia_target(name) or _product(name)
+    name = match[2].strip()
+    arch = _described(match[1]) if re.search(r"[\s(\[,=]", match[1]) else None
+    arch = arch or _amd_target(name) or _amd_version(name) or _nvidia_target(name) or _product(name)
     if arch is None and re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
         arch = Arch(name)
-    return Arch(arch.name, int(match[2])) if arch and match[2] else arch
+    return Arch(arch.name, int(match[3])) if arch and match[3] else arch
 
 
 def _amd_target(name: str) -> Arch | None:
@@ -106,22 +123,75 @@ def _amd_target(name: str) -> Arch | None:
     return Arch(match[1], int(match[2]) if match[2] else None)
 
 
+def _amd_version(name: str) -> Arch | None:
+    """Read `11.0.0`, as HSA_OVERRIDE_GFX_VERSION has it, and older ways to state features."""
+    if match := re.fullmatch(r"([6-9]|1[0-9])\.([0-9])\.([0-9]|1[0-5])", name):
+        return Arch(f"gfx{match[1]}{match[2]}{int(match[3]):x}")
+    match = re.fullmatch(rf"{_TARGET}(?:[+_-]+(?:xnack|sram-?ecc))*[+-]?", name)
+    return Arch(f"gfx{match[1]}") if match else None
+
+
 def _nvidia_target(name: str) -> Arch | None:
     match = re.fullmatch(r"(?:sm|compute)[_ -]?([1-9][0-9]?)\.?([0-9])[af]?", name)
     return Arch(f"sm{match[1]}{match[2]}") if match else None
 
 
 def _product(name: str) -> Arch | None:
-    if not re.fullmatch(r"[a-z0-9 _()/\N{TRADE MARK SIGN}\N{REGISTERED SIGN}-]+", name):
+    """Read text that is a product's name and nothing else, or several with `/` between them."""
+    if not re.fullmatch(r"[a-z0-9 _()/+\N{TRADE MARK SIGN}\N{REGISTERED SIGN}-]+", name):
         return None
-    # The driver calls both MI250 boards "MI250X/MI250", which settles only the architecture.
-    found = {_PRODUCTS.get(_bare(one)) for one in name.split("/")}
+    found = [_named(_words(one)) for one in name.split("/")]
+    return _shared(found) if None not in found else None
+
+
+def _described(text: str) -> Arch | None:
+    """Find AMD's names among other words, as in what lspci, rocm-smi or PyTorch prints."""
+    words = _words(_NAMESAKE.sub(" ", text))
+    found = list(_products_among(words))
+    if any(one.name.startswith("sm") for one in found):
+        return None
+    # A gfx name is what the runtime uses, even where it is overridden to be another product's.
+    targets = {f"gfx{one}" for one in re.findall(rf"(?<![a-z]){_TARGET}(?![0-9a-z])", text)}
+    if targets:
+        found = [*(one for one in found if one.name in targets), *map(Arch, targets)]
+    # A board's name says more than its chip's, which has no count.
+    counted = [one for one in found if one.compute_units]
+    arch = _shared(found) and _shared(counted or found)
+    if arch is None:
+        return None
+    if stated := re.search(r"\b([1-9][0-9]{0,3}) ?(?:cus?|compute units)\b", text):
+        return device_of(arch.name, int(stated[1]))
+    units = arch.compute_units or 0
+    modes = _PARTITIONS | {"cpx": _DIES[units]} if units in _DIES else {}
+    return next((Arch(arch.name, units // modes[word]) for word in words if word in modes), arch)
+
+
+def _products_among(words: list[str]) -> Iterator[Arch]:
+    """Take the longest name each time, since a 6800 is no 6800 XT."""
+    while words:
+        for end in range(len(words), 0, -1):
+            if arch := _named(words[:end]):
+                yield arch
+                break
+        words = words[end:]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall("[a-z0-9]+", _FUSED_RANGE.sub(r"\1 ", text.replace("_", " ")))
+
+
+def _named(words: list[str]) -> Arch | None:
+    """The range tells a few products from their namesakes, as in Radeon Pro Vega 20."""
+    for trimming in (_MAKER, _TRIMMING):
+        name = "".join(word for word in words if not trimming.fullmatch(word))
+        if name in PRODUCTS:
+            return device_of(*PRODUCTS[name])
+    return None
+
+
+def _shared(found: Sequence[Arch | None]) -> Arch | None:
+    """The driver calls both MI250 boards "MI250X/MI250", which settles only the architecture."""
+    if len(set(found)) == 1:
+        return found[0]
     names = {one and one.name for one in found}
-    if len(found) == 1:
-        return found.pop()
-    return Arch(shared) if len(names) == 1 and (shared := names.pop()) else None
-
-
-def _bare(product: str) -> str:
-    words = re.findall("[a-z0-9]+", product)
-    return "".join(word for word in words if not re.fullmatch(_TRIMMING, word))
+    return Arch(name) if len(names) == 1 and (name := names.pop()) else None
