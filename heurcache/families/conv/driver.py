@@ -133,9 +133,12 @@ def format_driver_line(problem: Convolution) -> str:
 
 
 def driver_problems(
-    subcommand: str, given: Mapping[str, str], *, int8_output: bool = False
+    subcommand: str, given: Mapping[str, str], *, int8_output: bool, k_per_group: bool
 ) -> list[Convolution]:
-    """Return a command's problems in the order F, B, W. `given` maps long names to values."""
+    """Return a command's problems in the order F, B, W. `given` maps long names to values.
+
+    MIOpen logs a transposed layer's `-k` for one group, though the driver takes the total.
+    """
     if subcommand not in SUBCOMMANDS:
         raise InvalidProblem(f"{brief(subcommand)} is not one of {', '.join(SUBCOMMANDS)}")
     flags = _Flags(given)
@@ -148,9 +151,18 @@ def driver_problems(
     # Everything is now said of the driver's input. Of a transposed layer, that is the output of
     # the plain convolution, just as it is in a backward key.
     order = "forward"
+    groups = max(1, flags.number("group_count"))
+    channels = flags.number("in_channels", 1), flags.number("out_channels", 1)
     if flags.choice("mode", "conv", "trans") == "trans":
         order = "backward_data"
         wanted[:2] = wanted[1::-1]
+        if k_per_group:
+            channels = channels[0], channels[1] * groups
+        elif channels[1] % groups:
+            raise InvalidProblem(
+                f"groups ({groups}) must divide -k ({channels[1]}). If this is from MIOpen's log, "
+                f"where a transposed layer's -k is for one group, give -k {channels[1] * groups}"
+            )
         least = map(smallest_input, sizes, filters, padding, stride, dilation)
         sizes = _transposed_output(tuple(least), flags.axes("trans_output_pad", 0), stride)
     elif pad_mode != "default" and 1 in (max(dilation), max(filters)):
@@ -158,9 +170,7 @@ def driver_problems(
             max(filter_size - (size % step or step), 0) // 2 if pad_mode == "same" else 0
             for size, filter_size, step in zip(sizes, filters, stride, strict=True)
         )
-    channels = flags.number("in_channels", 1), flags.number("out_channels", 1)
     inputs, outputs = in_key_order(channels, order)
-    groups = max(1, flags.number("group_count"))
     casts = tuple(flags.cast(f"{tensor}_cast_type") for tensor in ("in", "wei", "out"))
     dtypes = _ALL_INT8 if int8_output and subcommand == "convint8" else SUBCOMMANDS[subcommand]
     tf32 = flags.choice("math_type", "0", "1") == "0" and subcommand == "conv"

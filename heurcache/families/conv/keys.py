@@ -1,4 +1,4 @@
-"""MIOpen's find-db and perf-db keys. Backward keys put the forward convolution's output first."""
+"""MIOpen's find-db, perf-db and invoker keys. Backward ones put the forward output first."""
 
 import re
 from collections.abc import Sequence
@@ -204,6 +204,52 @@ def parse_perf_key(key: str) -> Convolution:
             "with its filter, padding and stride"
         )
     return problem
+
+
+# What MIOpen's log calls a problem or a network config. The type is followed by TF32 and casts, and
+# the direction by how the output is scaled, which a find-db key does not record.
+_INVOKER_KEY = re.compile(
+    rf"(?P<sizes>(?:{_N}x){{9}}(?P<deep>(?:{_N}x){{3}})?)(?P<layout>[a-wyz]+(?:x[a-wyz]+x[a-wyz]+)?)"
+    rf"x(?P<dtype>(?:{_DTYPE}){{1,3}})(?P<tf32>xTF32x??)?(?:x(?P<casts>(?:c[iwo](?:{_DTYPE})){{1,3}}))?"
+    rf"x(?P<steps>(?:{_N}x){{6}}(?(deep)(?:{_N}x){{3}}))(?P<groups>{_N})x(?P<direction>[FBW])"
+    "(?:x(?:Default|Scale|Bilinear))?(?:xGPURef)?",
+    re.IGNORECASE | re.ASCII,
+)
+# The strides of each tensor that is not packed, which end a find-db key.
+_STRIDES = re.compile(r"(?:_s[iow]_[0-9]{1,20}(?:[-x][0-9]{1,20}){3,4}){1,3}$", re.IGNORECASE)
+
+
+def without_strides(key: str) -> str:
+    """Return the key of the same convolution on packed tensors."""
+    return _STRIDES.sub("", key) if "_" in key else key
+
+
+def is_key(key: str) -> bool:
+    """Say whether `parse_key` knows this spelling, whether or not the shape is possible."""
+    return is_find_key(key) or is_perf_key(key) or _INVOKER_KEY.fullmatch(key) is not None
+
+
+def parse_key(key: str) -> Convolution:
+    """Read one key of any kind, or raise `InvalidProblem`."""
+    if "-" in key:
+        return parse_find_key(key)
+    match = _INVOKER_KEY.fullmatch(key)
+    if match is None:
+        return parse_perf_key(key)
+    axes = 3 if match["deep"] else 2
+    sizes, steps = (_split(match[part][:-1]) for part in ("sizes", "steps"))
+    fields = (
+        _join(sizes[: axes + 1], "-"),
+        _join(sizes[axes + 1 : 2 * axes + 1]),
+        _join(sizes[2 * axes + 1 :], "-"),
+        *(_join(steps[at : at + axes]) for at in range(0, 3 * axes, axes)),
+        "0",
+        match["layout"].lower().replace("x", "-"),
+        match["dtype"],
+        f"{match['direction']}_g{match['groups']}",
+    )
+    casts = (match["casts"] or "").lower().replace("c", "_c")
+    return parse_find_key("-".join(fields) + casts + ("_cxTF32" if match["tf32"] else ""))
 
 
 def smallest_input(output: int, filter_size: int, padding: int, stride: int, dilation: int) -> int:
