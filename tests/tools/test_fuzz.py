@@ -1,0 +1,29 @@
+import pytest
+
+from heurcache import InvalidInput
+from tools import fuzz
+
+
+@pytest.mark.parametrize("name", fuzz.TARGETS)
+def test_the_seeds_give_no_finding(tmp_path, name):
+    (findings := tmp_path / "findings").mkdir()
+    seeds = list(fuzz.TARGETS[name].seeds())
+    for seed in seeds:
+        data = seed.encode() if isinstance(seed, str) else seed
+        fuzz.try_input(fuzz.TARGETS[name], data, tmp_path / "input", findings)
+    assert seeds
+    assert [path.read_text() for path in findings.glob("*.txt")] == []
+
+
+def test_a_foreign_error_or_a_hang_is_a_finding_and_ours_is_not(tmp_path, monkeypatch):
+    def parse(path):
+        while path.read_text() == "hang":
+            pass
+        raise InvalidInput("bad") if path.read_text() == "bad" else KeyError("crash")
+
+    monkeypatch.setattr(fuzz, "MOST_CPU_S", 0.05)
+    (findings := tmp_path / "findings").mkdir()
+    for data in (b"bad", b"hang", b"a long crash", b"crash"):
+        fuzz.try_input(fuzz.Target(parse, list, ()), data, tmp_path / "input", findings)
+    found = {p.name.split("-")[0]: p.read_bytes() for p in findings.iterdir() if not p.suffix}
+    assert found == {"TooSlow": b"hang", "KeyError": b"crash"}
