@@ -21,6 +21,12 @@ def brief(value: object) -> str:
         return "a very large number"
 
 
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """List the first few names, and count the rest."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def aligned(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
 ) -> str:

@@ -45,9 +45,7 @@ WhereOption = Annotated[
 ]
 DeviceOption = Annotated[
     str | None,
-    typer.Option(
-        "--device", metavar="TEXT", help="Of tune's timings, those of the device with this name."
-    ),
+    typer.Option("--device", metavar="TEXT", help="Of several devices' results, take this one's."),
 ]
 MaxWorkspaceOption = Annotated[
     str | None,

@@ -1,6 +1,7 @@
 """`heurcache diff`."""
 
 import math
+import os
 from statistics import geometric_mean
 from typing import Annotated
 
@@ -11,9 +12,11 @@ from heurcache.cli._output import say, say_json, say_table
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.changes import Change, changes
 from heurcache.families.base import Family, Problem, Record, candidate_text
+from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import claimant, read_for
 from heurcache.formats.tables.measurements import TABLES
+from heurcache.formats.tuners.datasets import TUNERS_FILES
 from heurcache.model.model import Model, network_of
 
 
@@ -22,7 +25,7 @@ def command(
     new: Annotated[str, typer.Argument(metavar="NEW", help="A model file, or an arch.")],
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="FILE...", help="Logs, lists, databases or tables."),
+        typer.Argument(metavar="FILE...", help="Logs, lists, databases, tables or tuners' files."),
     ] = None,
     file: Annotated[
         list[str] | None, typer.Option("--file", metavar="F", help="The same as FILE.")
@@ -78,13 +81,15 @@ def _read(
     """Read each file as measurements, or failing that as a workload."""
     problems: list[Problem] = []
     records: list[Record] = []
+    # A program's log of its convolutions may hold a tuner's lines too.
+    workloads = [None, TABLES, *([] if network_of(model).input.family is TABLE else [TUNERS_FILES])]
     for path in paths:
         datasets = []
         try:
             if path != "-":  # Standard input can be read only once.
                 datasets = _problems.reported(read_for(model, [path], options))
         except InvalidInput:
-            if options.where or claimant(path) not in (None, TABLES):
+            if options.where or os.path.isdir(path) or claimant(path) not in workloads:
                 raise
         for dataset in datasets:
             records += dataset.records if dataset.solver == model.solver else ()

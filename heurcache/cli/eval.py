@@ -1,13 +1,14 @@
 """`heurcache eval`."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from heurcache._runtime.files import label, write_atomically
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, some_of
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
 from heurcache.devices.names import Arch, arch_of_database
@@ -15,16 +16,17 @@ from heurcache.errors import InvalidInput
 from heurcache.evaluation.comparison import Evaluation
 from heurcache.evaluation.judging import is_usable
 from heurcache.evaluation.report import render_report, require_matplotlib
+from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions, device_of
 from heurcache.formats.reading import claimant, fitted_to, read_datasets, read_for
 from heurcache.formats.tables.measurements import TABLES
-from heurcache.model.model import Model, metadata_of
+from heurcache.model.model import Model, metadata_of, network_of
 
 
 def command(
     files: Annotated[
         list[str],
-        typer.Argument(metavar="FILE...", help="Databases or tables, and model files to score."),
+        typer.Argument(metavar="FILE...", help="Measurements, and model files to score."),
     ],
     arch: Annotated[
         str | None,
@@ -67,13 +69,16 @@ def command(
     options = ReadOptions(device=device, where=where or ())
     cache, datasets = _options.open_cache(models), []
     if not names:
-        if all(claimant(path) not in (None, TABLES) or arch_of_database(path) for path in paths):
+        known = (os.path.isdir(p) or claimant(p) not in (None, TABLES) for p in paths)
+        if all(one or arch_of_database(path) for one, path in zip(known, paths, strict=True)):
             datasets = read_datasets(paths, options)
         if (measured := device_of(datasets)) is None:
             raise InvalidInput("the files' names do not tell one arch, so give --arch or --model")
         names = [str(measured)]
     scored = [_options.open_model(name, solver, cache) for name in names]
     _options.check_comparable(scored)
+    if network_of(scored[0]).input.family is TABLE:  # It has its own columns to read them by.
+        datasets = []
     datasets = _problems.reported(
         fitted_to(scored[0], datasets) or read_for(scored[0], paths, options)
     )
@@ -85,7 +90,8 @@ def command(
         hint = f"there are records for {', '.join(kinds)}" if kinds else "one needs two times"
         raise InvalidInput(f"no record to score {scored[0].path.name} on: {hint}")
     evaluation = Evaluation(scored, records)
-    notes = [note for one in scored for note in _notes(one, paths, measured)]
+    files = [source for one in datasets for source in one.sources]
+    notes = [note for one in scored for note in _notes(one, files, measured)]
     for note in notes:
         complain(f"note: {note}")
     (_say_json if as_json else _say_tables)(evaluation, worst)
@@ -110,9 +116,9 @@ def _notes(model: Model, paths: list[str], arch: Arch | None) -> list[str]:
     notes = []
     data = metadata_of(model).provenance.get("data")
     sources = {_stem(str(one)) for one in data} if isinstance(data, list) else set()
-    if seen := [Path(path).name for path in paths if _stem(path) in sources]:
+    if seen := {Path(path).name: 0 for path in paths if _stem(path) in sources}:
         notes.append(
-            f"{model.path.name} was trained on a file named {', '.join(seen)}. If that is this "
+            f"{model.path.name} was trained on a file named {some_of(list(seen))}. If that is this "
             "one, these figures flatter it; `heurcache models` shows its held-out scores."
         )
     if arch is not None and arch.name != model.arch:

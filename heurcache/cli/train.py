@@ -28,7 +28,8 @@ def command(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE...", help="MIOpen's find-dbs and perf-dbs, tune's timings, or tables."
+            metavar="FILE...",
+            help="MIOpen's databases, tune's timings, tables, other tuners' files, or folders.",
         ),
     ],
     output: Annotated[
@@ -48,7 +49,7 @@ def command(
         str | None, _text("--credit", "TEXT", "Who measured the data, to keep in the model.")
     ] = None,
     device: Annotated[
-        str | None, _text("--device", "NAME", "Which device's results to take from tune's timings.")
+        str | None, _text("--device", "NAME", "Which device's results to take, of several.")
     ] = None,
     problem: Annotated[
         str | None, _text("--problem", "COLS", "A table's columns that say what is computed.")
@@ -74,6 +75,7 @@ def command(
     Examples:
       heurcache train ~/.config/miopen/gfx942*.ufdb.txt --arch gfx942 --from gfx942 -o models
       heurcache train gfx942130.db --solver ConvHipImplicitGemmGroupFwdXdlops -o models
+      heurcache train ~/.triton/cache --arch sm90 --solver matmul_kernel -o models
       heurcache train mm.csv --arch sm90 --solver mm -o models \\
           --problem m,n,k --config block_m,block_n --time us
     """

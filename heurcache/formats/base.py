@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from heurcache._runtime.sharing import FrozenDict
+from heurcache._runtime.text import some_of
 from heurcache.devices.names import Arch
 from heurcache.families.base import Family, Record
 
@@ -31,7 +32,7 @@ class Dataset(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ", ".join(self.file_names)
+        return some_of(self.file_names, 8)
 
 
 def device_of(datasets: Sequence[Dataset]) -> Arch | None:
@@ -44,7 +45,10 @@ def device_of(datasets: Sequence[Dataset]) -> Arch | None:
 
 
 class ReadOptions(NamedTuple):
-    """What a file may not say for itself. Each is the command line's option of the same name."""
+    """What a file may not say for itself. Each is the command line's option of the same name.
+
+    Where they are a model's, which is to be judged on the files, `learnt` is its provenance.
+    """
 
     solver: str | None = None
     device: str | None = None
@@ -53,6 +57,7 @@ class ReadOptions(NamedTuple):
     time: str | None = None
     time_unit: str | None = None
     where: Sequence[str] = ()
+    learnt: Mapping[str, Any] | None = None
 
 
 class Format(Protocol):

@@ -1,27 +1,36 @@
 """The one way in for measurements and workloads, whatever their format and family."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from heurcache._runtime.files import StrPath, open_text
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Family, Problem, candidate_key
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.miopen.databases import DATABASES
 from heurcache.formats.tables.measurements import TABLES
+from heurcache.formats.tables.rows import read_rows
 from heurcache.formats.tables.table import read_mappings
 from heurcache.formats.timings import TIMINGS
+from heurcache.formats.tuners.datasets import TUNERS_FILES
+from heurcache.formats.tuners.gathering import tuner_of
 from heurcache.model.model import Model, network_of
 from heurcache.model.recipes.base import ConfigRecipe
 
-FORMATS: tuple[Format, ...] = (TIMINGS, DATABASES, TABLES)
+FORMATS: tuple[Format, ...] = (TIMINGS, DATABASES, TUNERS_FILES, TABLES)
+
+MAX_FOLDER_FILES = 1_000_000
 
 _HEAD_CHARACTERS = 4096
-_TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl"}
+_SHEET_SUFFIXES = {".csv", ".tsv", ".jsonl"}
+_TABLE_SUFFIXES = {*_SHEET_SUFFIXES, ".json"}
 _NO_OPTIONS = ReadOptions()
+
+_log = logging.getLogger(__name__)
 
 
 def claimant(path: StrPath) -> Format | None:
@@ -30,22 +39,87 @@ def claimant(path: StrPath) -> Format | None:
         return None
     with open_text(path) as stream:
         head = stream.read(_HEAD_CHARACTERS)
-    return next((one for one in FORMATS if one.claims(head)), None)
+    found = next((one for one in FORMATS if one.claims(head)), None)
+    # A log may be long before a tuner speaks, but a table of millions of rows is not searched.
+    is_sheet = _SHEET_SUFFIXES.intersection(_suffixes(path)) and os.path.getsize(path) > 2**20
+    if found in (None, TABLES) and not is_sheet and tuner_of(os.fspath(path)):
+        return TUNERS_FILES
+    return found
 
 
 def read_datasets(paths: Sequence[StrPath], options: ReadOptions = _NO_OPTIONS) -> list[Dataset]:
-    """Read files of any formats, each file once. Raises `InvalidInput`."""
-    about_tables = options._replace(solver=None, device=None) != _NO_OPTIONS
-    by_format: dict[Format, list[str]] = {}
-    for path in {os.path.realpath(path): os.fspath(path) for path in paths}.values():
-        # Any text may be a table, so a table is what nothing else claims.
-        is_named_table = _TABLE_SUFFIXES.intersection(Path(path.lower()).suffixes)
-        is_table = about_tables or (is_named_table and os.path.exists(path))
-        by_format.setdefault(claimant(path) or (TABLES if is_table else DATABASES), []).append(path)
-    if options.where and (others := [one for one in by_format if one is not TABLES]):
-        other = by_format[others[0]][0]
-        raise InvalidInput(f"--where filters a table's rows, and {other} is not a table")
+    """Read files of any formats, and folders of them, each file once. Raises `InvalidInput`."""
+    by_format = files_by_format(paths, options)
     return [found for one, listed in by_format.items() for found in one.read(listed, options)]
+
+
+def files_by_format(paths: Sequence[StrPath], options: ReadOptions) -> dict[Format, list[str]]:
+    """Sort files, and those in folders, by the format that is to read them."""
+    about_tables = options._replace(solver=None, device=None, where=()) != _NO_OPTIONS
+    formats: dict[str, tuple[str, Format]] = {}
+    for given in (os.fspath(path) for path in paths):
+        if given != "-" and os.path.isdir(given):
+            found = _in_folder(given, about_tables)
+        else:
+            # Any text may be a table, so a table is what nothing else claims.
+            is_named_table = _TABLE_SUFFIXES.intersection(_suffixes(given))
+            is_table = about_tables or options.where or (is_named_table and os.path.exists(given))
+            found = {given: claimant(given) or (TABLES if is_table else DATABASES)}
+        for path, one in found.items():
+            is_own = one is TUNERS_FILES and _is_own_table(path, options)
+            formats[os.path.realpath(path)] = (path, TABLES if is_own else one)
+    by_format: dict[Format, list[str]] = {}
+    for path, one in formats.values():
+        if options.where and one not in (TABLES, TUNERS_FILES):
+            raise InvalidInput(f"--where filters a table's rows, and {path} is not a table")
+        by_format.setdefault(one, []).append(path)
+    return by_format
+
+
+def _is_own_table(path: str, options: ReadOptions) -> bool:
+    """A table with the very columns that are asked for is read by them, whatever wrote it."""
+    if not (options.problem and options.config) or "kernels" in (options.learnt or {}):
+        return False
+    wanted = [*options.problem, *options.config, *filter(None, [options.time])]
+    try:
+        with open_text(path) as stream:
+            return read_rows(stream, path, wanted).separator is not None
+    except InvalidInput:
+        return False
+
+
+def _in_folder(folder: str, about_tables: bool) -> dict[str, Format]:
+    """Know the files at any depth. Hidden ones, and links to folders, are not looked at."""
+
+    def refuse(error: OSError) -> None:
+        raise InvalidInput(f"{error.filename}: cannot read it: {error.strerror}")
+
+    paths: list[str] = []
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths += [os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")]
+        if len(paths) > MAX_FOLDER_FILES:
+            raise InvalidInput(f"{folder}: it holds more than {MAX_FOLDER_FILES} files")
+    found, unknown = {}, []
+    for path in paths:
+        is_table = _SHEET_SUFFIXES.intersection(_suffixes(path)) and os.path.isfile(path)
+        one = claimant(path) or (TABLES if is_table else None)
+        if one is None or (one is TABLES and not about_tables):
+            unknown.append(os.path.relpath(path, folder))
+        else:
+            found[path] = one
+    if not found:
+        held = f"It holds {some_of(unknown)}; a table needs --problem and --config"
+        raise InvalidInput(
+            f"{folder}: no file of measurements. {held if unknown else 'It is empty'}"
+        )
+    if unknown:
+        _log.warning("%s: passed over what is of no known format: %s", folder, some_of(unknown))
+    return found
+
+
+def _suffixes(path: StrPath) -> list[str]:
+    return Path(os.fspath(path).lower()).suffixes
 
 
 def read_for(model: Model, paths: Sequence[StrPath], options: ReadOptions) -> list[Dataset]:
@@ -61,6 +135,7 @@ def read_for(model: Model, paths: Sequence[StrPath], options: ReadOptions) -> li
             config=network.config.columns,
             time=time,
             time_unit=unit,
+            learnt=network.metadata.provenance,
         )
     return fitted_to(model, read_datasets(paths, options))
 

@@ -61,11 +61,11 @@ class Appender:
         writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
         if not first_line:
             writer.writerow(header)
-        writer.writerow(_cell(row.get(name)) for name in header)
+        writer.writerow(as_cell(row.get(name)) for name in header)
         return text.getvalue()
 
 
-def _cell(value: Value) -> str:
+def as_cell(value: Value) -> str:
     """A spreadsheet would run text that starts like a formula. The reader drops the apostrophe."""
     is_risky = isinstance(value, str) and re.match(r"'*[=+@-]", value)
     return f"'{value}" if is_risky else str(value)

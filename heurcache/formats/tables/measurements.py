@@ -1,12 +1,13 @@
 """Tables as problems, configurations and one time for each pair of them."""
 
+import re
 from array import array
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from heurcache._runtime.files import StrPath, label
 from heurcache._runtime.text import brief
@@ -15,7 +16,7 @@ from heurcache.families.base import Record, candidate_key
 from heurcache.families.table import TABLE
 from heurcache.families.table.values import Value, is_number, meaning
 from heurcache.formats.base import Dataset, Format, ReadOptions
-from heurcache.formats.tables.table import FORMAT_COLUMN, Column, Indexes, Table
+from heurcache.formats.tables.table import FORMAT_COLUMN, Column, Indexes, Table, read_table
 from heurcache.formats.tables.times import parse_unit, times_ms
 from heurcache.formats.tables.where import parse_filter
 
@@ -24,6 +25,9 @@ MAX_SIDE_COLUMNS = 128
 LARGEST_NUMBER = 2**63
 LONGEST_TEXT = 4096
 
+# CUTLASS's profiler times wrong results too, and its rows end up in people's own tables.
+_VERDICT_COLUMNS = ("Disposition", "Status")
+_UNSOUND = re.compile(r"(?i)incorrect|failed|not.(run|supported)|(invalid|internal|misaligned).*")
 # Text in a column of numbers is a slip of the hand, unless it fills this share of the rows.
 _LEAST_TEXT_SHARE = 0.005
 
@@ -83,7 +87,7 @@ class _Tables:
         return FORMAT_COLUMN in head.partition("\n")[0]
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
-        solver, _, problem, config, time, time_unit, where = options
+        solver, _, problem, config, time, time_unit, where, *_ = options
         if solver is None or problem is None or config is None:
             given = {"--solver": solver, "--problem": problem, "--config": config}
             missing = ", ".join(name for name, value in given.items() if value is None)
@@ -148,13 +152,15 @@ def read_measurements(
     times = []
     devices: set[str] = set()
     for path in paths:
-        table = Table(path, list(dict.fromkeys(named)), [DEVICE_COLUMN])
+        table = read_table(path, list(dict.fromkeys(named)), [DEVICE_COLUMN, *_VERDICT_COLUMNS])
         for test in filters:
             table.keep(test.passes(table))
+        if time is None:
+            table.keep(_sound_runs(table))
         for name, known in spellings.items():
             known.add(table, table.columns[name], name in problem)
         if time is not None:
-            times.append(times_ms(table, time, unit))
+            times.append(np.where(_sound_runs(table), times_ms(table, time, unit), np.inf))
         if DEVICE_COLUMN not in problem and any(table.columns[FORMAT_COLUMN].cells):
             column = table.columns[DEVICE_COLUMN]
             devices.update(column.cells[code] for code in np.unique(column.codes))
@@ -167,11 +173,33 @@ def read_measurements(
     configs, config_of = _distinct({name: spellings[name] for name in config})
     if not problems:
         raise InvalidInput(f"no row passes --where {' and '.join(map(str, filters))}")
-    pairs, pair_of = np.unique(problem_of * len(configs) + config_of, return_inverse=True)
-    combined = _combined(pair_of, np.concatenate(times)) if times else None
-    if combined is not None and np.isinf(combined).all():
+    timed = np.concatenate(times) if times else None
+    data = measurements_of_runs(problems, configs, problem_of, config_of, timed)
+    if data.times_ms is not None and np.isinf(data.times_ms).all():
         raise InvalidInput(f"--time {brief(time)}: that column holds no positive number")
+    return data
+
+
+def measurements_of_runs(
+    problems: list[dict[str, Any]],
+    configs: list[dict[str, Any]],
+    problem_of: ArrayLike,
+    config_of: ArrayLike,
+    times: NDArray[np.float64] | None,
+) -> Measurements:
+    """Sort runs, and combine those that repeat a problem and a configuration."""
+    numbered = np.multiply(problem_of, len(configs)) + np.asarray(config_of)
+    pairs, pair_of = np.unique(numbered, return_inverse=True)
+    combined = None if times is None else _combined(pair_of, times)
     return Measurements(problems, configs, *np.divmod(pairs, len(configs)), combined)
+
+
+def _sound_runs(table: Table) -> NDArray[np.bool_]:
+    sound = np.ones(len(table), np.bool_)
+    if any(table.columns[_VERDICT_COLUMNS[0]].cells):
+        for column in (table.columns[name] for name in _VERDICT_COLUMNS):
+            sound &= np.array([not _UNSOUND.fullmatch(cell) for cell in column.cells])[column.codes]
+    return sound
 
 
 class _Spellings:

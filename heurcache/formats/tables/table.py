@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.table.values import Value, is_number, meaning, plain
 from heurcache.formats.tables import numbers
-from heurcache.formats.tables.rows import JSON_NULL, read_rows
+from heurcache.formats.tables.rows import JSON_NULL, Rows, read_rows
 
 MAX_ROWS = 20_000_000
 MAX_CELLS = 200_000_000
@@ -40,21 +40,19 @@ class Column(NamedTuple):
 class Table:
     """Some or all of one file's columns, by the names that they were asked for."""
 
-    def __init__(self, path: StrPath, wanted: Sequence[str] | None, optional: Sequence[str] = ()):
-        self.label = label(path)
-        with open_text(path) as stream:
-            rows = read_rows(stream, self.label, wanted, [FORMAT_COLUMN, *optional])
-            books: list[dict[str, int]] = [defaultdict(count().__next__) for _ in rows.names]
-            parts: list[list[NDArray[np.int32]]] = [[] for _ in rows.names]
-            lines: list[NDArray[np.int64]] = []
-            most = min(MAX_ROWS, MAX_CELLS // max(1, len(rows.names)))
-            while chunk := list(islice(rows.cells, _ROWS_AT_ONCE)):
-                if len(lines) * _ROWS_AT_ONCE + len(chunk) > most:
-                    raise InvalidInput(f"{self.label}: it has more than {most} rows")
-                numbered, cells = zip(*chunk, strict=True)
-                lines.append(np.array(numbered, np.int64))
-                for book, part, column in zip(books, parts, zip(*cells, strict=True), strict=True):
-                    part.append(np.fromiter(map(book.__getitem__, column), np.int32, len(chunk)))
+    def __init__(self, name: str, rows: Rows) -> None:
+        self.label = name
+        books: list[dict[str, int]] = [defaultdict(count().__next__) for _ in rows.names]
+        parts: list[list[NDArray[np.int32]]] = [[] for _ in rows.names]
+        lines: list[NDArray[np.int64]] = []
+        most = min(MAX_ROWS, MAX_CELLS // max(1, len(rows.names)))
+        while chunk := list(islice(rows.cells, _ROWS_AT_ONCE)):
+            if len(lines) * _ROWS_AT_ONCE + len(chunk) > most:
+                raise InvalidInput(f"{self.label}: it has more than {most} rows")
+            numbered, cells = zip(*chunk, strict=True)
+            lines.append(np.array(numbered, np.int64))
+            for book, part, column in zip(books, parts, zip(*cells, strict=True), strict=True):
+                part.append(np.fromiter(map(book.__getitem__, column), np.int32, len(chunk)))
         if not lines:
             raise InvalidInput(f"{self.label}: it has names for its columns, but no rows")
         self.lines = np.concatenate(lines)
@@ -122,6 +120,11 @@ class Table:
             return [value if is_number(value) else None for value in values]
         return values
 
+    def mappings(self) -> Iterator[dict[str, Value]]:
+        """Give each row's values by column name."""
+        columns = (map(self.values(one).__getitem__, one.codes) for one in self.columns.values())
+        return (dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True))
+
     def _plain(self, cell: str) -> Value:
         if self._separator is None:
             return None if cell == JSON_NULL else plain(cell)
@@ -141,17 +144,20 @@ class Table:
                 raise self.fault(column, code, what)
 
 
+def read_table(path: StrPath, wanted: Sequence[str] | None, optional: Sequence[str] = ()) -> Table:
+    """Read the columns `wanted` and those of `optional` that there are; or else all columns."""
+    with open_text(path) as stream:
+        return Table(
+            label(path), read_rows(stream, label(path), wanted, [FORMAT_COLUMN, *optional])
+        )
+
+
 def read_mappings(path: StrPath) -> list[dict[str, Any]]:
     """Return each row of a table by column name, with numbers and booleans as such.
 
     An empty cell is `None`. Raises `InvalidInput`, naming the line where one is at fault.
     """
-    table = Table(path, None)
-    columns = []
-    for column in table.columns.values():
-        values = table.values(column)
-        columns.append([values[code] for code in column.codes.tolist()])
-    return [dict(zip(table.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+    return list(read_table(path, None).mappings())
 
 
 def _might_be_number(text: str) -> bool:

@@ -12,9 +12,9 @@ from heurcache.errors import InvalidInput
 from heurcache.formats.tables import numbers
 from heurcache.formats.tables.table import Table
 
-_MILLISECONDS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
+MILLISECONDS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
 _UNIT = re.compile(
-    r"(?P<ms>m(?:s|secs?)|milli(?:s|secs?|seconds?))|(?P<ns>n(?:s|secs?)|nano(?:s|secs?|seconds?))"
+    r"(?P<ms>m(?:s|secs?)|mill?i(?:s|secs?|seconds?))|(?P<ns>n(?:s|secs?)|nano(?:s|secs?|seconds?))"
     r"|(?P<us>[u\N{GREEK SMALL LETTER MU}](?:s|secs?|seconds?)|micro(?:s|secs?|seconds?))"
     r"|(?P<s>s|secs?|seconds?)"
 )
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 def parse_unit(text: str) -> str:
     """Return `s`, `ms`, `us` or `ns`, or raise `InvalidInput`."""
-    unit = _unit(text)
+    unit = named_unit(text)
     if unit is None:
         raise InvalidInput(f"--time-unit {brief(text)} is not s, ms, us or ns")
     return unit
@@ -36,7 +36,7 @@ def parse_unit(text: str) -> str:
 def unit_of(column: str) -> str | None:
     """Return the unit in a name such as `us`, `time_ms`, `timeNs` or `Time (s)`."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", column))
-    return next(filter(None, map(_unit, reversed(words))), None)
+    return next(filter(None, map(named_unit, reversed(words))), None)
 
 
 def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
@@ -57,18 +57,18 @@ def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
         value = numbers.number(text, mark)
         if value is None:
             value = numbers.number(text, "," if mark == "." else ".")
-        own_unit = _unit(suffix) if suffix else unit or "ms"
+        own_unit = named_unit(suffix) if suffix else unit or "ms"
         if value is None or own_unit is None:
             if re.search(r"\d", cell) and not _FAILURE.search(cell):
                 raise table.fault(column, code, "which is neither a time nor a failure")
         elif value > 0 and value is not True:
-            times[code] = value * _MILLISECONDS[own_unit]
+            times[code] = value * MILLISECONDS[own_unit]
             guessed = guessed or not (unit or suffix)
     if guessed:
         _log.warning("%s: took %s for milliseconds; --time-unit says otherwise", table.label, name)
     return times[column.codes]
 
 
-def _unit(word: str) -> str | None:
+def named_unit(word: str) -> str | None:
     match = _UNIT.fullmatch(word.strip().casefold())
     return match.lastgroup if match else None

@@ -1,0 +1,1 @@
+"""Other tuners' files. To read one more, write its `Tuner` and list it in `gathering.TUNERS`."""

@@ -1,0 +1,194 @@
+"""Tuners' runs as datasets: of one device, and of the kernels that a model is to learn."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from heurcache._runtime.text import brief, some_of
+from heurcache.devices.names import Arch, parse_arch
+from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.families.base import Record
+from heurcache.families.table import TABLE
+from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.tables.measurements import MAX_SIDE_COLUMNS, measurements_of_runs
+from heurcache.formats.tables.rows import Rows
+from heurcache.formats.tables.table import Table
+from heurcache.formats.tables.where import parse_filter
+from heurcache.formats.tuners.base import FAILED, Run
+from heurcache.formats.tuners.gathering import Gathered, gather, tuner_in
+
+_KERNEL = "kernel"
+
+
+class _Tuners:
+    def claims(self, head: str) -> bool:
+        return tuner_in(head, head) is not None
+
+    def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
+        """Without a solver's name, each kernel is a dataset under its own."""
+        found = chosen_runs(paths, options)
+        by_kernel = defaultdict(list)
+        for run in found.runs:
+            by_kernel[run.kernel].append(run)
+        if options.solver is None:
+            return [
+                _dataset(found, runs, _solver_name(kernel), options, found.runs)
+                for kernel, runs in by_kernel.items()
+            ]
+        learnt = (options.learnt or {}).get("kernels")
+        wanted = learnt if isinstance(learnt, list) else []
+        kernels = [one for one in by_kernel if one in wanted]
+        kernels = kernels or [one for one in by_kernel if _solver_name(one) == options.solver]
+        if kernels and (others := [one or "unnamed" for one in by_kernel if one not in kernels]):
+            found.notes.append(f"took {some_of(kernels)} and left other kernels: {some_of(others)}")
+        elif len(by_kernel) > 1 and not kernels:
+            found.notes.append(
+                f"--solver names none of the kernels, so all are taken, and `{_KERNEL}` is part of "
+                f"the problem: {some_of([one or 'unnamed' for one in by_kernel], 10)}"
+            )
+        runs = [run for kernel in kernels or by_kernel for run in by_kernel[kernel]]
+        return [_dataset(found, runs, options.solver, options, runs)]
+
+
+TUNERS_FILES: Format = _Tuners()
+
+
+def chosen_runs(paths: Sequence[str], options: ReadOptions) -> Gathered:
+    """Read the runs that pass `--where` and `--device`."""
+    filters = [parse_filter(text) for text in options.where]
+    tested = list(dict.fromkeys(one.column for one in filters))
+    found = gather(paths, [*tested, *(options.problem or ()), *(options.config or ())])
+    runs = found.runs
+    if options.device is not None:
+        named = sorted({run.device for run in runs} - {""})
+        wanted = [one for one in named if options.device.lower() in one.lower()]
+        if not wanted:
+            listed = f"Choose among: {'; '.join(named)}" if named else "The files name none"
+            raise InvalidInput(f"--device: no device {brief(options.device)}. {listed}")
+        wanted = [options.device] if options.device in named else wanted
+        runs = [run for run in runs if run.device in wanted]
+    if filters:
+        spelt = _spelt(tested, runs, found)
+        cells = ([str(_values(run).get(name, "")) for name in spelt] for run in runs)
+        table = Table(some_of(found.sources), Rows(tested, enumerate(cells, 1)))
+        for test in filters:
+            table.keep(test.passes(table))
+        runs = [runs[line - 1] for line in table.lines.tolist()]
+        if not runs:
+            raise InvalidInput(f"no run passes --where {' and '.join(map(str, filters))}")
+    return found._replace(runs=runs)
+
+
+def _values(run: Run) -> dict[str, Any]:
+    whose = {_KERNEL: run.kernel, "device": run.device, "time_ms": run.time_ms}
+    return {**whose, **run.cells, **run.config, **run.problem}
+
+
+def _spelt(names: Sequence[str], runs: Sequence[Run], found: Gathered | None) -> list[str]:
+    """Return the names as the runs spell them. One that they lack is an error about `found`."""
+    shapes = {(id(run.problem), id(run.config), id(run.cells)): run for run in runs}
+    known = dict.fromkeys(name for run in shapes.values() for name in _values(run))
+    folded = {name.casefold(): name for name in known}
+    for name in names if found else ():
+        if found and name.casefold() not in folded:
+            raise InvalidInput(
+                f"{some_of(found.sources)}: no column {brief(name)}. "
+                f"Its columns are: {some_of(list(known), 60)}"
+            )
+    return [name if name in known else folded.get(name.casefold(), name) for name in names]
+
+
+def _dataset(
+    found: Gathered, runs: list[Run], solver: str, options: ReadOptions, told: list[Run]
+) -> Dataset:
+    devices = sorted({run.device for run in runs} - {""})
+    if len(devices) > 1:
+        raise InvalidInput(
+            f"{some_of(found.sources)}: timings from unlike devices are never mixed. "
+            f"Choose with --device among: {'; '.join(devices)}"
+        )
+    if len({run.winner for run in runs}) > 1:
+        raise InvalidInput(
+            f"{some_of(found.sources)}: winners alone cannot be learnt or scored beside timings. "
+            "Give the files of one kind."
+        )
+    kernels = list(dict.fromkeys(run.kernel for run in runs))
+    problems, problem_of = _side(runs, "problem", options, found, len(kernels) > 1)
+    configs, config_of = _side(runs, "config", options, found, False)
+    if runs[0].winner:
+        pairs = zip(runs, problem_of, config_of, strict=True)
+        won = dict.fromkeys((p, c) for run, p, c in pairs if run.time_ms != FAILED)
+        records = [Record(problems[p], (configs[c],), None) for p, c in won]
+        counts = f"{len(problems)} problems, {len(configs)} configurations, {len(won)} winners"
+    else:
+        times = np.array([run.time_ms for run in runs], np.float64)
+        data = measurements_of_runs(problems, configs, problem_of, config_of, times)
+        records, counts = data.records(), data.summary()
+    notes = []
+    if told is runs and (repeats := len(runs) - len(set(zip(problem_of, config_of, strict=True)))):
+        notes.append(f"{repeats} runs repeat a problem and configuration, and count once")
+    if all(min(one.times_ms or (0,)) == math.inf for one in records) and told is runs:
+        raise InvalidInput(f"{found.describe(runs)}\n  No run gave a usable time.")
+    provenance: dict[str, Any] = {"summary": counts, "kernels": kernels}
+    provenance |= {} if runs[0].winner else {"time": "time_ms"}
+    provenance |= {"device": devices[0]} if devices else {}
+    provenance |= {"where": list(options.where)} if options.where else {}
+    return Dataset(
+        TABLE,
+        found.sources,
+        solver,
+        records,
+        _arch(devices[0]) if devices else None,
+        Counter(+found.skipped),
+        found.describe(told, *notes),
+        provenance,
+    )
+
+
+def _side(
+    runs: Sequence[Run], side: str, options: ReadOptions, found: Gathered, with_kernel: bool
+) -> tuple[list[dict[str, Any]], list[int]]:
+    """Return the distinct problems or configurations, all with the same names, and each run's."""
+    given: Sequence[str] | None = getattr(options, side)
+    distinct: dict[int, Mapping[str, Any]] = {id(getattr(r, side)): getattr(r, side) for r in runs}
+    own = dict.fromkeys(name for one in distinct.values() for name in one)
+    columns = {name: name for name in ([_KERNEL] if with_kernel else []) + list(own)}
+    if given is not None:
+        is_typed = options.learnt is None
+        picked = dict(zip(given, _spelt(given, runs, found if is_typed else None), strict=True))
+        # A model passes over what it does not read, so unlike problems need not be merged.
+        rest = {name: name for name in columns if name not in picked.values()}
+        columns = picked if is_typed or side == "config" else picked | rest
+    if not 0 < len(columns) <= MAX_SIDE_COLUMNS:
+        raise InvalidInput(
+            f"{some_of(found.sources)}: the {side} must have 1 to {MAX_SIDE_COLUMNS} columns, "
+            f"not {len(columns)}"
+        )
+    numbers: dict[tuple[Any, ...], int] = {}
+    known: dict[object, int] = {}
+    places = []
+    for run in runs:
+        key = id(run) if given else (id(getattr(run, side)), run.kernel)
+        if key not in known:
+            values = _values(run) if given else {_KERNEL: run.kernel} if with_kernel else {}
+            values |= getattr(run, side)
+            known[key] = numbers.setdefault(tuple(map(values.get, columns.values())), len(numbers))
+        places.append(known[key])
+    return [dict(zip(columns, row, strict=True)) for row in numbers], places
+
+
+def _solver_name(kernel: str) -> str:
+    return re.sub(r"\W+", "_", kernel, flags=re.ASCII)[:160] or _KERNEL
+
+
+def _arch(device: str) -> Arch | None:
+    target = re.search(r"\b(gfx[0-9a-f]{3,4}|sm[0-9]{2,3})\b", device)
+    with suppress(ModelNotFound):
+        arch = parse_arch(target[1] if target else device)
+        return arch if arch.name.startswith(("gfx", "sm")) else None
+    return None

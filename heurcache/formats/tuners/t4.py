@@ -1,0 +1,47 @@
+"""T4, the results format that Kernel Tuner, KTT and BAT share. It names no problem or device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from heurcache._runtime.text import brief
+from heurcache.formats.tables.times import MILLISECONDS, named_unit
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Source, Tuner, milliseconds
+
+
+def _runs(source: Source) -> Iterator[Run]:
+    document = source.json(source.text())
+    results, metadata = document.get("results"), document.get("metadata")
+    if not isinstance(results, list):
+        raise source.fault('it has no list of "results"')
+    unit = (metadata.get("timeunit") if isinstance(metadata, dict) else None) or "ms"
+    for result in results:
+        if not isinstance(result, dict) or not isinstance(result.get("configuration"), dict):
+            source.skipped[DAMAGED] += 1
+            continue
+        verdict = str(result.get("invalidity", "correct")).lower(), result.get("correctness", 1)
+        time = _time(result, unit, source) if verdict == ("correct", 1) else FAILED
+        if time is None:
+            source.skipped["with no time"] += 1
+        else:
+            yield Run("", {"file": source.name}, result["configuration"], time)
+
+
+def _time(result: dict[str, Any], unit: object, source: Source) -> float | None:
+    """Take the measurement named time, or else the mean of the repeats."""
+    value = None
+    match result:
+        case {"times": {"runtimes": [_, *_] as value}}:
+            pass
+    measurements = result.get("measurements")
+    for one in measurements if isinstance(measurements, list) else ():
+        if isinstance(one, dict) and str(one.get("name")).lower() == "time":
+            value, unit = one.get("value") or [FAILED], one.get("unit") or unit
+    if value is None:
+        return None
+    if (known := named_unit(str(unit))) is None:
+        raise source.fault(f"its unit of time is {brief(unit)}, not s, ms, us or ns")
+    repeats = value if isinstance(value, list) else [value]
+    return sum(milliseconds(one, MILLISECONDS[known]) for one in repeats) / len(repeats)
+
+
+T4 = Tuner("T4 results", (r'"results"\s*:\s*\[\s*\{', r'"configuration"\s*:'), _runs, opening="{")

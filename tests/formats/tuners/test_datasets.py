@@ -1,0 +1,199 @@
+"""Tuners' files and folders through `convert`, `train`, `eval` and `diff`."""
+
+import csv
+import json
+import shutil
+from math import inf
+from pathlib import Path
+
+import pytest
+
+import heurcache
+from heurcache import InvalidInput
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import read_datasets, read_for
+from heurcache.model.model import load_model
+from heurcache.training.learners.base import Job
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "tuners"
+WITH_RUNS = sorted(path.name for path in FIXTURES.iterdir() if path.name != "triton.log")
+
+
+def one(*paths, solver="s", **options):
+    (dataset,) = read_datasets([FIXTURES / path for path in paths], ReadOptions(solver, **options))
+    return dataset
+
+
+def rows_of(path):
+    with open(path, newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """Triton's cache folder. `add` is fastest with the block that is nearest its size."""
+
+    def write(kernel, size):
+        timings = [
+            [{"kwargs": {"BLOCK": block}, "num_warps": 4}, [max(block / size, size / block), 0, 9]]
+            for block in (16, 256, 4096)
+        ]
+        folder = tmp_path / "cache" / f"{kernel}{size}"
+        folder.mkdir(parents=True)
+        document = {"key": [size, "torch.float16"], "configs_timings": timings}
+        (folder / f"{kernel}.autotune.json").write_text(json.dumps(document))
+        (folder / f"{kernel}.json").write_text('{"hash": "0", "num_warps": 4}')
+        (folder / f"{kernel}.cubin").write_bytes(b"\x7fELF\0\0\xff")
+
+    for size in (*range(10, 20), *range(250, 260), *range(4090, 4100)):
+        write("add", size)
+    write("scan", 77)
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("name", WITH_RUNS)
+def test_the_converted_table_reads_as_its_source_does(cli, tmp_path, name):
+    assert cli("convert", FIXTURES / name, "-o", tmp_path / "t.csv")[0] == 0
+    direct, converted = one(name), one(tmp_path / "t.csv")
+    assert converted.records == direct.records
+    assert (converted.device, converted.provenance) == (direct.device, direct.provenance)
+
+
+def test_convert_writes_a_row_a_run_and_no_time_for_a_failure(cli, tmp_path):
+    status, out, err = cli("convert", FIXTURES / "autoheuristic.txt", "-o", tmp_path / "t.csv")
+    assert (status, out) == (0, f"wrote {tmp_path / 't.csv'} (3 rows)\n")
+    assert "(AutoHeuristic log): 1 problem, 2 timings, 1 failed or wrong run" in err
+    found = [(r["m"], r["choice"], r["BLOCK_K"], r["time_ms"]) for r in rows_of(tmp_path / "t.csv")]
+    assert found == [
+        ("8", "extern_mm", "", "0.5"),
+        ("8", "triton", "32", ""),
+        ("8", "extern_mm", "", "125.5"),
+    ]
+
+
+def test_convert_writes_format_1_and_keeps_a_formula_text(cli, tmp_path):
+    cli("convert", FIXTURES / "converted-1.csv", "-o", tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text() == (FIXTURES / "converted-1.csv").read_text()
+
+
+def test_convert_takes_any_measurements(cli, tmp_path):
+    assert cli("convert", FIXTURES.parent / "timings-1.jsonl", "-o", tmp_path / "t.csv")[0] == 0
+    (source,) = read_datasets([FIXTURES.parent / "timings-1.jsonl"])
+    times = [sorted(record.times_ms) for record in one(tmp_path / "t.csv").records]
+    assert times == [sorted(record.times_ms) for record in source.records]
+
+
+def test_convert_neither_reads_its_own_output_nor_replaces_an_input(cli, tmp_path):
+    shutil.copy(FIXTURES / "cutlass.csv", tmp_path)
+    for _ in range(2):
+        assert "(5 rows)" in cli("convert", tmp_path, "-o", tmp_path / "t.csv")[1]
+    for given in (tmp_path, tmp_path / "cutlass.csv"):
+        status, _, err = cli("convert", given, "-o", tmp_path / "cutlass.csv")
+        assert (status, "which is an input" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (FIXTURES / "triton.log", "holds no times"),
+        (FIXTURES.parent / "quarantine-1.jsonl", "no tuner's file"),
+        (FIXTURES / "absent", "no such file"),
+        (FIXTURES.parent / "format-1", "no file of measurements. It holds gfx942.hcm"),
+        ("-", "Save it to a file"),
+    ],
+)
+def test_convert_says_why_not(cli, tmp_path, given, message):
+    status, _, err = cli("convert", given, "-o", tmp_path / "t.csv")
+    assert (status, message in err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_repeats_give_their_median_and_a_failed_winner_is_none():
+    dataset = one("autoheuristic.txt")
+    assert [record.times_ms for record in dataset.records] == [(63, inf)]
+    assert "1 runs repeat" in dataset.summary
+    winners = one("tunableop.csv")
+    assert [(r.candidates[0]["solution"], r.times_ms) for r in winners.records] == [
+        ("Default", None),
+        ("Gemm_Rocblas_-77", None),
+        ("Gemm_Hipblaslt_TN_9", None),
+    ]
+    assert winners.device.name == "gfx90a"
+
+
+def test_the_solver_chooses_among_kernels_or_else_takes_them_all():
+    assert [d.solver for d in read_datasets([FIXTURES / "inductor.log"])] == ["addmm", "bmm"]
+    chosen = one("inductor.log", solver="bmm")
+    assert [record.problem for record in chosen.records] == [
+        {"m": 10, "n": 30, "k": 20, "batch": 6}
+    ]
+    assert "left other kernels: addmm" in chosen.summary
+    assert one("inductor.log", where=["KERNEL=bmm"]).records == chosen.records
+    both = one("inductor.log")
+    assert [record.problem["kernel"] for record in both.records] == ["addmm", "bmm"]
+    assert "so all are taken" in both.summary
+
+
+def test_devices_and_kinds_are_not_mixed():
+    files = "kernel-tuner.json", "hipblaslt.log"
+    with pytest.raises(InvalidInput, match="--device among: AMD Instinct MI210 gfx90a; NVIDIA"):
+        one(*files)
+    assert one(*files, device="a100").records == one(files[0]).records
+    with pytest.raises(InvalidInput, match="winners alone"):
+        one("tunableop.csv", "cutlass.csv")
+
+
+def test_files_that_name_no_problem_are_a_problem_each(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        shutil.copy(FIXTURES / "t4.json", tmp_path / folder)
+    assert [r.problem for r in one(tmp_path).records] == [{"file": f"{f}/t4.json"} for f in "ab"]
+
+
+@pytest.mark.parametrize("filler", [0, 200], ids=["as a table", "late in a log"])
+def test_a_wrong_result_is_no_timing_under_column_flags_either(tmp_path, filler):
+    (tmp_path / "log").write_text("=====\n" * filler + (FIXTURES / "cutlass.csv").read_text())
+    options = {"problem": ["m", "a"], "config": ["cta_m"], "time": "Runtime", "where": ["run=a"]}
+    assert [r.times_ms for r in one(tmp_path / "log", **options).records] == [
+        (0.5, inf, 0.75),
+        (inf,),
+    ]
+    winners = one("cutlass.csv", problem=["m"], config=["cta_m"]).records
+    assert [record.candidates for record in winners] == [({"cta_m": 32},), ({"cta_m": 96},)]
+
+
+def test_a_table_of_one_s_own_is_read_by_its_flags_whatever_its_cells_hold(tmp_path):
+    (tmp_path / "t").write_text("op,sizes,pick\nGemmTunableOp_Half_TN,tn_1_2_3,Default\n")
+    (record,) = one(tmp_path / "t", problem=["op", "sizes"], config=["pick"]).records
+    assert record.problem == {"op": "GemmTunableOp_Half_TN", "sizes": "tn_1_2_3"}
+
+
+def test_a_folder_of_tables_needs_their_columns(tmp_path):
+    for size in (1, 2):
+        (tmp_path / f"{size}.csv").write_text(f"m,tile\n{size},8\n")
+    assert len(one(tmp_path, problem=["m"], config=["tile"]).records) == 2
+    with pytest.raises(InvalidInput, match="a table needs --problem"):
+        one(tmp_path)
+
+
+def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
+    cli, cache, tmp_path, monkeypatch
+):
+    pytest.importorskip("torch")
+    usual = Job.adjusted
+    monkeypatch.setattr(Job, "adjusted", lambda job, given: usual(job, given)._replace(steps=100))
+    table, model = tmp_path / "t.csv", tmp_path / "m" / "sm90.mine.hcm"
+    naming = "--arch", "sm90", "--solver", "mine", "-o", model.parent
+    status, _, err = cli("train", cache, *naming, "--where", "kernel=add")
+    assert status == 0, err
+    assert "passed over what is of no known format: add10/add.cubin" in err
+    models = heurcache.ModelCache([model.parent])
+    assert models.rank("sm90", {"key_0": 4000, "dtype": "fp16"}, "mine").best["BLOCK"] == 4096
+    cli("convert", cache, "-o", table)
+    for given in (cache, table):
+        (dataset,) = read_for(load_model(model), [given], ReadOptions())
+        assert len(dataset.records) == 30  # Those of the kernel that it learnt.
+        assert cli("eval", model, given, "--max-slowdown", "1%")[0] == 0
+        assert cli("diff", model, model, given)[1] == "0 of 30 picks change.\n"
+    for command in (["eval", model], ["diff", model, model], ["train", *naming]):
+        status, _, err = cli(*command, FIXTURES / "triton.log")
+        assert (status, "holds no times" in err) == (2, True)
