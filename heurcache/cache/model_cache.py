@@ -13,9 +13,10 @@ from heurcache._runtime.files import StrPath
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
 from heurcache.cache.background import Watcher, in_own_thread
+from heurcache.cache.errata_file import ErrataFile
 from heurcache.cache.load_once import Entry, LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, exists
-from heurcache.cache.settings import SHIPPED, EnvironmentSettings, ErrataFile, Settings
+from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings
 from heurcache.cache.source import Source
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
@@ -258,6 +259,7 @@ class ModelCache:
                 raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
             raise
         ranker = entry.value.ranker(device, errata)
+        self._errata.check(device, ranker.model)
         remember(shortcuts, _request(arch, solver, borrow), (entry, ranker), _MOST_SHORTCUTS)
         return ranker
 
@@ -289,6 +291,7 @@ def ruled_out(
 ) -> dict[str, str]:
     """Return the kernels that errata forbid, with the reason, for callers that have no model."""
     errata = cache._errata.for_arch(parse_arch(arch))  # noqa: SLF001
+    cache._errata.check(parse_arch(arch), kernels=kernels)  # noqa: SLF001
     found = forbidden([one for one in errata if one.applies(family, facts)], None, kernels)
     return {kernels[position]: reason for position, reason in found.items()}
 

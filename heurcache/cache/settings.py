@@ -1,14 +1,11 @@
-"""Where a cache looks, and its errata. Only here are its environment variables read."""
+"""Where a cache looks for models and errata. Only here are its environment variables read."""
 
 import os
 from collections.abc import Iterable
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
-from heurcache.cache.load_once import LoadOnce
-from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.model.errata import Erratum, read_errata
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # A wheel has the models inside the package, and a checkout beside it.
@@ -57,39 +54,3 @@ def _absolute(path: StrPath) -> str:
     expanded = os.path.expanduser(path)
     # Not abspath, which would read `link/..` as if the link were a plain folder.
     return expanded if os.path.isabs(expanded) else os.path.join(os.getcwd(), expanded)
-
-
-class ErrataFile:
-    """Held by a `LoadOnce` of its own, so errata are loaded, swapped and forked as models are."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._store: LoadOnce[str, tuple[Erratum, ...]] = LoadOnce(
-            lambda _: _read(settings.errata()), lambda _: 1, max_bytes=1
-        )
-
-    def for_arch(self, arch: Arch, timeout: float | None = None) -> tuple[Erratum, ...]:
-        """Return the errata that concern `arch`. A file that was never sound raises."""
-        if self._settings.errata() is None:
-            return ()
-        errata = self._store.get("the errata", timeout).value
-        return tuple(one for one in errata if one.concerns(arch))
-
-    def refresh(self) -> bool:
-        """Take up a changed file, and say whether it had changed. A bad one raises."""
-        swapped = self._store.refresh("the errata", self._differ) is not None
-        self._store.reconsider()
-        return swapped
-
-    def clear(self) -> None:
-        self._store.clear()
-
-    def _differ(self, errata: tuple[Erratum, ...]) -> bool:
-        try:
-            return _read(self._settings.errata()) != errata
-        except ValueError:
-            return True  # The reload meets the fault again, and reports it.
-
-
-def _read(path: str | None) -> tuple[Erratum, ...]:
-    return () if path is None else read_errata(path)

@@ -125,7 +125,7 @@ class Planner:
 
     def _look_up(self, lookup: _Lookup, caller: int) -> None:
         try:
-            ruled_out(self._cache, self.arch, CONV, {}, ())
+            ruled_out(self._cache, self.arch, CONV, {}, list(self.kernels))
         except Exception as error:  # Without the errata, no kernel is known to be safe.
             lookup.error, lookup.generation = error, None
             lookup.errata_read.set()

@@ -16,7 +16,7 @@ from heurcache import (
     ModelCorrupt,
     ModelNotFound,
 )
-from heurcache.cache import settings, source
+from heurcache.cache import errata_file, source
 from tests.cache.helpers import Hold, spawn, until
 from tests.toy import HANG_S, PROBLEM
 
@@ -226,7 +226,7 @@ def test_refresh_takes_up_errata_and_keeps_them_over_a_bad_file(cache, tmp_path)
 
 def test_a_timeout_covers_the_errata_too(cache, tmp_path, monkeypatch):
     held = Hold()
-    monkeypatch.setattr(settings, "_read", lambda _: held() or ())
+    monkeypatch.setattr(errata_file, "read_errata", lambda *_, **__: held() or ())
     careful = ModelCache(tmp_path, errata=tmp_path / "slow.toml")
     error = spawn(careful.get_model, "gfx942", timeout=0.001).exception(HANG_S)
     held.release()

@@ -245,7 +245,7 @@ def test_errata_forbid_a_kernel_until_they_are_removed(make, tmp_path, with_mode
     cache = ModelCache([tmp_path], errata=errata)
     dispatcher = make(*FOUR, cache=cache)
     assert [answer(dispatcher.conv(batch(n), W)) for n in (1, 2)] == [1, 0]
-    errata.write_text("")
+    errata.write_text("erratum = []")
     cache.refresh()
     assert answer(dispatcher.conv(X, W)) == 0
     errata.write_text(ERRATUM.format("*"))

@@ -94,14 +94,108 @@ def test_an_erratum_for_a_tables_configurations(cache_with, tmp_path):
 def test_removing_an_erratum_drops_remembered_rankings(cache_with, tmp_path):
     cache = cache_with(ERRATUM)
     assert cache.rank("gfx942", conv(20)).best != "FwdB"
-    (tmp_path / "errata.toml").write_text("")
+    (tmp_path / "errata.toml").write_text("# None are left.")
     assert cache.refresh().swapped == (tmp_path / "errata.toml",)
     assert cache.rank("gfx942", conv(20)).best == "FwdB"
+
+
+@pytest.mark.parametrize("content", [b"", b" \r\n", b"\xef\xbb\xbf"])
+def test_a_file_found_empty_lifts_nothing(cache_with, tmp_path, content):
+    cache = cache_with(ERRATUM)
+    cache.rank("gfx942", conv(20))
+    (tmp_path / "errata.toml").write_bytes(content)
+    for _ in range(2):
+        assert "it is empty" in str(cache.refresh().errors[0])
+        assert cache.rank("gfx942", conv(20)).best != "FwdB"
+    assert cache_with("").rank("gfx942", conv(20)).best == "FwdB"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("FwdB", "fwdb"),
+        ("FwdB", "FWD B*"),
+        ('dtype = "FP16"', 'variant = "PLAIN"'),
+        ('"FP16"', '"fp16/FP16/fp16"'),
+        ('dtype = "FP16"', 'variant = { not = "Bias,TF32" }'),
+    ],
+)
+def test_other_spellings_match(cache_with, caplog, old, new):
+    assert cache_with(ERRATUM.replace(old, new)).rank("gfx942", conv(20)).best != "FwdB"
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("FwdB", "FwddB", "no model has the kernel 'FwddB'"),
+        ("FwdB", "Tunned", "Is it Tuned?"),
+        ("gfx942", "gfx924", "arch gfx924. Is it gfx942?"),
+        ("when =", "when_fields =", "go under when."),
+        ("when =", "config =", "config fits none"),
+    ],
+)
+def test_what_would_match_nothing_is_reported_once(cache_with, caplog, old, new, said):
+    cache = cache_with(ERRATUM.replace(old, new))
+    for arch in ("gfx942", "MI300X"):
+        cache.rank(arch, conv(20))
+    (message,) = caplog.messages
+    assert "errata.toml: erratum 1 may match nothing" in message
+    assert said in message
+
+
+@pytest.mark.parametrize("kernel", ["FwdB", "Tuned"])
+@pytest.mark.parametrize("solver", [None, "Other"])
+def test_one_for_another_model_or_gpu_is_no_news(cache_with, tmp_path, caplog, kernel, solver):
+    write_table(tmp_path, "gfx942", "Other")
+    cache = cache_with(ERRATUM.replace("FwdB", kernel) + ERRATUM.replace("gfx942", "RX 7600"))
+    cache.get_model("gfx942", solver)
+    assert not caplog.records
+
+
+def write_table(folder, arch="sm90", solver="mm"):
+    def side(number, text, texts):
+        parts = [f"={one}" for one in texts]
+        columns = [{"name": number}, {"name": text, "parts": parts, "texts": texts}]
+        return Side("table-1", [number, *(text + one for one in parts)], {"columns": columns})
+
+    sides = side("M", "dtype", ["fp16", "bf16"]), side("TILE", "order", ["Row", "Col"])
+    known = [Known({"TILE": 64, "order": "Row"}), Known({"TILE": 256, "order": "Col"})]
+    graphs = toy.linear(np.eye(3)), toy.linear(np.eye(3))
+    save(assemble(Metadata(arch, solver, *sides, known), *graphs), folder)
+
+
+@pytest.mark.parametrize(
+    ("conditions", "said"),
+    [
+        ('when_fields = { dtype = "torch.float16", m = "32" }', None),
+        ('when_fields = { DTYPE = ["half"], M = { not = "64" } }', None),
+        ('config = { tile = "256", order = "COL" }', None),
+        ("when_fields = { n = 32 }", "no field 'n', only M, dtype"),
+        ('when_fields = { dtype = "fp61" }', "no dtype that it learnt from"),
+        ('when_fields = { M = "large" }', "no M that it learnt from"),
+        ("config = { tiel = 256 }", "config fits none"),
+        ("when = { batch = 32 }", "go under when_fields"),
+    ],
+)
+def test_a_tables_fields_match_as_in_a_ranking(cache_with, tmp_path, caplog, conditions, said):
+    write_table(tmp_path)
+    cache = cache_with(f'[[erratum]]\narch = "H100"\nkernel = "MM"\nreason = "x"\n{conditions}')
+    for candidates in (None, [{"Tile": "256", "order": "col"}]):
+        ranking = cache.rank("sm90", {"m": 32.0, "dtype": "float16"}, "mm", candidates)
+        assert ranking.reasons[-1] == (None if said else "errata: x")
+    assert said in caplog.text if said else not caplog.records
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ('dtype = "FP16"', 'variant = "normal"', "variant 'normal' is not one of"),
+        ('"FP16"', '"fp16/bf16"', "write a list"),
+        ('"FP16"', "[]", "empty list"),
+        ('dtype = "FP16"', "in_alignment = 64", "can only be 1, 2, 4"),
+        ('dtype = "FP16"', "groups = 0", "groups is never 0"),
+        ('dtype = "FP16"', 'spatial_dim = 3, layout = "NHWC"', "can only be NCDHW, NDHWC"),
         ("batch", "bacth", "erratum 1: when: 'bacth' is not one of batch"),
         ("FP16", "half", "dtype 'half' is not one of"),
         ("min = 17", "least = 17", "'least' is not min, max"),
