@@ -22,6 +22,8 @@ INSTANCE = (
     "DeviceGroupedConvFwdMultipleABD_Xdl_CShuffle<256, {}, {}, 32, Default, 32, 32, 2, 2, 8, 8, 8, "
     "1, 1, 1>"
 )
+LOG_TAG = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/"
+RANK_FILE = "Problems in `rank --file --json`, beyond start-up"
 PRINT_RESIDENT = "print(open('/proc/self/statm').read().split()[1])"
 LOAD_ALL = """
 import heurcache as hc
@@ -78,6 +80,20 @@ def measure(prepare: Callable[[int, Path], Job], count: int) -> tuple[float, flo
     return took / count, grew / count
 
 
+def rank_file(count: int) -> tuple[float, float]:
+    """Return the command's CPU seconds and peak bytes, for a log of `count` distinct problems."""
+    with tempfile.NamedTemporaryFile("w") as log:
+        log.writelines(f"{LOG_TAG}{problem(number).driver_line}\n" for number in range(count))
+        log.flush()
+        command = ["-m", "heurcache", "rank", "--arch", "gfx942", "--json", "--file", log.name]
+        child = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE)
+        printed = sum(1 for _ in child.stdout or ())
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+    if child.returncode or printed != count:
+        raise SystemExit(f"rank --file printed {printed} of {count} rankings")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+
+
 def resident_after(code: str) -> int:
     pages = subprocess.check_output([sys.executable, "-c", f"{code}\n{PRINT_RESIDENT}"])
     return int(pages) * os.sysconf("SC_PAGE_SIZE")
@@ -94,6 +110,10 @@ def main() -> None:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 seconds, size = pool.apply(measure, (prepare, count))
             print(f"| {what} | {count:,} | {seconds * 1e6:,.1f} µs | {size:,.0f} B |", flush=True)
+    start = rank_file(1)
+    for count in (20_000, 200_000):
+        seconds, size = ((a - b) / count for a, b in zip(rank_file(count), start, strict=True))
+        print(f"| {RANK_FILE} | {count:,} | {seconds * 1e6:,.1f} µs | {size:,.0f} B |", flush=True)
     extra = resident_after(LOAD_ALL) - resident_after("import onnxruntime")
     print(f"\nAll shipped models loaded: {extra / 1e6:.0f} MB more than `import onnxruntime`.")
 

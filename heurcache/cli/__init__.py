@@ -10,14 +10,15 @@ import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
 from heurcache import __version__
-from heurcache.cli._output import BAD_INPUT, complain
+from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain
 from heurcache.errors import HeurcacheError
 
 _HELP = """Rank GPU kernels in microseconds with small per-architecture models.
@@ -37,17 +38,66 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = _Warnings(logging.WARNING)
     logging.getLogger("heurcache").addHandler(handler)
-    try:
-        _app(arguments[0] if arguments else None)(arguments, prog_name="heurcache")
-    except HeurcacheError as error:
-        complain(f"error: {error}")
-        sys.exit(BAD_INPUT)
-    finally:
-        logging.getLogger("heurcache").removeHandler(handler)
+    results, remarks = _Guarded(sys.stdout, stops=True), _Guarded(sys.stderr, stops=False)
+    status: int | str | None = None
+    with redirect_stdout(cast(TextIO, results)), redirect_stderr(cast(TextIO, remarks)):
         try:
-            sys.stdout.flush()
-        except BrokenPipeError:  # As under `| head`. Keep Python from failing on it at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _app(arguments[0] if arguments else None)(arguments, prog_name="heurcache")
+        except SystemExit as stop:
+            status = stop.code
+        except HeurcacheError as error:
+            complain(f"error: {error}")
+            status = BAD_INPUT
+        finally:
+            logging.getLogger("heurcache").removeHandler(handler)
+            with suppress(SystemExit):
+                results.flush()
+        if results.fault:
+            complain(f"error: cannot write to standard output: {results.fault}")
+        remarks.flush()
+    sys.exit(BAD_INPUT if results.fault or (remarks.fault and not status) else status)
+
+
+class _Guarded:
+    """A standard stream that may be full or closed. Losing results `stops` the command.
+
+    Losing remarks does not, since an hour's training is worth more than its progress lines. A
+    reader that has had enough, such as `head`, is no `fault`.
+    """
+
+    def __init__(self, stream: TextIO | None, *, stops: bool) -> None:
+        self.fault: str | None = None
+        self._stream, self._stops = stream, stops
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "buffer":  # Typer would write there, past the guard.
+            raise AttributeError(name)
+        return getattr(self._stream or io.StringIO(), name)
+
+    def write(self, text: str) -> int:
+        with self._watched():
+            if self._stream is None:
+                raise OSError("it is closed")
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._watched():
+            if self._stream is not None:
+                self._stream.flush()
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not isinstance(error, BrokenPipeError):
+                self.fault = error.strerror or str(error)
+            if self._stream is not None:  # Or Python would fail on what is left, at exit.
+                with suppress(OSError), open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+            if self._stops:
+                sys.exit(CHECK_FAILED)
 
 
 class _Warnings(logging.Handler):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,14 +11,19 @@ import typer
 from heurcache._runtime.files import open_text
 from heurcache._runtime.text import brief
 from heurcache.cli._output import complain
+from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Candidate, Family, Problem
+from heurcache.families.conv.unread import LONG_KERNEL_NAME
 from heurcache.families.table import parse_mapping
 from heurcache.formats.base import Dataset
 from heurcache.formats.reading import read_workload
 from heurcache.formats.tables.table import read_mappings
 from heurcache.model.metadata import MAX_CANDIDATES
 from heurcache.model.model import Model, network_of
+
+_LONGEST_NAME = 4096
+_MOST_LINES = 16 * MAX_CANDIDATES  # With blank ones and comments.
 
 # Lets a driver line be pasted without quotes.
 PASTE_CONTEXT = {"ignore_unknown_options": True}
@@ -62,6 +68,18 @@ def problems_from_file(path: str | Path, family: Family) -> Sequence[Problem]:
     return problems
 
 
+def as_run_on(arch: str, problems: Sequence[Problem], family: Family) -> Sequence[Problem]:
+    """Return what the device would really run, and say where that is not what was asked."""
+    name = parse_arch(arch).name
+    run = [family.as_run_on(name, problem) for problem in problems]
+    changed = [pair for pair in zip(problems, run, strict=True) if pair[0] is not pair[1]]
+    if not changed:
+        return problems
+    asked, instead = map(family.text, changed[0])
+    complain(f"note: {name} runs {asked} as {instead}; problems changed so: {len(changed)}")
+    return list({family.text(problem): problem for problem in run}.values())
+
+
 def reported(datasets: list[Dataset]) -> list[Dataset]:
     """Say what was read, once for each file."""
     for summary in dict.fromkeys(one.summary for one in datasets if one.summary):
@@ -80,14 +98,30 @@ def candidates_from(
         named = isinstance(model.candidates[0], str)
     found: list[Candidate] = [word if named else parse_mapping(word) for word in words or ()]
     if path is not None and named:
-        with open_text(path, errors="strict") as stream:
-            text = stream.read(256 * MAX_CANDIDATES)
-            if stream.read(1):
-                raise InvalidInput(f"{path}: too long for a list of {MAX_CANDIDATES} candidates")
-        lines = map(str.strip, text.splitlines())
-        found += [line for line in lines if line and not line.startswith("#")]
+        found += _names_in(path)
     elif path is not None:
         found += read_mappings(path)
     if not found:
         raise InvalidInput(f"{path}: it names no candidate")
+    if long := sum(isinstance(one, str) and bool(LONG_KERNEL_NAME.search(one)) for one in found):
+        complain(
+            f"warning: {long} of the candidates are CK's long kernel names, which are not read; "
+            "give each as a perf-db spells it, as in DeviceGroupedConvFwd...<256, 128, 128, ...>"
+        )
     return found
+
+
+def _names_in(path: str) -> list[str]:
+    names: list[str] = []
+    with open_text(path, errors="strict") as stream:
+        lines = iter(partial(stream.readline, _LONGEST_NAME + 1), "")
+        for number, line in enumerate(lines, 1):
+            if len(line) > _LONGEST_NAME:
+                raise InvalidInput(
+                    f"{path}, line {number}: a name has at most {_LONGEST_NAME} characters"
+                )
+            if (name := line.strip()) and not name.startswith("#"):
+                names.append(name)
+            if len(names) > MAX_CANDIDATES or number > _MOST_LINES:
+                raise InvalidInput(f"{path}: too long for a list of {MAX_CANDIDATES} candidates")
+    return names

@@ -32,7 +32,8 @@ def command(
     arch = _options.choose_arch(arch, cache)
     model = cache.get_model(arch, solver, borrow=borrow)
     given = _problems.candidates_from(candidate, candidates, model)
-    problems = network_of(model).family.parse(" ".join(problem))
+    family = network_of(model).family
+    problems = _problems.as_run_on(arch, family.parse(" ".join(problem)), family)
     limit = _options.size_in_bytes(max_workspace)
     rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow, max_workspace=limit)
     say("\n\n".join(ranking.explain() for ranking in rankings))

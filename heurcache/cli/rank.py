@@ -1,8 +1,10 @@
 """`heurcache rank`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +17,7 @@ from heurcache.cli import _options, _problems
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound, NothingToRank
-from heurcache.families.base import Candidate, Problem, candidate_text
+from heurcache.families.base import Family, Problem, candidate_text
 from heurcache.formats.miopen.perf_db import perf_db_lines
 from heurcache.model.model import network_of
 from heurcache.model.ranking import Ranking, outlook_of, rows_of
@@ -23,6 +25,7 @@ from heurcache.model.ranking import Ranking, outlook_of, rows_of
 CONTEXT = _problems.PASTE_CONTEXT
 
 _TABLE_ROWS = 10
+_BATCH = 256  # Problems that are ranked together, and printed before the next are.
 _CK_PREFIX = "ConvHipImplicitGemm"
 
 
@@ -87,7 +90,8 @@ def command(
         problems = family.parse(" ".join(problem or ()))
     else:
         problems = _problems.problems_from_file(file, family)
-    ranked = _rank_all(cache, arch, solvers, problems, given, borrow, limit)
+    rank_many = partial(cache.rank_many, arch, candidates=given, borrow=borrow, max_workspace=limit)
+    ranked = _rank_all(rank_many, solvers, _problems.as_run_on(arch, problems, family), family)
     if form == Output.PERF_DB:
         _write_perf_db(ranked, output)
         return
@@ -102,37 +106,46 @@ def command(
 
 
 _Ranked = Iterator[tuple[Problem, str | None, Ranking]]
+_RankMany = Callable[[Sequence[Problem], str | None], Sequence[Ranking]]
 
 
 def _rank_all(
-    cache: ModelCache,
-    arch: str,
-    solvers: Sequence[str | None],
-    problems: Sequence[Problem],
-    given: list[Candidate] | None,
-    borrow: str | None,
-    limit: int | None,
+    rank_many: _RankMany, solvers: Sequence[str | None], problems: Sequence[Problem], family: Family
 ) -> _Ranked:
     """A workload mixes directions, so a problem with nothing to rank is only counted."""
     passed_over, first_cause = 0, None
-    for problem in problems:
-        served = False
-        for solver in solvers:
-            try:
-                ranking = cache.rank(
-                    arch, problem, solver, given, borrow=borrow, max_workspace=limit
-                )
-            except NothingToRank as error:
-                cause = error
-            else:
-                served = True
-                yield problem, solver, ranking
-        if not served:
-            passed_over, first_cause = passed_over + 1, first_cause or cause
+    for start in range(0, len(problems), _BATCH):
+        batch = problems[start : start + _BATCH]
+        answers = [_rank_batch(rank_many, solver, batch, family) for solver in solvers]
+        for problem, *found in zip(batch, *answers, strict=True):
+            for solver, answer in zip(solvers, found, strict=True):
+                if isinstance(answer, Ranking):
+                    yield problem, solver, answer
+            if not any(isinstance(answer, Ranking) for answer in found):
+                passed_over, first_cause = passed_over + 1, first_cause or found[-1]
     if passed_over == len(problems):
         raise first_cause or InvalidProblem("there is no problem to rank")
     if passed_over:
         complain(f"note: passed over {passed_over} of {len(problems)} problems, as: {first_cause}")
+
+
+def _rank_batch(
+    rank_many: _RankMany, solver: str | None, batch: Sequence[Problem], family: Family
+) -> Sequence[Ranking | NothingToRank]:
+    """One problem with nothing to rank fails a batch. Like problems mostly share that fate."""
+    try:
+        return rank_many(batch, solver)
+    except NothingToRank as error:
+        if len(batch) == 1:
+            return [error.with_traceback(None)]
+    groups = defaultdict(list)
+    for place, problem in enumerate(batch):
+        groups[tuple(family.labels(problem).values())].append(place)
+    answers: dict[int, Ranking | NothingToRank] = {}
+    for places in groups.values() if len(groups) > 1 else ([one] for one in range(len(batch))):
+        found = _rank_batch(rank_many, solver, [batch[place] for place in places], family)
+        answers.update(zip(places, found, strict=True))
+    return [answers[place] for place in range(len(batch))]
 
 
 def _document(

@@ -71,6 +71,10 @@ class Family(ABC):
         """Read a workload, with notes on what was passed over; `None` if workloads are tables."""
         return None
 
+    def as_run_on(self, arch: str, problem: Problem) -> Problem:
+        """Return the problem that this arch really runs when asked for `problem`."""
+        return problem
+
     def group(self, problem: Problem) -> str:
         """Name what is held out together, so that no near twin of a test is trained on."""
         facts = self.facts(problem).items()

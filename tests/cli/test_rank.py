@@ -165,3 +165,43 @@ def test_a_name_prints_in_an_ascii_locale(rank, monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream)
     assert rank(KEY, "--candidate", "Zoë")[0] == 0
     assert b"Zo\\xeb" in stream.buffer.getvalue()
+
+
+@pytest.mark.parametrize(("arch", "count"), [("MI300X", 2), ("MI250", 1)])
+def test_tf32_is_fp32_on_a_gpu_without_it(cli, arch, count):
+    _, out, err = cli("rank", "--json", "--arch", arch, "conv -F 1 -M 0\nconv -F 1 -M 1")
+    endings = [one["problem"].rpartition("-")[2] for one in documents(out)]
+    assert endings == ["F_cxTF32", "F"][-count:]
+    assert ("gfx90a runs" in err) == (count == 1)
+
+
+def test_batches_keep_the_order_and_count_what_has_nothing_to_rank(cli, tmp_path):
+    path = tmp_path / "run.log"
+    path.write_text("".join(f"{LINE} -n {batch}\n" for batch in range(1, 101)))
+    status, out, err = cli("rank", "--json", "--arch", "gfx942", "--solver", CK, "--file", path)
+    forward = [one for one in hc.read_problems(path) if one.direction == "forward"]
+    assert [(one["problem"], one["candidates"][0]["name"]) for one in documents(out)] == [
+        (one.key, hc.rank("gfx942", one, CK).best) for one in forward
+    ]
+    assert status == 0
+    assert "passed over 200 of 300 problems" in err
+
+
+def test_a_long_kernel_name_is_no_candidate(rank):
+    name = "void ck::kernel_grouped_conv_fwd_xdl_cshuffle<ck::GridwiseGemm<float>>()"
+    assert "1 of the candidates are CK's long" in rank(KEY, "--candidate", name)[2]
+
+
+def test_commands_from_public_reports(cli, data, tmp_path):
+    for case in json.loads((data.parent / "failing-inputs.json").read_text()):
+        if case["expect"].keys() & {"first_not", "before"}:  # These are about the models.
+            continue
+        (tmp_path / "FILE").write_text(case["file"] or "")
+        status, out, err = cli(*(tmp_path / one if one == "FILE" else one for one in case["args"]))
+        found, expected = documents(out), case["expect"]
+        assert status == expected["exit"], err
+        assert expected.get("stderr_has", "") in err
+        if "keys" in expected:
+            assert [one["problem"] for one in found] == expected["keys"]
+        if "arch" in expected:
+            assert found[0]["arch"] == expected["arch"]

@@ -1,11 +1,11 @@
 """Convolutions, as MIOpen knows them."""
 
-from typing import Any
+import re
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.devices import rates
-from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.errors import InvalidProblem
 from heurcache.families.base import Family, Packing, Test
 from heurcache.families.conditions import Facts
 from heurcache.families.conv import solvers
@@ -17,11 +17,7 @@ from heurcache.families.conv.convolution import (
     sizes_of,
     token_of,
 )
-from heurcache.families.conv.form import DIRECTIONS, DTYPES, LAYOUTS
 from heurcache.families.conv.problem import ConvProblem, read_log
-
-_FACTS = ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)).facts()
-_CHOICES = {"direction": DIRECTIONS, "dtype": DTYPES, "layout": LAYOUTS[2] + LAYOUTS[3]}
 
 
 class ConvFamily(Family):
@@ -52,6 +48,12 @@ class ConvFamily(Family):
     def scan(self, path: StrPath) -> tuple[list[ConvProblem], list[str]]:
         log = read_log(path)
         return log.problems, log.notes
+
+    def as_run_on(self, arch: str, problem: ConvProblem) -> ConvProblem:
+        """A command may allow TF32 on any GPU, but MIOpen uses it only where it exists."""
+        if form_of(problem).tf32 and re.match("gfx(?!94|95)", arch):
+            return ConvProblem.parse(problem.key.removesuffix("_cxTF32"))
+        return problem
 
     def group(self, problem: ConvProblem) -> str:
         """Databases repeat a layer at many batch and image sizes."""
@@ -94,29 +96,3 @@ class ConvFamily(Family):
 
 
 CONV = ConvFamily()
-
-
-def checked_condition(fact: str, condition: Any) -> Any:
-    """Refuse what could never match, since such an erratum would silently protect nobody."""
-    if fact not in _FACTS:
-        raise InvalidInput(f"when: {brief(fact)} is not one of {', '.join(_FACTS)}")
-    is_text = isinstance(_FACTS[fact], str)
-    if isinstance(condition, list):
-        return [checked_condition(fact, one) for one in condition]
-    if isinstance(condition, dict):
-        if condition.get("min", 0) > condition.get("max", float("inf")):
-            raise InvalidInput(f"when: {fact} has a min above its max")
-        if is_text and condition.keys() - {"not"}:
-            raise InvalidInput(f"when: {fact} is text, so it has no min, max or multiple")
-        return {test: checked_condition(fact, bound) for test, bound in condition.items()}
-    if isinstance(condition, str) != is_text:
-        kind = "text" if is_text else "a number or a boolean"
-        raise InvalidInput(f"when: {fact} must be {kind}, not {brief(condition)}")
-    if fact not in _CHOICES:
-        return condition
-    choices = {choice.lower(): choice for choice in _CHOICES[fact]}
-    parts = condition.lower().split("/")
-    if not all(part in choices for part in parts):
-        known = ", ".join(_CHOICES[fact])
-        raise InvalidInput(f"when: {fact} {brief(condition)} is not one of {known}")
-    return "/".join(choices[part] for part in parts)

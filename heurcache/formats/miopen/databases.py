@@ -23,6 +23,7 @@ from heurcache.families.conv.keys import (
     is_perf_key,
     parse_find_key,
     parse_perf_key,
+    without_strides,
 )
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.base import Dataset, Format, ReadOptions
@@ -42,6 +43,7 @@ _DAMAGED_LINE = "damaged line"
 _DAMAGED_ITEM = "damaged item"
 _NO_TIME = "time of zero or less"
 _IMPOSSIBLE = "impossible shape"
+_NOT_PACKED = "tensors not packed"
 _REPEATED_KEY = "repeated key"
 _REPEATED_SOLVER = "repeated solver"
 
@@ -107,7 +109,8 @@ class _Reader:
             problem = recast((parse_find_key if timed else parse_perf_key)(key), ConvProblem)
         except InvalidProblem:
             well_spelt = is_find_key(key) or is_perf_key(key)
-            self.skipped[_IMPOSSIBLE if well_spelt else _DAMAGED_LINE] += 1
+            cause = _IMPOSSIBLE if well_spelt else _DAMAGED_LINE
+            self.skipped[cause if without_strides(key) == key else _NOT_PACKED] += 1
             return
         seen = self._timed if timed else self._tuned
         if problem in seen:
