@@ -35,9 +35,7 @@ def assemble(
     members[hcm.ENCODINGS] = b""
     if metadata.candidates:
         features = _features(config_recipe(metadata.config), [k.name for k in metadata.candidates])
-        session = open_graph(members, hcm.CONFIG_ENCODER, _file_name(metadata))
-        if len(session.inputs) != 1:
-            raise ModelCorrupt(f"{hcm.CONFIG_ENCODER} has {len(session.inputs)} inputs, not 1")
+        session = open_graph(members, hcm.CONFIG_ENCODER, _file_name(metadata), features)
         outputs = session.run(features)
         for name, encodings in zip((hcm.ENCODINGS, hcm.TIME_ENCODINGS), outputs, strict=False):
             members[name] = np.asarray(encodings, "<f4").tobytes()

@@ -71,7 +71,7 @@ class Network:
             self.input.features(np.ones((2, len(self.input.params)), np.float32)),
             self.config.features(np.zeros((2, len(self.config.params)), np.float32)),
         )
-        self._config_encoder = open_graph(members, CONFIG_ENCODER, name)
+        self._config_encoder = open_graph(members, CONFIG_ENCODER, name, probes[1])
         configs = self._probe(self._config_encoder, CONFIG_ENCODER, probes[1])
         self.known = Encodings(
             self._stored(members, ENCODINGS, count, configs[0].shape[1]),
@@ -83,18 +83,18 @@ class Network:
         if OFFER_ENCODINGS in members:
             scores = self._stored(members, OFFER_ENCODINGS, count, configs[0].shape[1])
             self.offered = self.known._replace(score=scores)
-        self._outputs = _vet(members, INPUT_ENCODER, name)
-        self._scorer = open_graph(members, SCORER, name) if SCORER in members else None
+        self._outputs = _vet(members, INPUT_ENCODER, name, probes[0])
+        self._scorer: Session | None = None
         # With the known candidates' dot products in the graph, one run gives all their values.
-        self.has_head = self._scorer is None and count > 0
+        self.has_head = SCORER not in members and count > 0
         try:
             graph = self._with_head(members[INPUT_ENCODER])
             self.encoder = Session(graph, f"{name}: {INPUT_ENCODER}")
-            self._check_fit(probes[0], configs)
+            self._check_fit(members, probes[0], configs)
         except ModelCorrupt:
             # Look again without the head, whose failure would hide the cause.
             self.encoder = Session(members[INPUT_ENCODER], f"{name}: {INPUT_ENCODER}")
-            self._check_fit(probes[0], configs)
+            self._check_fit(members, probes[0], configs)
             raise
         self.known_width = count * (1 + self.has_times)
 
@@ -166,10 +166,13 @@ class Network:
             known = [np.concatenate(known)]
         return with_head(graph, [(o, m.T) for o, m in zip(self._outputs, known, strict=False)])
 
-    def _check_fit(self, probe: Floats, configs: list[Floats]) -> None:
+    def _check_fit(
+        self, members: Mapping[str, bytes], probe: Floats, configs: list[Floats]
+    ) -> None:
         inputs = self._probe(self.encoder, INPUT_ENCODER, probe, outputs=self._outputs)
         scored = 0
-        if self._scorer is not None:
+        if SCORER in members:
+            self._scorer = open_graph(members, SCORER, self.path, inputs[0], configs[0])
             pairs = self._probe(self._scorer, SCORER, inputs[0], configs[0])
             if any(output.shape[1] != 1 for output in pairs):
                 raise ModelCorrupt(f"{self.path}: {SCORER} must give one value a pair")
@@ -186,15 +189,6 @@ class Network:
         self, session: Session, member: str, *rows: Floats, outputs: list[str] | None = None
     ) -> list[Floats]:
         where = f"{self.path}: {member}"
-        if len(session.inputs) != len(rows):
-            raise ModelCorrupt(f"{where} has {len(session.inputs)} inputs, not {len(rows)}")
-        for shape, given in zip(session.input_shapes, rows, strict=True):
-            if len(shape) == 2 and isinstance(shape[0], int):
-                raise ModelCorrupt(f"{where} takes a fixed number of rows; export it with any")
-            if len(shape) == 2 and isinstance(shape[1], int) and shape[1] != given.shape[1]:
-                raise ModelCorrupt(
-                    f"{where} takes a width of {shape[1]}, but is given {given.shape[1]}"
-                )
         results = session.run(*rows, outputs=outputs)
         if len(results) > 2 or not all(
             getattr(one, "dtype", None) == np.float32 and one.ndim == 2 and len(one) == len(rows[0])
@@ -218,16 +212,16 @@ class Network:
         return matrix
 
 
-def open_graph(members: Mapping[str, bytes], member: str, name: str) -> Session:
-    """Vet one member and open it. `name` is the model's, for messages."""
-    _vet(members, member, name)
+def open_graph(members: Mapping[str, bytes], member: str, name: str, *like: Floats) -> Session:
+    """Vet one member for matrices as wide as `like`, and open it. `name` is for messages."""
+    _vet(members, member, name, *like)
     # The config encoder runs once a list of candidates, too seldom to repay optimising it.
     return Session(members[member], f"{name}: {member}", optimise=member != CONFIG_ENCODER)
 
 
-def _vet(members: Mapping[str, bytes], member: str, name: str) -> list[str]:
+def _vet(members: Mapping[str, bytes], member: str, name: str, *like: Floats) -> list[str]:
     try:
-        return vet(members[member])
+        return vet(members[member], [rows.shape[1] for rows in like])
     except ModelCorrupt as error:
         raise ModelCorrupt(f"{name}: {member}: {error}") from None
 

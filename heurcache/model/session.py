@@ -8,9 +8,12 @@ import onnxruntime
 
 from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
+from heurcache.model.cost import ROWS_AT_ONCE
 from heurcache.model.graph import Floats
 
 _FATAL_ONLY = 4
+# In onnxruntime 1.18 to 1.21, it turns several slices of one matrix into a graph that is invalid.
+_FAULTY_OPTIMISERS = frozenset(["GatherSliceToSplitFusion"])
 
 
 class Session:
@@ -42,23 +45,30 @@ class Session:
                     providers=["CPUExecutionProvider"],
                     enable_fallback=0,
                     read_config_from_model=False,
+                    disabled_optimizers=_FAULTY_OPTIMISERS,
                 )
-                inputs = self._session.get_inputs()
-                self.inputs: list[str] = [one.name for one in inputs]
-                self.input_shapes: list[list[object]] = [one.shape for one in inputs]
+                self.inputs: list[str] = [one.name for one in self._session.get_inputs()]
                 self.outputs: list[str] = [one.name for one in self._session.get_outputs()]
             except Exception as error:  # onnxruntime's errors share no narrower base.
                 raise self._failure("cannot be loaded", error) from error
 
     def run(self, *matrices: Floats, outputs: list[str] | None = None) -> list[Floats]:
         """Run the graph on whole matrices and return fresh ones."""
-        feed = dict(zip(self.inputs, matrices, strict=True))
+        feed, names = dict(zip(self.inputs, matrices, strict=True)), outputs or self.outputs
         with gate.Pass():
             try:
-                results: list[Floats] = self._session.run(outputs or self.outputs, feed)
+                if len(matrices[0]) <= ROWS_AT_ONCE:
+                    results: list[Floats] = self._session.run(names, feed)
+                    return results
+                parts = [
+                    self._session.run(
+                        names, {name: rows[at : at + ROWS_AT_ONCE] for name, rows in feed.items()}
+                    )
+                    for at in range(0, len(matrices[0]), ROWS_AT_ONCE)
+                ]
+                return [np.concatenate(output) for output in zip(*parts, strict=True)]
             except Exception as error:
                 raise self._failure("failed to run", error) from error
-        return results
 
     def run_one(self, row: bytes, width: int) -> bytes:
         """Return the last output, of `width` values, for one row. Both are float32 bytes."""

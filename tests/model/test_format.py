@@ -7,7 +7,7 @@ import pytest
 from heurcache import InvalidInput, ModelCache, ModelCorrupt, ModelNotFound
 from heurcache.model import package as hcm
 from heurcache.model.build import save, verify
-from heurcache.model.graph import OPERATORS
+from heurcache.model.cost import RULES
 from tests import toy
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -59,4 +59,4 @@ def test_names_that_would_leave_the_folder_are_not_saved(tmp_path):
 
 
 def test_every_allowed_operator_exists():
-    assert all(onnx.defs.has(name.decode()) for name in OPERATORS)
+    assert all(onnx.defs.has(name.decode()) for name in RULES)

@@ -10,13 +10,13 @@ from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.formats.miopen.documents import blame
 from heurcache.formats.miopen.layers import LAYERS, Layer, Tensor, decode_floats
+from heurcache.model.cost import MAX_WIDTH
 from heurcache.model.graph import vet
 from heurcache.model.graph_builder import GraphBuilder
 from heurcache.model.session import Session
 
 # MIOpen's networks have some twenty layers of at most 512 units.
 MAX_LAYER_CALLS = 512
-MAX_WIDTH = 2**14
 # MIOpen's own tolerance, and a share of the value for the rounding of large outputs.
 _ABSOLUTE_TOLERANCE = 1e-4
 _RELATIVE_TOLERANCE = 1e-5
@@ -66,7 +66,7 @@ def translate(document: Mapping[str, Any]) -> Tower:
             _check_width(tensors[call].width)
     output = tensors[last]
     tower = Tower(graph.finish([graph.node("Identity", output.name)]), width, output.width)
-    vet(tower.graph)
+    vet(tower.graph, [width])
     _run_tests(tower, document.get("tests") or [])
     return tower
 

@@ -24,8 +24,8 @@ from heurcache.formats.miopen.models import (
 )
 from heurcache.formats.miopen.translation import RECIPE, describe_two_tower
 from heurcache.model.build import assemble, with_checks
+from heurcache.model.graph import stated_widths
 from heurcache.model.metadata import Known, Metadata, metadata_from_json
-from heurcache.model.network import open_graph
 from heurcache.model.package import METADATA, SCORER, Package, check_solver_name, read_file
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.recipes.plain import ConvRecipe
@@ -142,13 +142,8 @@ def _own_package(files: list[Path], arch: str | None, solver: str | None) -> Pac
 
 def _input_width(file: Path, graph: bytes) -> int:
     """Return the width that a graph's first input states, or 0."""
-    shapes = open_graph({file.name: graph}, file.name, str(file.parent)).input_shapes
-    if not shapes or len(shapes[0]) != 2 or isinstance(shapes[0][0], int):
-        raise ModelCorrupt(
-            f"{file}: it must take a float32 matrix with any number of rows, not {brief(shapes)}. "
-            "Export it with a dynamic first axis."
-        )
-    return shapes[0][1] if isinstance(shapes[0][1], int) else 0
+    with blame(str(file)):
+        return next(iter(stated_widths(graph)), None) or 0
 
 
 def _for_device(package: Package, arch: str | None) -> Package:

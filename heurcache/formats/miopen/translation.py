@@ -10,7 +10,8 @@ from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.conv.keys import DIRECTIONS_BY_LETTER
 from heurcache.families.conv.solvers import directions_of
-from heurcache.formats.miopen.fdeep import MAX_WIDTH, Tower
+from heurcache.formats.miopen.fdeep import Tower
+from heurcache.model.cost import MAX_WIDTH
 from heurcache.model.graph_builder import GraphBuilder
 from heurcache.model.metadata import Known, Metadata, Side
 from heurcache.model.recipes.two_tower_config import engineered_config_width
