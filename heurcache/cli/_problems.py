@@ -1,14 +1,15 @@
 """The problems and candidates that a command line names."""
 
+import io
 import re
 from collections.abc import Sequence
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from heurcache._runtime.files import open_text
+from heurcache._runtime.files import label, open_text
 from heurcache._runtime.text import brief
 from heurcache.cli._output import complain
 from heurcache.devices.names import parse_arch
@@ -18,12 +19,15 @@ from heurcache.families.conv.unread import LONG_KERNEL_NAME
 from heurcache.families.table import parse_mapping
 from heurcache.formats.base import Dataset
 from heurcache.formats.reading import read_workload
-from heurcache.formats.tables.table import read_mappings
+from heurcache.formats.tables.rows import read_rows
+from heurcache.formats.tables.table import Table
 from heurcache.model.metadata import MAX_CANDIDATES
 from heurcache.model.model import Model, network_of
 
-_LONGEST_NAME = 4096
-_MOST_LINES = 16 * MAX_CANDIDATES  # With blank ones and comments.
+# Of a file of candidates. The ranking holds it to the exact count, without titles and header.
+_MOST_ROWS = MAX_CANDIDATES + 100
+_MOST_CHARACTERS = 256 * MAX_CANDIDATES
+_MOST_CELLS = 64 * MAX_CANDIDATES
 
 # Lets a driver line be pasted without quotes.
 PASTE_CONTEXT = {"ignore_unknown_options": True}
@@ -97,10 +101,8 @@ def candidates_from(
     if model.candidates:
         named = isinstance(model.candidates[0], str)
     found: list[Candidate] = [word if named else parse_mapping(word) for word in words or ()]
-    if path is not None and named:
-        found += _names_in(path)
-    elif path is not None:
-        found += read_mappings(path)
+    if path is not None:
+        found += _candidates_in(path, named=named)
     if not found:
         raise InvalidInput(f"{path}: it names no candidate")
     if long := sum(isinstance(one, str) and bool(LONG_KERNEL_NAME.search(one)) for one in found):
@@ -111,17 +113,21 @@ def candidates_from(
     return found
 
 
-def _names_in(path: str) -> list[str]:
-    names: list[str] = []
-    with open_text(path, errors="strict") as stream:
-        lines = iter(partial(stream.readline, _LONGEST_NAME + 1), "")
-        for number, line in enumerate(lines, 1):
-            if len(line) > _LONGEST_NAME:
-                raise InvalidInput(
-                    f"{path}, line {number}: a name has at most {_LONGEST_NAME} characters"
-                )
-            if (name := line.strip()) and not name.startswith("#"):
-                names.append(name)
-            if len(names) > MAX_CANDIDATES or number > _MOST_LINES:
-                raise InvalidInput(f"{path}: too long for a list of {MAX_CANDIDATES} candidates")
-    return names
+def _candidates_in(path: str, *, named: bool) -> list[Candidate]:
+    """Stop at the limits while reading, since the file may be any size, or an endless pipe."""
+    too_long = InvalidInput(
+        f"{label(path)}: too long for a list of {MAX_CANDIDATES} candidates; the limits are that "
+        f"many rows, {_MOST_CHARACTERS} characters and {_MOST_CELLS} cells"
+    )
+    with open_text(path, errors="strict" if named else "replace") as stream:
+        text = stream.read(_MOST_CHARACTERS + 1)
+    entries = islice(re.finditer(r"(?m)^[^\S\n]*+([^#\n].*)", text), _MOST_ROWS + 1)
+    names: list[Candidate] = [entry[1].strip() for entry in entries]
+    if len(text) > _MOST_CHARACTERS or len(names) > _MOST_ROWS:
+        raise too_long
+    if named:
+        return names
+    rows = read_rows(io.StringIO(text), label(path), None)
+    if len(names) * len(rows.names) > _MOST_CELLS:
+        raise too_long
+    return list(Table(label(path), rows).mappings())

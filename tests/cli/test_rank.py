@@ -187,6 +187,33 @@ def test_batches_keep_the_order_and_count_what_has_nothing_to_rank(cli, tmp_path
     assert "passed over 200 of 300 problems" in err
 
 
+@pytest.mark.parametrize(
+    ("solver", "row"), [([], b"FwdA\n"), ([], b"a"), (["mm"], b"64\n"), (["mm"], b'{"tile": 64}\n')]
+)
+def test_endless_candidates_are_refused_before_they_end(cli, tmp_path, monkeypatch, solver, row):
+    class Endless(io.RawIOBase):
+        given = 0
+
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            assert self.given < 2**25
+            chunk = row * (len(buffer) // len(row))
+            buffer[: len(chunk)] = chunk
+            self.given += len(chunk)
+            return len(chunk)
+
+    toy.write(tmp_path, "toy")
+    sides = Side("fields-1", ["m"]), Side("fields-1", ["tile"])
+    metadata = Metadata("toy", "mm", *sides, [Known({"tile": 64})])
+    save(assemble(metadata, toy.linear(np.eye(1)), toy.linear(np.eye(1))), tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Endless())))
+    asked = ["--solver", *solver, "m=1"] if solver else [KEY]
+    status, _, err = cli("rank", "--models", tmp_path, "--arch", "toy", "--candidates", "-", *asked)
+    assert (status, "too long for a list of 100000 candidates" in err) == (2, True)
+
+
 def test_a_long_kernel_name_is_no_candidate(rank):
     name = "void ck::kernel_grouped_conv_fwd_xdl_cshuffle<ck::GridwiseGemm<float>>()"
     assert "1 of the candidates are CK's long" in rank(KEY, "--candidate", name)[2]

@@ -27,10 +27,16 @@ _WORD = re.compile(
     rf"(?:{VARIABLE.pattern}|"
     r"""\([^()]{0,80}\)|\[[^][]{0,80}\]|\*[0-9]|[^ "'`|;&<>()\]}*\\])++))"""
 )
-_FLAG = re.compile(r"--?((?:[A-Za-z_][\w-]*)|[!@$#^%][0-9]*)(?:=(.*))?", re.ASCII)
+# These would end a command anywhere else: `-n <N>`, `-n 1"$N"`, a value in backquotes, `<options>`.
+_STAND_IN = re.compile(
+    r"(?<= -[A-Za-z] )(?:`[^`]{1,80}`|<[A-Za-z][\w -]{0,40}>)|(?<=[0-9])\"\$[^\"]{1,80}\""
+    r"|(?<= )<[a-z_ ]{0,20}(?:arg|flag|option|param)[a-z_ ]{0,20}>"
+)
+_FLAG = re.compile(r"--?((?:[A-Za-z_][\w-]*)|\$|[!@#^%][0-9]*)(?:=(.*))?", re.ASCII)
 _FUSED = re.compile("[A-Za-z][0-9]+")
 _OMISSION = re.compile(r"\.{3,}|\N{HORIZONTAL ELLIPSIS}|\[(?:\.{3}|\N{HORIZONTAL ELLIPSIS}|trunc)")
 _OMITTED = "..."
+_IS_VARIABLE = "holds a shell variable or placeholder; paste its value instead"
 
 
 class Arguments(NamedTuple):
@@ -47,6 +53,10 @@ class Arguments(NamedTuple):
     fault: str | None
     cut: bool
 
+    @property
+    def has_variable(self) -> bool:
+        return self.fault is not None and self.fault.endswith(_IS_VARIABLE)
+
 
 def read_arguments(text: str) -> Arguments:
     """Read what follows a sub-command. Words are one space apart, and `text` starts with one."""
@@ -58,6 +68,7 @@ def read_arguments(text: str) -> Arguments:
     def result(fault: str | None = None, *, cut: bool = False) -> Arguments:
         return Arguments(values, tuple(flags), tuple(unknown), stray is not None, fault, cut)
 
+    text = _STAND_IN.sub(lambda match: "${" + match[0].strip('`<>"${}') + "}", text)
     words = list(_words(text))[::-1]
     while words:
         word = words.pop()
@@ -95,7 +106,7 @@ def read_arguments(text: str) -> Arguments:
 
 def variable_fault(word: str) -> str:
     """Say what is wrong with a word that holds a variable."""
-    return f"{brief(word)} holds a shell variable or placeholder; paste its value instead"
+    return f"{brief(word)} {_IS_VARIABLE}"
 
 
 def _is_gap(word: str, later: list[str], has_direction: bool) -> bool:

@@ -216,7 +216,7 @@ _INVOKER_KEY = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 # The strides of each tensor that is not packed, which end a find-db key.
-_STRIDES = re.compile(r"(?:_s[iow]_[0-9]{1,20}(?:[-x][0-9]{1,20}){3,4}){1,3}$", re.IGNORECASE)
+_STRIDES = re.compile(r"(?:_s[iow]_[0-9]{1,20}(?:[-x][0-9]{1,20}){3,4}){1,3}(?=_|$)", re.IGNORECASE)
 
 
 def without_strides(key: str) -> str:

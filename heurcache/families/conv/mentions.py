@@ -48,6 +48,8 @@ _GLUED = re.compile(rf"(?:b?fp)?[\"']?(?:{VARIABLE.pattern})")
 # What MIOpen writes before a command: `MIOpen(HIP): Command [LogCmdConvolution]`, or part of it.
 _LOG_TAG = re.compile(r"LogCmd|MIOpen(?:\(\w+\)[ 0-9.]*:|[ 0-9.]*: Command)")
 _LONGEST_PREFIX = 120
+# A line that has lost its start looks like more flags for the line above.
+_TWO_ENDS = re.compile(r"((?>.*? -F [0-9] -t 1(?: -[MS] [0-9]+)*)) .*-t 1")
 _LOGGED_ORDER = (
     *("batchsize", "in_channels", "in_h", "in_w", "out_channels", "fil_h", "fil_w", "pad_h"),
     *("pad_w", "conv_stride_h", "conv_stride_w", "dilation_h", "dilation_w", "mode"),
@@ -73,6 +75,7 @@ _LONGEST_REMEMBERED = 2048
 
 _PACKED = "keys with tensor strides (_si_, _so_, _sw_) are read as if the tensors were packed"
 _NO_OUTPUT_PADDING = "MIOpen does not log a transposed layer's output padding, so it is taken as 0"
+_HEADLESS = "skipped the end of a logged command whose start is missing"
 _K_PER_GROUP = "a transposed layer's -k is read as for one group, as MIOpen logs it"
 _K_IN_ALL = (
     "a transposed layer's -k is read as the total, as the driver takes it; MIOpen logs it for one "
@@ -207,7 +210,7 @@ def _bare_command(subcommand: str, before: str, rest: str) -> Mention | None:
         certain = bool(_FIRST_FLAG.match(rest) or VARIABLE.match(rest.lstrip(' "')))
     else:
         certain = len(_SIZE_FLAG.findall(rest)) >= (1 if _PROMPT.search(before) else 2)
-    return _convolution(subcommand, rest, logged=False) if certain else None
+    return _convolution(subcommand, rest, logged="LogCmd" in before) if certain else None
 
 
 def _glued(subcommand: str, rest: str) -> Mention:
@@ -215,20 +218,24 @@ def _glued(subcommand: str, rest: str) -> Mention:
 
 
 def _convolution(subcommand: str, rest: str, *, logged: bool) -> Mention | None:
+    if logged and (glued := _TWO_ENDS.match(rest)):
+        whole = _convolution(subcommand, glued[1], logged=True)
+        return whole and whole._replace(guesses=(*whole.guesses, _HEADLESS))
     arguments = read_arguments(rest)
     values, flags = arguments.values, arguments.flags
     if arguments.cut and (flags or logged or "-" in rest):  # Otherwise prose, with an ellipsis.
         return cut_short(str(arguments.fault))
     if arguments.cut:
         return None
-    is_variable = arguments.fault and VARIABLE.search(rest)
+    if arguments.has_variable:
+        return Mention(fault=arguments.fault)
     is_finished = "forw" in flags or "time" in flags
-    if logged and flags[:1] in ((), ("batchsize",)) and not (is_finished or is_variable):
+    if logged and flags[:1] in ((), ("batchsize",)) and not is_finished:
         return cut_short("MIOpen ends a logged command with -F and -t, and this one has neither")
     if arguments.fault:
-        return Mention(fault=arguments.fault, damaged=logged and not is_variable)
+        return Mention(fault=arguments.fault, damaged=logged)
     if not (flags or arguments.unknown):
-        if arguments.trailing or rest.startswith((":", "[", "/")):
+        if arguments.trailing or rest.startswith((":", "[", "/", "..", "\N{HORIZONTAL ELLIPSIS}")):
             return None  # Prose.
         if not rest.startswith(" ") and _SIZE_FLAG.search(rest.partition(". ")[0]):
             return Mention(fault=f"{brief(subcommand + rest)} is not a sub-command and its flags")

@@ -68,6 +68,7 @@ class Scan:
         self._unread: Counter[UnreadForm] = Counter()
         self._guesses: Counter[str] = Counter()
         self._outlines: set[tuple[str, ...]] = set()
+        self._previous: tuple[str, ...] = ()  # The flags before the latest -F.
         self._in_database = False
         self._unended: str | None = None  # The last line, if no line break follows it.
 
@@ -175,7 +176,11 @@ class Scan:
             if "forw" in flags:
                 if len(flags) >= _FLAGS_OF_A_PROGRAM and len(self._outlines) < _MOST_NAMES:
                     self._outlines.add(flags)
-            elif any(flags == one[: len(flags)] for one in self._outlines):
+                self._previous = flags[: flags.index("forw")]
+            elif any(flags == one[: len(flags)] for one in self._outlines) or (
+                # A list that someone typed has less to go by, so only its very end is in doubt.
+                line == self._unended and flags == self._previous[:-1][: len(flags)] != ()
+            ):
                 return cut_short("it stops before -F, unlike those above; if it is whole, add -F 0")
         elif found.key:
             if line == self._unended and line.rstrip("_").endswith(found.key):

@@ -30,13 +30,15 @@ _FORMS = (
     UnreadForm(
         "test-program lines",
         ("test_", "cmode"),
-        re.compile(r"test_\w{0,40}conv[\w.]{0,40}\s+--(?!gtest)\w|--cmode\s|gtest_filter=\S*Conv"),
+        re.compile(
+            r"test_\w{0,40}conv[\w.]{0,40}\s+--(?!gtest)\w|--cmode\s|gtest_filter=\S{0,200}Conv"
+        ),
         _LOG_COMMANDS,
     ),
     UnreadForm(
         "API-call logs",
-        ("miopen",),
-        re.compile(r"miopen\w{0,20}Conv\w{0,60}(?:\(|\{)"),
+        ("miopen", "convDesc"),
+        re.compile(r"miopen\w{0,20}Conv\w{0,60}[({]|\bconvDesc = "),
         _LOG_COMMANDS,
     ),
     UnreadForm(
@@ -62,13 +64,13 @@ _FORMS = (
         _REWRITE,
     ),
     UnreadForm(
-        "pieces of commands or invoker keys that were cut short",
+        "commands or invoker keys that are cut short, or from an old MIOpen",
         ("-m ", "LogCmd", "xN"),
         re.compile(
             r"-m (?:conv|trans) -g [0-9]+ -F|LogCmd(?:\w*Convolution\])? ?[\w./]{0,24}\s*$"
             r"|(?<!\w)(?:[0-9]+x){9,12}N[CDH]"
         ),
-        "give whole lines",
+        f"give whole lines, or {_LOG_COMMANDS}",
     ),
 )
 

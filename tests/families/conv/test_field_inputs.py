@@ -111,6 +111,10 @@ def test_strides_are_dropped_and_that_is_said(caplog, file_keys, strides):
         *(f"conv -n {n} -c 4" for n in ("$env:N", "{n}", "{{ n }}", "%d", '"$1"', "!N!")),
         *(f"MIOpenDriver conv {rest}" for rest in ("$ARGS", '"$@"', "$A -F 1", "-n 8 ${MORE}")),
         *(f"MIOpenDriver conv {rest}" for rest in ("-$FLAG 8", "--in_layout=$L", "--new $X")),
+        *(
+            f"conv -F 1 {rest}"
+            for rest in ("-n `nproc` -c 4", "-n <N>", '-n 1"$N"', "<more flags>")
+        ),
         "conv$P -n 8 -c 4",
         "convfp16 $SHAPE -F 1",
         "$DRIVER conv -n $N -c $C",
@@ -184,6 +188,16 @@ def test_a_pasted_command_that_breaks_off_is_refused(rest):
         keys(f"MIOpenDriver conv -n 8 {rest}")
 
 
+def test_a_line_without_its_start_does_not_change_the_one_above(caplog, file_keys):
+    assert file_keys(f"{TAG}{COMMAND}\n-W 9 -k 48 -m conv -g 1 -F 2 -t 1\n") == [KEY]
+    assert "whose start is missing" in caplog.text
+
+
+def test_the_torn_end_of_a_typed_list_is_skipped(caplog, file_keys):
+    assert len(file_keys("conv -n 8 -c 4 -H 28 -W 28 -F 1\nconv -n 8 -c 4 -H 2")) == 1
+    assert "line 2: cut short" in caplog.text
+
+
 def test_short_commands_that_people_type_are_whole(caplog, file_keys):
     assert len(file_keys(f"{TAG}{COMMAND}\nconv -n 8 -c 4 -F 1 ...\nconv -n 8 -c 5")) == 5
     assert not caplog.records
@@ -209,7 +223,7 @@ def test_short_commands_that_people_type_are_whole(caplog, file_keys):
         ),
         ("_ZN2ck16tensor_operation6device12_GLOBAL__N_149kernel_grouped_conv_fwdI", "CK kernel"),
         ("I! CuDNN (v8) function cudnnConvolutionForward() called:", "cuDNN"),
-        ("for problem 48x28x28x3x3x96x28x28x16xNCHWxFP32x1x", "invoker keys that were cut"),
+        ("for problem 48x28x28x3x3x96x28x28x16xNCHWxFP32x1x", "invoker keys that are cut"),
     ],
 )
 def test_a_form_that_is_not_read_is_named_and_counted(caplog, file_keys, line, named):
