@@ -15,7 +15,8 @@ from heurcache.devices.names import Arch, arch_of_database
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.comparison import Evaluation
 from heurcache.evaluation.judging import is_usable
-from heurcache.evaluation.report import render_report, require_matplotlib
+from heurcache.evaluation.page import require_matplotlib
+from heurcache.evaluation.report import render_report
 from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions, device_of
 from heurcache.formats.reading import claimant, fitted_to, read_datasets, read_for

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from heurcache.errors import InvalidProblem
+from heurcache.families.conv.convolution import form_of
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.keys import smallest_input
 from heurcache.families.conv.problem import ConvProblem
@@ -103,3 +104,28 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return False
         extent = strides[axis] * shape[axis]
     return True
+
+
+def changed(
+    problem: ConvProblem,
+    *,
+    batch: int | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+) -> ConvProblem:
+    """Return the same layer with another batch size, type or layout."""
+    form = form_of(problem)
+    return ConvProblem(
+        (batch or problem.input_shape[0], *problem.input_shape[1:]),
+        problem.weight_shape,
+        problem.stride,
+        problem.padding,
+        problem.dilation,
+        problem.groups,
+        dtype=dtype or form.dtypes,
+        layout=layout or form.layouts,
+        direction=form.direction,
+        casts=form.casts,
+        tf32=form.tf32 and dtype in (None, "fp32"),
+        bias=form.bias,
+    )

@@ -1,6 +1,7 @@
 """Reading MIOpen's find-dbs (solvers' times) and perf-dbs (tuned configurations)."""
 
 import io
+import logging
 import math
 import re
 import sqlite3
@@ -27,6 +28,9 @@ from heurcache.families.conv.keys import (
 )
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.miopen.guesses import Item, guesses_in, is_guessed_time
+
+_log = logging.getLogger(__name__)
 
 # A record with every solver that MIOpen has takes some 10,000 characters.
 MAX_LINE = 2**20
@@ -41,6 +45,7 @@ _QUERY = (
 
 _DAMAGED_LINE = "damaged line"
 _DAMAGED_ITEM = "damaged item"
+_GUESS = "exported prediction"
 _NO_TIME = "time of zero or less"
 _IMPOSSIBLE = "impossible shape"
 _NOT_PACKED = "tensors not packed"
@@ -56,7 +61,13 @@ class _Databases:
         )
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
-        return [dataset for path in paths for dataset in read_database(path)]
+        datasets = [dataset for path in paths for dataset in read_database(path)]
+        if not datasets:
+            raise InvalidInput(
+                f"{', '.join(map(label, paths))}: no measurement, only the guesses that "
+                "`heurcache export miopen` wrote. `heurcache plan --budget` says how to measure."
+            )
+        return datasets
 
 
 DATABASES: Format = _Databases()
@@ -66,24 +77,19 @@ def read_database(path: StrPath) -> list[Dataset]:
     """Read a find-db or a perf-db, text or SQLite, compressed or not. Its content tells which.
 
     A find-db gives one dataset, with solvers and times in the file's order. A perf-db gives one for
-    each solver, of its tuned winners. Raises `InvalidInput` if the file cannot be read or
-    holds no sound record.
+    each solver, of its tuned winners. Exported guesses are left out, and may be all there is.
+    Raises `InvalidInput` if the file cannot be read or holds no sound record.
     """
-    reader = _Reader()
-    with open_text(path) as text:
-        stream = cast(io.BufferedReader, text.buffer)
-        if stream.peek(len(SQLITE_MAGIC)).startswith(SQLITE_MAGIC):
-            for key, items in read_sqlite(path, stream):
-                reader.add(key, items)
-        else:
-            for line in _lines(text):
-                key, _, value = line.partition("=")
-                reader.add(key.strip().lstrip("\ufeff"), value.split(";"))
+    reader = _Reader(guesses_in(path))
+    for key, items in records_in(path):
+        reader.add(key, items)
     name, skipped = label(path), reader.skipped
     summary = f"{name}: {_count(sum(map(len, reader.records.values())), 'record')}"
     if skipped:
         summary += "; skipped " + ", ".join(_count(n, cause) for cause, n in skipped.most_common())
-    if not reader.records:
+    if not reader.records and _GUESS in skipped:
+        _log.warning("%s", summary)
+    elif not reader.records:
         raise InvalidInput(
             f"{summary if skipped else f'{name}: it is empty'}. "
             "Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
@@ -94,10 +100,23 @@ def read_database(path: StrPath) -> list[Dataset]:
     ]
 
 
+def records_in(path: StrPath) -> Iterator[tuple[str, list[str]]]:
+    """Yield each key of any database with its `solver:values` items, unchecked."""
+    with open_text(path) as text:
+        stream = cast(io.BufferedReader, text.buffer)
+        if stream.peek(len(SQLITE_MAGIC)).startswith(SQLITE_MAGIC):
+            yield from read_sqlite(path, stream)
+        else:
+            for line in _lines(text):
+                key, _, value = line.partition("=")
+                yield key.strip().lstrip("\ufeff"), value.split(";")
+
+
 class _Reader:
     """Collects records. As in MIOpen, the first of a repeated key or solver counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, guesses: set[Item]) -> None:
+        self._guesses = guesses
         self.records: dict[str | None, list[Record]] = defaultdict(list)
         self.skipped: Counter[str] = Counter()
         self._timed: set[ConvProblem] = set()
@@ -119,7 +138,10 @@ class _Reader:
         items = [item for item in map(str.strip, items) if item]
         if not items:
             self.skipped[_DAMAGED_LINE] += 1
-        elif timed and (times := self._times(items)):
+        if self._guesses and (guessed := [one for one in items if (key, one) in self._guesses]):
+            self.skipped[_GUESS] += len(guessed)
+            items = [item for item in items if item not in guessed]
+        if timed and (times := self._times(items)):
             self.records[None].append(Record(problem, tuple(times), tuple(times.values())))
             seen.add(problem)
         elif not timed and (winners := self._winners(items)):
@@ -144,6 +166,8 @@ class _Reader:
             solver = sys.intern(solver.strip())
             if not (math.isfinite(time_ms) and _is_name(solver)):
                 self.skipped[_DAMAGED_ITEM] += 1
+            elif is_guessed_time(fields[0].strip()):
+                self.skipped[_GUESS] += 1
             elif time_ms <= 0:
                 self.skipped[_NO_TIME] += 1
             elif solver in times:

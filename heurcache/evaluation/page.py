@@ -1,0 +1,89 @@
+"""The parts of a report: one HTML page that loads nothing and runs nothing. Text stays text."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import Any
+
+from heurcache._runtime.text import printable
+from heurcache.errors import InvalidInput
+from heurcache.evaluation.comparison import TextTable
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 1rem }
+img { max-width: 100% }
+.plots img { width: 100%; max-width: 34rem }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .2rem .6rem; border-bottom: 1px solid #ddd; text-align: left }
+td { white-space: nowrap }
+.number { text-align: right }
+"""
+
+
+def require_matplotlib() -> None:
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError as error:
+        raise InvalidInput(
+            'a report needs matplotlib: in the checkout, run pip install ".[report]"'
+        ) from error
+
+
+def render(title: str, paragraphs: Sequence[str], *parts: str) -> str:
+    """Return the page. `parts` are HTML, as `section` and `plot` make it."""
+    body = "\n".join([*map(_paragraph, paragraphs), *parts])
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{_text(title)}</title>
+<style>{_STYLE}</style>
+</head>
+<body>
+<h1>{_text(title)}</h1>
+{body}
+</body>
+</html>
+"""
+
+
+def section(heading: str, table: TextTable, *paragraphs: str) -> str:
+    """Return a table, under its heading and the paragraphs that explain it."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        kinds = (' class="number"' if name in table.numeric else "" for name in table.header)
+        pairs = zip(kinds, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{k}>{_text(cell)}</{tag}>" for k, cell in pairs) + "</tr>\n"
+
+    body = row("th", table.header) + "".join(row("td", cells) for cells in table.rows)
+    shown = f'<div class="scroll"><table>\n{body}</table></div>' if table.rows else "<p>None.</p>"
+    return "\n".join([f"<h2>{_text(heading)}</h2>", *map(_paragraph, paragraphs), shown])
+
+
+def plot(title: str, draw: Callable[[Any], None], inches: tuple[float, float] = (4.8, 3.8)) -> str:
+    """Return an image of what `draw` puts on matplotlib's axes, with a legend of its labels."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=inches, layout="constrained")
+    axes = figure.add_subplot()
+    axes.set_title(title, fontsize=11)
+    axes.grid(alpha=0.3)
+    draw(axes)
+    for label in axes.legend(fontsize=8).get_texts():
+        label.set_parse_math(False)  # File names are not formulas.
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return f'<img alt="{_text(title)}" src="data:image/png;base64,{encoded}">'
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{_text(text)}</p>"
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))
