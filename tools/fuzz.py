@@ -156,7 +156,7 @@ def _models(path: Path) -> None:
 def _as_model(data: bytes) -> bytes:
     """Zip members under their true checksums, without which no change would reach the graphs."""
     names, *contents = data.split(_BREAK)
-    members = dict(zip(names.decode("ascii", "replace").split(), contents, strict=False))
+    members = dict(zip(re.findall(r"[\w.]{1,99}", names.decode("latin-1")), contents, strict=False))
     if "metadata.json" not in members:
         return data
     sums = {k: hashlib.sha256(v).hexdigest() for k, v in members.items() if k != "metadata.json"}
@@ -165,7 +165,7 @@ def _as_model(data: bytes) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
-            archive.writestr(name[:100], content)
+            archive.writestr(name, content)
     return buffer.getvalue()
 
 

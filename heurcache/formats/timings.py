@@ -197,6 +197,7 @@ class ResultWriter:
             "time_ms": result.time_ms if result.status == OK else None,
         } | ({"note": result.note[:MAX_NOTE]} if result.note else {})
         line = self._lead + json.dumps(row, allow_nan=False).encode() + b"\n"
+        self._lead = b"\n"  # Until the line is whole, so that the next never joins a torn one.
         with _writing(self._path):
             while line:
                 line = line[self._stream.write(line) :]

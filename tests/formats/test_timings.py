@@ -17,6 +17,7 @@ from heurcache.formats.timings import (
     appending,
     read_timings,
 )
+from tests.formats.tables.test_append import disk_full_at
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "timings-1.jsonl"
 PROBLEM = ConvProblem((1, 4, 5, 5), (3, 4, 1, 1))
@@ -106,3 +107,11 @@ def test_other_files_are_not_timings(path):
     assert not (claimant(path) or claimant(path.parent) or claimant("-"))
     with pytest.raises(InvalidInput, match="no result"):
         read_timings(path)
+
+
+def test_a_result_after_a_failed_write_does_not_join_the_torn_line(path):
+    with appending(path) as writer:
+        with pytest.raises(InvalidInput, match="cannot write it"), disk_full_at(40):
+            writer.append(RESULT._replace(kernel="torn"))
+        writer.append(RESULT)
+    assert read_timings(path).records == [Record(PROBLEM, ("z",), (2.0,))]

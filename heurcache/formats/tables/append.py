@@ -3,19 +3,22 @@
 import csv
 import io
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.table.values import Value
-from heurcache.formats.tables.rows import MAX_LINE_CHARS
-from heurcache.formats.tables.table import FORMAT_COLUMN, FORMAT_VERSION
+from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION, MAX_LINE_CHARS
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+
+_log = logging.getLogger(__name__)
 
 
 class Appender:
@@ -28,23 +31,45 @@ class Appender:
         self._separator = _SEPARATORS[self.path.suffix.lower()]
 
     def append(self, values: Mapping[str, Value]) -> None:
-        """Add a row, or raise `InvalidInput`. Missing folders are made."""
+        """Add a whole row, or none of it and raise `InvalidInput`. Missing folders are made."""
         import fcntl  # Windows lacks it, and Triton too.
 
         row = {FORMAT_COLUMN: FORMAT_VERSION, **values}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.path, "a+b") as stream:
+            with open(self.path, "a+b", buffering=0) as stream:
                 fcntl.flock(stream, fcntl.LOCK_EX)
-                stream.seek(0)
-                first = stream.readline(MAX_LINE_CHARS).decode("utf-8-sig", "replace")
-                text = self._text(row, first)
-                if first:
-                    stream.seek(-1, os.SEEK_END)
-                    text = text if stream.read(1) == b"\n" else "\n" + text
-                stream.write(text.encode())
+                self._add(stream, row)
         except OSError as error:
             raise InvalidInput(f"{self.path}: cannot write it: {error.strerror}") from error
+
+    def _add(self, stream: IO[bytes], row: Mapping[str, Value]) -> None:
+        size = stream.seek(0, os.SEEK_END)
+        first, last = (_end_line(stream.fileno(), size, at_start) for at_start in (True, False))
+        if last and self._is_torn(first, last):
+            _log.warning("%s: removed a torn last row, %s", self.path, brief(last))
+            size = stream.truncate(size - len(last))
+            first, last = first if size else b"", b""
+        data = (b"\n" if last else b"") + self._text(
+            row, first.decode("utf-8-sig", "replace")
+        ).encode()
+        try:
+            while data:
+                data = data[stream.write(data) :]
+        except BaseException:  # What a full disk left of 125.5 would be read as 1.
+            stream.truncate(size)
+            raise
+
+    def _is_torn(self, first: bytes, last: bytes) -> bool:
+        """We end every line. A file that someone else wrote or saved need not."""
+        if self._separator is not None:
+            ours = (FORMAT_COLUMN + self._separator).encode()
+            return first.startswith(ours) or (first == last and ours.startswith(last))
+        try:
+            json.loads(last)
+        except (ValueError, RecursionError):
+            return last.startswith(b"{")
+        return False
 
     def _text(self, row: Mapping[str, Value], first_line: str) -> str:
         if self._separator is None:
@@ -63,6 +88,16 @@ class Appender:
             writer.writerow(header)
         writer.writerow(as_cell(row.get(name)) for name in header)
         return text.getvalue()
+
+
+def _end_line(file: int, size: int, at_start: bool) -> bytes:
+    """Return the first line, or what follows the last line end."""
+    for reach in (2**12, MAX_LINE_CHARS):
+        piece = os.pread(file, reach, 0 if at_start else max(0, size - reach))
+        lines = re.split(rb"[\r\n]", piece)
+        if len(lines) > 1:
+            break
+    return lines[0 if at_start else -1]
 
 
 def as_cell(value: Value) -> str:

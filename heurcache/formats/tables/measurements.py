@@ -16,7 +16,8 @@ from heurcache.families.base import Record, candidate_key
 from heurcache.families.table import TABLE
 from heurcache.families.table.values import Value, is_number, meaning
 from heurcache.formats.base import Dataset, Format, ReadOptions
-from heurcache.formats.tables.table import FORMAT_COLUMN, Column, Indexes, Table, read_table
+from heurcache.formats.tables.rows import FORMAT_COLUMN
+from heurcache.formats.tables.table import Column, Indexes, Table, read_table
 from heurcache.formats.tables.times import parse_unit, times_ms
 from heurcache.formats.tables.where import parse_filter
 
@@ -260,8 +261,10 @@ def _check_cells(
 ) -> None:
     texts = [code for code, value in values.items() if isinstance(meaning(value), str)]
     has_numbers = any(map(is_number, values.values()))
-    if texts and has_numbers and counts[texts].sum() <= max(1, _LEAST_TEXT_SHARE * len(table)):
-        raise table.fault(column, texts[0], "but the rest of that column holds numbers")
+    if texts and has_numbers:
+        if counts[texts].sum() <= max(1, _LEAST_TEXT_SHARE * len(table)):
+            raise table.fault(column, texts[0], "but the rest of that column holds numbers")
+        table.doubt(column, texts[0], "so all of that column is read as text, its numbers too")
     for code, value in values.items():
         if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
             raise table.fault(column, code, "which is not UTF-8. Save the table as UTF-8.")

@@ -1,7 +1,7 @@
 """Numbers as spreadsheets spell them: decimal commas, grouped thousands, a unit after them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from heurcache.families.table.values import Value, is_number, plain
 
@@ -11,6 +11,7 @@ _SPACES = (
 )
 _WITH_UNIT = re.compile(r"(.*[0-9])\s?(%|[^\W\d_]{1,12})")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LIST = re.compile(r"[1-9][0-9]{0,3}(?:,[1-9][0-9]{0,3}){1,7}")
 
 
 def _pattern(mark: str, group: str) -> re.Pattern[str]:
@@ -46,12 +47,32 @@ def reads_both_ways(text: str) -> bool:
     return bool(_EITHER.fullmatch(text))
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """Return the decimal mark of the first cell that reads only one way, if there is one."""
+def decimal_marks(cells: Sequence[str]) -> list[str]:
+    """Return the decimal marks of the cells that read only one way, in order of first sight."""
+    found: list[str] = []
     for cell in cells:
-        if "." in cell or "," in cell:
+        if ("." in cell and "." not in found) or ("," in cell and "," not in found):
             text = split_unit(cell.strip())[0]
             marks = [mark for mark in _PATTERNS if number(text, mark) is not None]
-            if len(marks) == 1:
-                return marks[0]
-    return None
+            if len(marks) == 1 and marks[0] not in found:
+                found += marks
+    return found
+
+
+def are_tiles(cells: Sequence[str]) -> bool:
+    """Say whether the cells with commas are like `128,256`, and not like `8,192` or `0,5`."""
+    lists = [cell for cell in cells if "," in cell]
+    if not lists or not all(map(_LIST.fullmatch, lists)):
+        return False
+    likely = [_is_tile(one) for one in lists]
+    # Few thousands look like a tile by chance, but many a fraction does, as 1,16 would.
+    return (
+        any(likely) if all(map(_PATTERNS["."].fullmatch, lists)) else 2 * sum(likely) > len(lists)
+    )
+
+
+def _is_tile(cell: str) -> bool:
+    sizes = [int(part) for part in cell.split(",")]
+    is_round_number = int(cell.replace(",", "")) % 1024 == 0 and _PATTERNS["."].fullmatch(cell)
+    is_round = all(size % 8 == 0 for size in sizes) or sizes[-1] in (16, 32, 64, 128, 256, 512)
+    return is_round and not is_round_number

@@ -1,5 +1,6 @@
 """A table in columns. Each distinct cell is held and read once, so millions of rows stay small."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,19 +15,19 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.table.values import Value, is_number, meaning, plain
 from heurcache.formats.tables import numbers
-from heurcache.formats.tables.rows import JSON_NULL, Rows, read_rows
+from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION, JSON_NULL, Rows, read_rows
 
 MAX_ROWS = 20_000_000
 MAX_CELLS = 200_000_000
 
-# Tables that heurcache writes itself have this column. Others need none.
-FORMAT_COLUMN = "table_format"
-FORMAT_VERSION = 1
-
 _ROWS_AT_ONCE = 512  # Few enough to be freed before the garbage collector walks them.
 _FORMULA_GUARD = re.compile(r"'+[=+@-]")
+_CLUSTER = re.compile(r"[1248],[1248]")
+_REMEDY = "Save the table with decimal points and without thousands separators."
 
 Indexes = NDArray[np.intp]
+
+_log = logging.getLogger(__name__)
 
 
 class Column(NamedTuple):
@@ -60,7 +61,9 @@ class Table:
             name: Column(name, [cell.strip() for cell in book], np.concatenate(part))
             for name, book, part in zip(rows.names, books, parts, strict=True)
         }
-        self._separator = rows.separator
+        self.units, self._separator = rows.units, rows.separator
+        self._doubted: set[str] = set()
+        self._shown: list[str] | None = None
         self._check_format()
 
     def __len__(self) -> int:
@@ -83,42 +86,63 @@ class Table:
         """Tell the mark from the column's own cells, or else from the table's, or its separator."""
         if self._separator is None:
             return "."
-        mark = numbers.decimal_mark(column.cells)
+        own = numbers.decimal_marks(column.cells)
         doubtful = (
             code
             for code, cell in enumerate(column.cells)
             if numbers.reads_both_ways(numbers.split_unit(cell)[0])
         )
-        if mark is not None or (code := next(doubtful, None)) is None:
-            return mark or "."
-        mark = self._common_mark()
-        if mark is None and any("," in cell for cell in column.cells):
-            if self._separator == ";":
-                return ","
+        if len(own) == 1 or (code := next(doubtful, None)) is None:
+            return [*own, "."][0]
+        marks = own or self._marks()
+        written = "," if "," in column.cells[code] else "."
+        if not marks and self._separator != ";" and any("," in cell for cell in column.cells):
             raise self.fault(
                 column,
                 code,
-                "and no cell tells whether a comma marks decimals or thousands. "
-                "Save the table with decimal points and without thousands separators.",
+                f"and no cell tells whether a comma marks decimals or thousands. {_REMEDY}",
             )
-        return mark or "."
+        mark = marks[0] if marks else "," if any("," in cell for cell in column.cells) else "."
+        # Where commas separate the cells, they are not the decimal mark unless a cell shows it.
+        if len(marks) > 1 or (not marks and self._separator != ","):
+            how = "decimals" if mark == written else "thousands"
+            self.doubt(column, code, f"which may mean decimals or thousands: took {how}. {_REMEDY}")
+        return mark
 
     def values(self, column: Column) -> list[Value]:
         """Return what each of `column.cells` holds."""
         values = [self._plain(cell) for cell in column.cells]
         filled = [code for code, value in enumerate(values) if meaning(value) is not None]
         texts = [column.cells[code] for code in filled]
-        if self._separator is not None and all(map(_might_be_number, texts)):
+        is_csv = self._separator is not None
+        if is_csv and all(map(_might_be_number, texts)) and not self._is_lists(column):
             mark = self.decimal_mark(column)
             read = [numbers.number(text, mark) for text in texts]
             # Beside times such as 0.5, a cell such as 2,1 is a pair and no fraction.
-            is_list = mark == "," and self._common_mark() == "."
-            if None not in read and not is_list:
+            if None not in read and not (mark == "," and self._marks()[:1] == ["."]):
                 for code, number in zip(filled, read, strict=True):
                     values[code] = number
         if filled and all(is_number(values[code]) for code in filled):
             return [value if is_number(value) else None for value in values]
         return values
+
+    def _is_lists(self, column: Column) -> bool:
+        """Say whether a column's commas part the sizes of a tile, and say so if it is in doubt."""
+        commas = [code for code, cell in enumerate(column.cells) if "," in cell]
+        cells = [column.cells[code] for code in commas]
+        is_cluster = self._separator == "," and cells and all(map(_CLUSTER.fullmatch, cells))
+        if not (is_cluster or numbers.are_tiles(cells)):
+            return False
+        if is_cluster or all(numbers.number(cell, ".") is not None for cell in cells):
+            what = "taken for a tile's sizes. If it is one number, write it with no comma."
+            self.doubt(column, commas[0], what)
+        return True
+
+    def doubt(self, column: Column, code: int, what: str) -> None:
+        """Warn of how a cell was read, once for each column."""
+        if column.name not in self._doubted:
+            self._doubted.add(column.name)
+            _log.warning("%s", self.fault(column, code, what))
 
     def mappings(self) -> Iterator[dict[str, Value]]:
         """Give each row's values by column name."""
@@ -131,10 +155,13 @@ class Table:
         # Undo the apostrophe that keeps a spreadsheet from taking text for a formula.
         return plain(cell[1:] if _FORMULA_GUARD.match(cell) else cell)
 
-    def _common_mark(self) -> str | None:
-        marks = {numbers.decimal_mark(other.cells) for other in self.columns.values()}
-        likeliest = ",." if self._separator == ";" else ".,"
-        return next((mark for mark in likeliest if mark in marks), None)
+    def _marks(self) -> list[str]:
+        """Return the decimal marks that the table's cells show, the likelier first."""
+        if self._shown is None:
+            columns = (one for one in self.columns.values() if not numbers.are_tiles(one.cells))
+            marks = {mark for one in columns for mark in numbers.decimal_marks(one.cells)}
+            self._shown = sorted(marks, reverse=self._separator != ";")
+        return self._shown
 
     def _check_format(self) -> None:
         column = self.columns.get(FORMAT_COLUMN)

@@ -11,14 +11,8 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.formats.tables import numbers
 from heurcache.formats.tables.table import Table
+from heurcache.formats.tables.units import MILLISECONDS, is_rate, named_unit, unit_of
 
-MILLISECONDS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
-_UNIT = re.compile(
-    r"(?P<ms>m(?:s|secs?)|mill?i(?:s|secs?|seconds?))|(?P<ns>n(?:s|secs?)|nano(?:s|secs?|seconds?))"
-    r"|(?P<us>[u\N{GREEK SMALL LETTER MU}](?:s|secs?|seconds?)|micro(?:s|secs?|seconds?))"
-    r"|(?P<s>s|secs?|seconds?)"
-)
-_RATE = re.compile(r"flop|throughput|bandwidth|speedup|^bw$|[gmt]bps|/s$|per.s")
 # A cell without digits is a failure whatever it says. One with digits must say so.
 _FAILURE = re.compile(r"(?i)^#|fail|err|exception|oom|out.?of|time.?out|crash|invalid|unsupported")
 
@@ -33,21 +27,16 @@ def parse_unit(text: str) -> str:
     return unit
 
 
-def unit_of(column: str) -> str | None:
-    """Return the unit in a name such as `us`, `time_ms`, `timeNs` or `Time (s)`."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", column))
-    return next(filter(None, map(named_unit, reversed(words))), None)
-
-
 def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
     """Return each row's time. A run that failed gives inf: it is empty, a word, or not positive."""
     column = table.columns[name]
-    if unit is None and _RATE.search(name.lower()):
+    stated = table.units.get(name, "")
+    if unit is None and (is_rate(stated) or (is_rate(name) and not unit_of(stated))):
         raise InvalidInput(
-            f"--time {brief(name)} sounds like a rate, but the lowest value wins. "
-            "Name a column of times, or give --time-unit if this is one."
+            f"--time {brief(name)}{f', in {stated},' if stated else ''} sounds like a rate, but "
+            "the lowest value wins. Name a column of times, or give --time-unit if this is one."
         )
-    unit = unit or unit_of(name)
+    unit = unit or unit_of(stated) or unit_of(name)
     mark = table.decimal_mark(column)
     times = np.full(len(column.cells), math.inf)
     guessed = False
@@ -65,10 +54,10 @@ def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
             times[code] = value * MILLISECONDS[own_unit]
             guessed = guessed or not (unit or suffix)
     if guessed:
-        _log.warning("%s: took %s for milliseconds; --time-unit says otherwise", table.label, name)
+        _log.warning(
+            "%s: took %s for milliseconds, as it names no unit. Train with `--time-unit ms` if "
+            "that is right, or else with `--time-unit s`, `--time-unit us` or `--time-unit ns`.",
+            table.label,
+            name,
+        )
     return times[column.codes]
-
-
-def named_unit(word: str) -> str | None:
-    match = _UNIT.fullmatch(word.strip().casefold())
-    return match.lastgroup if match else None

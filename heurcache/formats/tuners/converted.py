@@ -13,7 +13,8 @@ from typing import Any
 
 from heurcache._runtime.files import StrPath, atomic_writer
 from heurcache.formats.tables.append import as_cell
-from heurcache.formats.tables.table import FORMAT_COLUMN, FORMAT_VERSION, read_table
+from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION
+from heurcache.formats.tables.table import read_table
 from heurcache.formats.tables.times import times_ms
 from heurcache.formats.tuners.base import FAILED, Run, Source, Tuner
 

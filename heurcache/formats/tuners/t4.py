@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from heurcache._runtime.text import brief
-from heurcache.formats.tables.times import MILLISECONDS, named_unit
+from heurcache.formats.tables.units import MILLISECONDS, named_unit
 from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Source, Tuner, milliseconds
 
 

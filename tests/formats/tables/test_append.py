@@ -1,4 +1,6 @@
+import resource
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -68,3 +70,39 @@ def test_format_1_still_opens(name):
     assert data.problems == [{"N": 1000, "dtype": "torch.float16"}]
     assert data.configs == [{"BLOCK": 64, "maxnreg": None}, {"BLOCK": 128, "maxnreg": 96}]
     assert data.times_ms.tolist() == [0.25, float("inf")]
+
+
+@contextmanager
+def disk_full_at(size):
+    """Python ignores SIGXFSZ, so a write past the limit is cut short and then fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_full_disk_leaves_no_part_of_a_row(tmp_path, suffix):
+    table = Appender(tmp_path / f"t{suffix}")
+    table.append({"m": 1, "time_ms": 2.5})
+    before = table.path.read_bytes()
+    with pytest.raises(InvalidInput, match="cannot write it"), disk_full_at(len(before) + 5):
+        table.append({"m": 2, "time_ms": 125.5})
+    assert table.path.read_bytes() == before
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
+def test_a_row_torn_anywhere_is_never_read_and_never_joined(tmp_path, suffix):
+    table = Appender(tmp_path / f"t{suffix}")
+    rows = [{"table_format": 1, "name": "a,\tb", "time_ms": time} for time in (2.5, 125.5, 7)]
+    for row in rows[:2]:
+        table.append(row)
+    whole = table.path.read_bytes()
+    for length in range(len(whole) - 1):
+        table.path.write_bytes(whole[:length])
+        with suppress(InvalidInput):
+            assert read_mappings(table.path) == rows[:1]
+        table.append(rows[2])
+        assert read_mappings(table.path) in ([rows[0], rows[2]], rows[2:])
