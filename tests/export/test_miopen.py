@@ -132,7 +132,9 @@ def test_what_is_out_of_domain_is_left_unless_asked_for(export):
 
 
 def test_errata_rule_a_solver_out_of_the_record(models, db, tmp_path):
-    (tmp_path / "errata.toml").write_text(f'[[erratum]]\nkernel = "{CK}"\nreason = "hangs"\n')
+    (tmp_path / "errata.toml").write_text(
+        f'[[erratum]]\narch = "*"\nkernel = "{CK}"\nreason = "hangs"\n'
+    )
     cache = ModelCache([models], errata=tmp_path / "errata.toml")
     miopen.export([A], db, None, cache, miopen.Options())
     assert CK not in [item[0] for item in records(db / FIND)[A.key]]
