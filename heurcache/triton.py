@@ -6,6 +6,7 @@
 def matmul(a, b, c, M, N, K, ...): ...
 """
 
+import contextlib
 import logging
 import math
 import os
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 from heurcache._runtime.text import brief
 from heurcache.cache.model_cache import ModelCache, default_cache
+from heurcache.devices.gpus import gpu_named
 from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
 from heurcache.families.table.values import Value, plain
@@ -167,7 +169,12 @@ def _arch() -> str:
         target = driver.active.get_current_target()
     except (ImportError, RuntimeError) as error:
         raise ModelNotFound(f"Triton names no device ({error}); pass arch=") from error
-    return f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
+    if target.backend != "cuda":
+        return str(target.arch)
+    with contextlib.suppress(AttributeError):  # A back end that is not built on torch.
+        if gpu := gpu_named(driver.active.get_device_interface().get_device_name()):
+            return f"{gpu.arch}@{gpu.name}"
+    return f"sm{target.arch}"
 
 
 def _device() -> str:

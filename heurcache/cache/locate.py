@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from heurcache._runtime.files import StrPath
-from heurcache.devices.names import Arch, nearest
+from heurcache.devices.names import ANY, Arch, gpu_of, nearest, parse_arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.model.package import check_solver_name, file_name
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 _ARCH = r"[a-z0-9][a-z0-9_-]*"
 _NAME_PATTERNS = (
-    rf"({_ARCH})(?:@([1-9][0-9]*))?(?:\.(.+))?\.hcm",
+    rf"({_ARCH})(?:@({_ARCH}))?(?:\.(.+))?\.hcm",
     rf"([a-z0-9]+)()_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)})\.tn\.model",
     r"([a-z0-9]+)()(?:_metadata)?()\.tn\.model",
 )
@@ -36,6 +36,37 @@ class Key(NamedTuple):
 def exists(folders: Sequence[StrPath], key: Key) -> bool:
     """Say whether any file of the model is there, sound or not."""
     return any(_present(path) for paths in _places(folders, key) for path in paths)
+
+
+def keys_tried(folders: Sequence[StrPath], devices: list[Arch], solver: str | None) -> list[Key]:
+    """Return the models that have no file, then the one that answers.
+
+    The narrowest wins: the product's, its compute units', the arch's, and one for any GPU. Before
+    the next device's are tried, another product of the same arch stands in.
+    """
+    keys: list[Key] = []
+    for device in devices:
+        for key in [Key(arch, solver) for arch in device.widening()]:
+            keys += [key] * (key not in keys)
+            if exists(folders, key):
+                return keys
+        if stand_in := _stand_in(folders, device, solver):
+            return [*keys, stand_in]
+    return keys
+
+
+def _stand_in(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
+    keys = [key for key in available(folders) if key.solver == solver]
+    for key in keys:  # A name such as rtx4090 was an arch of its own before the product was known.
+        with contextlib.suppress(ModelNotFound):
+            if parse_arch(str(key.arch)) == device:
+                return key
+    if Key(ANY, solver) in keys and gpu_of(device):
+        return Key(ANY, solver)
+    siblings = [key for key in keys if key.arch.product and key.arch.name == device.name]
+    alike = [key for key in siblings if key.arch.compute_units == device.compute_units] or siblings
+    # Among several, a device that does not say which product it is would get one by chance.
+    return alike[0] if len(alike) == 1 or (alike and device.product) else None
 
 
 def locate(folders: Sequence[StrPath], key: Key) -> tuple[Path, ...]:
@@ -58,10 +89,12 @@ def available(folders: Sequence[StrPath]) -> list[Key]:
     for name in (name for folder in folders for name in _listing(folder)):
         match = next(filter(None, (re.fullmatch(one, name) for one in _NAME_PATTERNS)), None)
         if match:
-            key = Key(Arch(match[1], int(match[2]) if match[2] else None), match[3] or None)
             with contextlib.suppress(ModelNotFound):  # A stray copy, such as "gfx942.mm (1).hcm".
-                check_solver_name(key.solver)
-                keys.add(key)
+                check_solver_name(solver := match[3] or None)
+                spelt = f"{match[1]}@{match[2]}"
+                arch = parse_arch(spelt) if match[2] else Arch(match[1])
+                if not match[2] or str(arch) == spelt:
+                    keys.add(Key(arch, solver))
     return sorted(keys, key=lambda key: (str(key.arch), key.solver or ""))
 
 

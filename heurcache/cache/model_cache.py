@@ -15,7 +15,7 @@ from heurcache._runtime.text import brief
 from heurcache.cache.background import Watcher, in_own_thread
 from heurcache.cache.errata_file import ErrataFile
 from heurcache.cache.load_once import Entry, LoadOnce, Stats
-from heurcache.cache.locate import Key, available, describe_archs, describe_places, exists
+from heurcache.cache.locate import Key, available, describe_archs, describe_places, keys_tried
 from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings
 from heurcache.cache.source import Source
 from heurcache.devices.names import Arch, parse_arch
@@ -168,7 +168,7 @@ class ModelCache:
         device, folders = parse_arch(arch), self._settings.folders()
         keys = [key for key in available(folders) if key.arch.name == device.name]
         if device.compute_units is not None:
-            keys = [Key(device, k.solver) for k in keys if k.arch in (device, Arch(device.name))]
+            keys = [Key(device, k.solver) for k in keys if k.arch in device.widening()]
         if not keys:
             raise ModelNotFound(
                 f"no model for {device} in {', '.join(folders)}. "
@@ -264,16 +264,7 @@ class ModelCache:
         return ranker
 
     def _keys_tried(self, devices: list[Arch], solver: str | None) -> list[Key]:
-        """Return the models that have no file, then the one that answers.
-
-        A model made for a device's compute units wins over the arch's general one.
-        """
-        archs = dict.fromkeys(arch for device in devices for arch in (device, Arch(device.name)))
-        keys = [Key(arch, solver) for arch in archs]
-        for count, key in enumerate(keys[:-1], 1):
-            if exists(self._settings.folders(), key):
-                return keys[:count]
-        return keys
+        return keys_tried(self._settings.folders(), devices, solver)
 
 
 def generation(cache: ModelCache) -> object:

@@ -8,7 +8,7 @@ from pathlib import Path
 from heurcache._runtime import gate
 from heurcache._runtime.sharing import remember
 from heurcache.cache.locate import Key, locate
-from heurcache.devices.names import Arch
+from heurcache.devices.names import ANY, Arch, parse_arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
 from heurcache.model.candidates import Device
 from heurcache.model.errata import Erratum
@@ -33,7 +33,7 @@ class Source:
         self.model = build_model(paths, key)
         self._rankers: dict[Arch, Ranker] = {}
         metadata = metadata_of(self.model)
-        stated = Key(Arch(metadata.arch, metadata.compute_units), metadata.solver)
+        stated = Key(metadata.device, metadata.solver)
         if stated != key:
             raise ModelCorrupt(
                 f"{paths[0]}: its metadata says that it is {stated}, not {key}. Give it back its "
@@ -64,8 +64,9 @@ class Source:
         return False
 
     def _caveats(self, device: Arch) -> list[str]:
-        arch = self._key.arch
-        if arch not in (device, Arch(device.name)):
+        arch = parse_arch(str(self._key.arch))
+        is_sibling = arch.product is not None and arch.name == device.name
+        if arch not in (*device.widening(), ANY) and not is_sibling:
             return [f"{device} has no model of its own, and borrows that of {arch}"]
         trained = metadata_of(self.model).trained_compute_units
         if trained and device.compute_units not in (None, arch.compute_units, *trained):
@@ -73,6 +74,8 @@ class Source:
                 f"the device has {device.compute_units} compute units, and the model learnt from "
                 f"{' and '.join(map(str, trained))}"
             ]
+        if arch.product and device.product not in (None, arch.product):
+            return [f"the device is {device}, and the model learnt from {arch}"]
         return []
 
     def __str__(self) -> str:

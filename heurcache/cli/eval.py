@@ -11,7 +11,7 @@ from heurcache._runtime.files import label, write_atomically
 from heurcache._runtime.text import brief, some_of
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
-from heurcache.devices.names import Arch, arch_of_database
+from heurcache.devices.names import ANY, Arch, arch_of_database
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.comparison import Evaluation
 from heurcache.evaluation.judging import is_usable
@@ -122,7 +122,7 @@ def _notes(model: Model, paths: list[str], arch: Arch | None) -> list[str]:
             f"{model.path.name} was trained on a file named {some_of(list(seen))}. If that is this "
             "one, these figures flatter it; `heurcache models` shows its held-out scores."
         )
-    if arch is not None and arch.name != model.arch:
+    if arch is not None and model.arch not in (arch.name, ANY.name):
         notes.append(
             f"{model.path.name} is a model of {model.arch}, but these are {arch}'s records."
         )

@@ -7,7 +7,6 @@ import typer
 
 from heurcache._runtime.files import write_atomically
 from heurcache.cli._output import complain, say
-from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
 from heurcache.model import package as hcm
 from heurcache.model.build import verify
@@ -57,7 +56,7 @@ def command(
     verified = []
     for package in packages:
         metadata, data = package.metadata, hcm.pack(package)
-        name = hcm.file_name(Arch(metadata.arch, metadata.compute_units), metadata.solver)
+        name = hcm.file_name(metadata.device, metadata.solver)
         model = load_model(output if to_file else output / name, data)
         verified.append((name, data, model, verify(model)))
     for name, data, model, checks in verified:

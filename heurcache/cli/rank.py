@@ -201,7 +201,7 @@ def _size(size_bytes: int | None) -> str:
 def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:
     keys = [key for key in available(cache.folders) if (key.solver or "").startswith(_CK_PREFIX)]
     for device in map(parse_arch, filter(None, (arch, borrow))):
-        solvers = {str(key.solver) for key in keys if key.arch in (device, Arch(device.name))}
+        solvers = {str(key.solver) for key in keys if key.arch in device.widening()}
         if solvers:
             return sorted(solvers)
     archs = ", ".join(dict.fromkeys(str(key.arch) for key in keys)) or "none"

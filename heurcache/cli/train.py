@@ -8,7 +8,7 @@ import typer
 
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import complain, say, showing_progress
-from heurcache.devices.names import Arch, parse_arch
+from heurcache.devices.names import ANY, Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
@@ -96,6 +96,8 @@ def command(
     if device is not None and not any("device" in one.provenance for one in datasets):
         raise InvalidInput("--device chooses among tune's timings, and no file holds any")
     target = _target(arch, {one.sources[0]: one.device for one in datasets if one.device})
+    if arch is not None:  # A product's name says what the files were measured on.
+        datasets = [one._replace(device=one.device or parse_arch(arch)) for one in datasets]
     present = {one.solver for one in datasets}
     if solver is not None and solver not in present:
         tuned = ", ".join(sorted(filter(None, present))) or "none, since only perf-dbs hold any"
@@ -119,9 +121,9 @@ def command(
 
 
 def _model_arch(arch: str) -> Arch:
-    """A model is tied to a count of compute units only if the count is spelt out."""
+    """A model is tied to an NVIDIA product, or to a count of compute units that is spelt out."""
     parsed = parse_arch(arch)
-    return parsed if "@" in arch else Arch(parsed.name)
+    return parsed if "@" in arch or parsed.product else Arch(parsed.name)
 
 
 def _target(arch: str | None, devices: dict[str, Arch]) -> Arch:
@@ -129,10 +131,11 @@ def _target(arch: str | None, devices: dict[str, Arch]) -> Arch:
         names = {device.name for device in devices.values()}
         if len(names) != 1:
             raise InvalidInput("the files do not name one arch, so give --arch")
-        return Arch(names.pop())
+        first, *others = set(devices.values())
+        return first if first.product and not others else Arch(first.name)
     target = _model_arch(arch)
     for path, device in devices.items():
-        if device.name != target.name:
+        if ANY not in (device, target) and device.name != target.name:
             complain(f"warning: {path} is from {device.name}, but the model is for {target.name}")
     return target
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,9 +108,9 @@ def _nvidia_devices() -> list[Arch]:
         lines = _output_of(program, f"--query-gpu={field}", "--format=csv,noheader").splitlines()
         return [line.strip() for line in lines]
 
-    archs = list(map(_nvidia_device, column("compute_cap")))
-    if not any(archs):  # Old drivers know only the name.
-        archs = list(map(_nvidia_device, column("name")))
+    # The name tells the product, if it is a known one. Old drivers tell nothing else.
+    told = zip_longest(*(map(_nvidia_device, column(one)) for one in ("name", "compute_cap")))
+    archs = [product or arch for product, arch in told]
     listed = os.environ.get(_CUDA, "")
     uuids = dict(enumerate(column("uuid") if any(archs) and "GPU-" in listed else ()))
     gpus = [_Gpu(arch, uuids.get(index, "").lower()) for index, arch in enumerate(archs)]

@@ -15,6 +15,15 @@ _SHARED_KIB = {
     "gfx950": 160,
 }
 
+# Where a type's peak rate is not that of fp16, its share of it.
+_RATE_SHARES = {
+    "gfx950": {"fp32": 1 / 16, "int8": 2},
+    "gfx942": {"fp32": 1 / 8, "int8": 2},
+    "gfx90a": {"fp32": 1 / 4},
+    "gfx908": {"fp32": 1 / 4, "bf16": 1 / 2},
+    **{arch: {"fp32": 1 / 2, "bf16": 1 / 2, "int8": 2} for arch in ("gfx906", "gfx1030")},
+}
+
 
 class Gpu(NamedTuple):
     """One product. `tflops` is its dense rate on 16-bit floats, with matrix cores if it has any.
@@ -82,16 +91,17 @@ GPUS = (
     Gpu("gb10", "sm121", 48, 273, 125, "NVIDIA GB10"),
     Gpu("mi50", "gfx906", 60, 1024, 26.5),
     Gpu("mi60", "gfx906", 64, 1024, 29.5),
-    Gpu("mi100", "gfx908", 120, 1229, 185, "AMD Instinct MI100"),
+    Gpu("mi100", "gfx908", 120, 1229, 184.6, "AMD Instinct MI100"),
     Gpu("mi210", "gfx90a", 104, 1638, 181, "AMD Instinct MI210"),
     Gpu("mi250", "gfx90a", 104, 1638, 181),  # Each of a board's two dies is a GPU.
-    Gpu("mi250x", "gfx90a", 110, 1638, 192),
-    Gpu("mi300x", "gfx942", 304, 5300, 1307, "AMD Instinct MI300X"),
+    Gpu("mi250x", "gfx90a", 110, 1638, 191.5),
+    Gpu("mi300x", "gfx942", 304, 5300, 1307.4, "AMD Instinct MI300X"),
     Gpu("mi300a", "gfx942", 228, 5300, 981, "AMD Instinct MI300A"),
     Gpu("mi308x", "gfx942", 80, 5300, 232, "AMD Instinct MI308X"),
     Gpu("mi325x", "gfx942", 304, 6000, 1307, "AMD Instinct MI325X"),
-    Gpu("mi355x", "gfx950", 256, 8000, 2517, "AMD Instinct MI355X"),
+    Gpu("mi355x", "gfx950", 256, 8000, 2516.6, "AMD Instinct MI355X"),
     Gpu("mi350x", "gfx950", 256, 8000, 2307, "AMD Instinct MI350X"),
+    Gpu("6800xt", "gfx1030", 36, 512, 41.5),
     Gpu("v620", "gfx1030", 36, 512, 40.6),
     Gpu("7900xtx", "gfx1100", 48, 960, 123),
     Gpu("8060s", "gfx1151", 20, 256, 59),
@@ -101,6 +111,11 @@ GPUS = (
 
 _BY_NAME = {gpu.name.replace("-", ""): gpu for gpu in GPUS}
 _BY_NAME |= {name: _BY_NAME[f"{name}x"] for name in ("mi308", "mi325", "mi350", "mi355")}
+# Of each arch, the fastest of the cards whose timings the shipped models may have learnt from.
+_FASTEST = {
+    _BY_NAME[name].arch: _BY_NAME[name]
+    for name in ("mi355x", "mi300x", "mi250x", "mi100", "mi50", "6800xt")
+}
 # Words around a product's name that never change the GPU, and those that do only for some.
 _TRIMMING = re.compile(
     "amd|instinct|radeon|pro|rx|nvidia|tesla|geforce|rtx|accelerator|gpu|graphics|series|tm|r|oam"
@@ -116,6 +131,19 @@ def gpu_named(text: str) -> Gpu | None:
     bare = "".join(word for word in words if not _VARIANT.fullmatch(word))
     names = [*(bare + word for word in words if _VARIANT.fullmatch(word)), bare]
     return next((_BY_NAME[name] for name in names if name in _BY_NAME), None)
+
+
+def least_ms(arch: str, dtype: str, flops: float, size_bytes: float) -> float:
+    """Return the time that this work takes at best on the arch; 0 where its rates are not known.
+
+    A type that is not listed gets the highest rate.
+    """
+    if arch not in _RATE_SHARES:
+        return 0.0
+    gpu = _FASTEST[arch]
+    shares = {"fp16": 1, "bf16": 1, **_RATE_SHARES[arch]}
+    peak = gpu.tflops * shares.get(dtype, max(shares.values()))
+    return max(flops / peak / 1e9, size_bytes / gpu.gigabytes_a_second / 1e6)
 
 
 def usual_gpu(arch: str, compute_units: int | None = None) -> Gpu | None:

@@ -7,19 +7,32 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from heurcache._runtime.text import brief
+from heurcache.devices.gpus import Gpu, gpu_named, usual_gpu
 from heurcache.devices.products import PRODUCTS
 from heurcache.errors import ModelNotFound
 
 
 class Arch(NamedTuple):
-    """An architecture, and the device's compute units where its name tells them."""
+    """An architecture, and the device's compute units where its name tells them.
+
+    NVIDIA's GPUs have a `product` too, since an H100 and an H200 differ in nothing else here.
+    """
 
     name: str
     compute_units: int | None = None
+    product: str | None = None
 
     def __str__(self) -> str:
-        return self.name if self.compute_units is None else f"{self.name}@{self.compute_units}"
+        variant = self.product or self.compute_units
+        return self.name if variant is None else f"{self.name}@{variant}"
 
+    def widening(self) -> list["Arch"]:
+        """Return what a model for this device may be made for, from itself to its whole arch."""
+        return list(dict.fromkeys([self, Arch(self.name, self.compute_units), Arch(self.name)]))
+
+
+# What a model is made for if it reads the device's properties, and so answers for every GPU.
+ANY = Arch("any")
 
 # Words around a product's name that do not change the GPU.
 _TRIMMING = re.compile(
@@ -59,9 +72,19 @@ def device_of(name: str, units: int) -> Arch:
     return Arch(name, (units // 2 if in_pairs else units) or None)
 
 
+def arch_of(gpu: Gpu) -> Arch:
+    return Arch(gpu.arch, gpu.compute_units, None if gpu.is_amd else gpu.name)
+
+
+def gpu_of(device: Arch) -> Gpu | None:
+    """Return the device's limits and rates, or else those of its arch's likeliest product."""
+    gpu = gpu_named(device.product or "") or usual_gpu(device.name, device.compute_units)
+    return gpu and gpu._replace(compute_units=device.compute_units or gpu.compute_units)
+
+
 def is_known(name: str) -> bool:
     """Say whether some product is of this arch."""
-    return any(arch == name for arch, _ in PRODUCTS.values())
+    return usual_gpu(name) is not None or any(arch == name for arch, _ in PRODUCTS.values())
 
 
 def nearest(name: str, others: Iterable[str]) -> str | None:
@@ -99,6 +122,9 @@ def _lineage(name: str) -> tuple[str, str, int] | None:
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Arch | None:
     spelt = re.sub(r"(?:\w+-)?amdgcn-amd-amdhsa--?", "", text.strip().strip("\"'").lower())
+    target, _, product = spelt.rpartition("@")
+    if (gpu := gpu_named(product)) and not gpu.is_amd and target in ("", gpu.arch):
+        return arch_of(gpu)
     match = re.fullmatch(r"(([^:@]+)(?::[^@]*)?)(?:@([1-9][0-9]{0,4})(?::.*)?)?", spelt)
     if match is None:
         return None
@@ -186,6 +212,8 @@ def _named(words: list[str]) -> Arch | None:
         name = "".join(word for word in words if not trimming.fullmatch(word))
         if name in PRODUCTS:
             return device_of(*PRODUCTS[name])
+    if not name.isdigit() and (gpu := gpu_named(name)) and not gpu.is_amd:
+        return Arch(gpu.arch)
     return None
 
 

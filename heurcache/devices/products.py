@@ -47,13 +47,7 @@ _LISTED = {
     "gfx1153": "820m:2",
     "gfx1200": "9060xt:32 9060:28 navi44",
     "gfx1201": "9070xt:64 9070:56 9070gre:48 r9700:64 r9700s:64 r9600d:48 navi48",
-    "sm70": "v100",
-    "sm75": "t4",
-    "sm80": "a100 a800 a30",
-    "sm86": "a10 a10g a40",
-    "sm89": "l4 l40 l40s",
-    "sm90": "h100 h200 h800 h20 gh200",
-    "sm100": "b100 b200 gb200",
+    "sm100": "b100",  # Those of NVIDIA's whose limits are known are in `gpus`.
 }
 
 PRODUCTS = {

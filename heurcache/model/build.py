@@ -8,7 +8,7 @@ import numpy as np
 
 from heurcache._runtime.files import StrPath, write_atomically
 from heurcache._runtime.text import brief
-from heurcache.devices.names import Arch, parse_arch
+from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.model import package as hcm
@@ -101,7 +101,7 @@ def save(package: hcm.Package, folder: StrPath) -> Path:
 
 
 def _file_name(metadata: Metadata) -> str:
-    arch = Arch(metadata.arch, metadata.compute_units)
+    arch = metadata.device
     if parse_arch(str(arch)) != arch:
         proper = parse_arch(str(arch)).name
         raise InvalidInput(f"a model's arch must be spelt {proper}, not {brief(metadata.arch)}")

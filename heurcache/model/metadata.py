@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from heurcache._runtime.sharing import FrozenDict
 from heurcache._runtime.text import brief
+from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
@@ -75,13 +76,19 @@ class Metadata(NamedTuple):
     held_out: Sequence[Mapping[str, Any]] = ()
     checks: Sequence[Mapping[str, Any]] = ()
     family: str | None = None  # Where it is not the one that the input's recipe reads.
+    product: str | None = None  # The one NVIDIA GPU that it is made for.
     format: int = 1  # What follows needs 2.
     rules: Rules | None = None
     doubt: Doubt | None = None
 
+    @property
+    def device(self) -> Arch:
+        """What it is made for, which its file is named after."""
+        return Arch(self.arch, self.compute_units, self.product)
+
     def to_json(self) -> dict[str, Any]:
         stated = {"format": self.format, **self._asdict()}
-        for field in ("family", "rules", "doubt"):
+        for field in ("family", "product", "rules", "doubt"):
             value = stated.pop(field)
             if value is not None:
                 stated[field] = value if isinstance(value, str) else value._asdict()
@@ -111,6 +118,7 @@ def metadata_from_json(document: object) -> Metadata:
         held_out=_list(top, "held_out", dict),
         checks=_list(top, "checks", dict),
         family=_expect("family", top.get("family"), str, type(None)),
+        product=_expect("product", top.get("product"), str, type(None)),
         format=_expect("format", top.get("format", 1), int),
         rules=_rules(_expect("rules", top["rules"], dict)) if "rules" in top else None,
         doubt=_doubt(_expect("doubt", top["doubt"], dict)) if "doubt" in top else None,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from heurcache._runtime.files import write_atomically
-from heurcache.cache.locate import Key, available, describe_archs, exists, locate
+from heurcache.cache.locate import Key, available, describe_archs, keys_tried, locate
 from heurcache.cache.settings import SHIPPED
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
@@ -76,13 +76,12 @@ def copy_models(scratch: Path, models: ModelFiles) -> tuple[Target, ...]:
 
 
 def _of_arch(folders: Sequence[Path], device: Arch, solver: str | None) -> list[Key]:
-    general = Arch(device.name)
     solvers = [solver]
     if solver is None:
-        solvers = [key.solver for key in available(folders) if key.arch in (device, general)]
+        solvers = [key.solver for key in available(folders) if key.arch in device.widening()]
         if not solvers:
             raise _nothing(f"for {device}", folders)
-    return [Key(device if exists(folders, Key(device, one)) else general, one) for one in solvers]
+    return [keys_tried(folders, [device], one)[-1] for one in solvers]
 
 
 def _nothing(which: str, folders: Sequence[Path]) -> ModelNotFound:

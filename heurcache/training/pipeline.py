@@ -75,7 +75,8 @@ def train(
     package = _current(learner.fit(own, others, on_step, final=True))
     units = {job.arch.compute_units, *(one.device and one.device.compute_units for one in own)}
     metadata = package.metadata._replace(
-        trained_compute_units=sorted(filter(None, units)),
+        product=job.arch.product,
+        trained_compute_units=sorted(filter(None, units)) or package.metadata.trained_compute_units,
         provenance=_provenance(job, own, related),
         held_out=[held_out_entry(name, *both, method) for name, both in judged.items()],
         doubt=learner.doubt(doubt_of([one for ours, _ in judged.values() for one in ours])),

@@ -132,7 +132,7 @@ def test_a_tool_that_hangs_is_given_up(tmp_path, monkeypatch):
     [
         ("echo 9.0; echo 9.0", Arch("sm90")),
         ("echo 12.0", Arch("sm120")),
-        ('[ "$1" = --query-gpu=name ] && echo NVIDIA A100-SXM4-80GB', Arch("sm80")),
+        ('[ "$1" = --query-gpu=name ] && echo NVIDIA A100-SXM4-80GB', Arch("sm80", 108, "a100")),
         ("echo '[N/A]'; echo unknown", None),
     ],
 )

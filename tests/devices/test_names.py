@@ -61,9 +61,12 @@ SPELLINGS = {
     "gfx900": ["AMD Radeon RX Vega", "Vega 10 XL/XT [Radeon RX Vega]"],
     "gfx900@64": ["Radeon RX Vega 64", "AMD Radeon Instinct MI25 MxGPU", "Radeon Pro WX 9100"],
     "mi300x-tuned": ["MI300X-tuned"],
-    "sm90": ["sm_90", "SM90a", "sm_90a", "compute_90", "H100", "NVIDIA H100 80GB HBM3"],
+    "sm90": ["sm_90", "SM90a", "sm_90a", "compute_90"],
+    "sm90@h100": ["H100", "NVIDIA H100 80GB HBM3"],
+    "sm90@h20-3e": ["NVIDIA_H20-3e"],
+    "sm89@4090": ["NVIDIA GeForce RTX 4090"],
     "sm90@132": ["H200@132"],
-    "sm100": ["sm_100f", "B200"],
+    "sm100": ["sm_100f", "B100"],
     "cpu": ["CPU"],
     "my-npu_2": ["My-NPU_2"],
 }
@@ -97,7 +100,7 @@ def test_a_name_that_tells_no_one_gpu_is_not_guessed_at(text):
 def test_the_two_tables_of_gpus_agree():
     for gpu in GPUS:
         if gpu.is_amd:
-            assert parse_arch(gpu.name) == (gpu.arch, gpu.compute_units)
+            assert parse_arch(gpu.name) == (gpu.arch, gpu.compute_units, None)
 
 
 @pytest.mark.parametrize(

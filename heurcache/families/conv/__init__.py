@@ -4,7 +4,7 @@ import re
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
-from heurcache.devices import rates
+from heurcache.devices import gpus
 from heurcache.errors import InvalidProblem
 from heurcache.families.base import Family, Packing, Test
 from heurcache.families.conditions import Facts
@@ -92,7 +92,7 @@ class ConvFamily(Family):
         pixels = p.i if p.direction == "backward_data" else min(p.i, p.o * p.f)
         size_bytes = p.e * (p.n * p.c * pixels + p.w + p.y)
         dtype = "tf32" if p.form.tf32 else p.dtype
-        return rates.least_ms(arch, dtype, self.flops(problem) / solvers.saving(kernel), size_bytes)
+        return gpus.least_ms(arch, dtype, self.flops(problem) / solvers.saving(kernel), size_bytes)
 
 
 CONV = ConvFamily()
