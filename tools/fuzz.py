@@ -36,7 +36,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 MOST_CPU_S = 10  # For one input. It is not wall time, so a busy machine finds nothing false.
 MOST_MEMORY_MB = 2048
 _BREAK = b"\n-member-\n"
-_TOKEN = re.compile(rb'"[^"\n]{0,40}"|-?[0-9]+(?:\.[0-9]+)?|\[[^][]{0,80}\]|[A-Za-z_]\w*')
+_TOKEN = re.compile(rb'"[^"\n]{0,40}"|-?[0-9]+(?:\.[0-9]+)?|\[[0-9, ]{0,80}\]|[A-Za-z_]\w{2,}')
 _EXTREMES = [
     *b'0 -1 1 0.5 1e999 1e-999 1e308 2147483648 NaN inf null true "" [] {} [[]] {"a":[]}'.split(),
     *(b"9" * digits for digits in (19, 400, 5000)),
@@ -244,9 +244,9 @@ def _fuzz_here(name: str, folder: Path, seconds: int) -> None:
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         """Changing a whole value keeps the syntax sound, and so reaches the checks behind it."""
         choices = random.Random(seed)
-        token = _TOKEN.search(data, choices.randrange(len(data) + 1))
-        if token is None or choices.random() < 0.5:
+        if choices.random() < 0.5 or not (tokens := list(_TOKEN.finditer(data))):
             return bytes(atheris.Mutate(data, most))
+        token = choices.choice(tokens)
         word = choices.choice(words)
         new = choices.choice([choices.choice(_EXTREMES), word, b'"%s"' % word])
         return (data[: token.start()] + new + data[token.end() :])[:most]

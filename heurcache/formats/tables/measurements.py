@@ -93,7 +93,8 @@ class _Tables:
             given = {"--solver": solver, "--problem": problem, "--config": config}
             missing = ", ".join(name for name, value in given.items() if value is None)
             timed = "" if time else ", and --time unless each row is a winner"
-            raise InvalidInput(f"{label(paths[0])}: a table needs {missing}{timed}")
+            unknown = "" if problem or config else ". It is no tuner's file that heurcache knows."
+            raise InvalidInput(f"{label(paths[0])}: a table needs {missing}{timed}{unknown}")
         data = read_measurements(paths, problem, config, time, time_unit, where)
         stated = {"time": time, "time_unit": time_unit, "where": list(where)}
         provenance = {name: value for name, value in stated.items() if value}

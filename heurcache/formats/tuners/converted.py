@@ -67,8 +67,11 @@ def _runs(source: Source) -> Iterator[Run]:
     table = read_table(source.path, None)
     names = list(table.columns)
     places = [names.index(name) for name in (_PROBLEM, _CONFIG, _TIME) if name in names]
-    if len(places) < 3 or places != sorted(places):
-        raise source.fault(f"it must keep the columns {_PROBLEM}, {_CONFIG} and {_TIME} in order")
+    if len(places) < 3 or places != sorted(places) or places[0]:
+        raise source.fault(
+            f"its columns are not in the order that convert wrote: "
+            f"{_PROBLEM} first, then {_CONFIG}, then {_TIME}"
+        )
     problem, config = (
         {_unclashed(name, names): name for name in names[start + 1 : stop]}
         for start, stop in pairwise(places)
@@ -95,6 +98,9 @@ def _unclashed(name: str, names: Sequence[str]) -> str:
 
 CONVERTED = Tuner(
     "converted table",
-    (rf"(?m)^\W{{0,4}}{_PROBLEM}\W.{{0,30000}}\W{FORMAT_COLUMN}\b", rf"\W{_CONFIG}\W"),
+    (
+        FORMAT_COLUMN,
+        "(?m)^" + "".join(rf"(?=.*\b{one}\b)" for one in (FORMAT_COLUMN, _PROBLEM, _CONFIG)),
+    ),
     _runs,
 )

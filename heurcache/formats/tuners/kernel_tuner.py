@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from heurcache._runtime.text import brief
+from heurcache.families.table.values import is_number, plain
 from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Source, Tuner, milliseconds
 
 _ERRORS = ("ErrorConfig", "InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig")
@@ -40,7 +41,7 @@ def _problem(size: object, source: Source) -> dict[str, Any]:
     """A size that is a function or an expression is no help in telling two problems apart."""
     sizes = size if isinstance(size, list) else [size]
     named = {f"size_{axis}": one for axis, one in zip("xyz", sizes, strict=False)}
-    numbers = {name: one for name, one in named.items() if re.fullmatch("[0-9]+", str(one))}
+    numbers = {name: one for name, one in named.items() if is_number(plain(one))}
     return numbers if numbers and len(numbers) == len(sizes) else numbers | {"file": source.name}
 
 

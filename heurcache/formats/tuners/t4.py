@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from heurcache._runtime.text import brief
+from heurcache.families.table.values import folded, plain
 from heurcache.formats.tables.units import MILLISECONDS, named_unit
 from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Source, Tuner, milliseconds
+
+_SOUND = {"invalidity": "correct", "correctness": 1}
 
 
 def _runs(source: Source) -> Iterator[Run]:
@@ -18,8 +21,8 @@ def _runs(source: Source) -> Iterator[Run]:
         if not isinstance(result, dict) or not isinstance(result.get("configuration"), dict):
             source.skipped[DAMAGED] += 1
             continue
-        verdict = str(result.get("invalidity", "correct")).lower(), result.get("correctness", 1)
-        time = _time(result, unit, source) if verdict == ("correct", 1) else FAILED
+        verdict = [folded(plain(result.get(key, good))) for key, good in _SOUND.items()]
+        time = _time(result, unit, source) if verdict == [*_SOUND.values()] else FAILED
         if time is None:
             source.skipped["with no time"] += 1
         else:

@@ -52,7 +52,7 @@ def _runs(source: Source) -> Iterator[Run]:
             source.skipped["repeated"] += 1
         else:
             seen.add((device, op, sizes))
-            time_ms = milliseconds(time) if time and not time.startswith("BLAS_") else None
+            time_ms = milliseconds(time) if re.match(r"(?i)[-+]?([0-9.]|inf|nan)", time) else None
             yield Run("gemm", problem, {"solution": solution}, time_ms, device, winner=True)
 
 

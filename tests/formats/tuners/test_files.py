@@ -237,6 +237,11 @@ def test_choices_with_no_identity_stay_apart_and_are_said_to_have_none(read):
         ("t4.json", lambda text: text.replace(": 32", ": " + "[" * 10**5), "nested too deeply"),
         ("t4.json", lambda text: text.replace(": 32", ": 1" + "0" * 30), "beyond the limit"),
         ("kernel-tuner.json", lambda text: text[:-4] + '\n"x": {,' * 999, "more than 100"),
+        (
+            "converted-1.csv",
+            lambda text: text.replace("problem,m", "m,problem"),
+            "not in the order",
+        ),
         ("converted-1.csv", lambda text: text.replace(",1\n", ",2\n"), "Upgrade heurcache"),
     ],
 )
