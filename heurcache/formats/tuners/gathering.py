@@ -82,6 +82,8 @@ def tuner_of(path: str) -> Tuner | None:
         while piece and found in (None, TRITON_LOG):  # Another tuner may have times in that log.
             text = text[-_OVERLAP_CHARS:] + piece
             found = tuner_in(text, head) or found
+            if "\n" not in piece and not head.lstrip().startswith("{"):
+                break  # It is no log, and its reader will refuse it at once.
             piece = stream.read(_PIECE_CHARS)
     return found
 
