@@ -35,6 +35,12 @@ def is_usable(record: Record) -> bool:
     return record.times_ms is None or (len(record.times_ms) > 1 and min(record.times_ms) < math.inf)
 
 
+def winner_of(record: Record) -> Candidate:
+    """Return the fastest candidate; of equals, the first."""
+    times = record.times_ms or (0.0,)
+    return record.candidates[times.index(min(times))]
+
+
 def times_of(record: Record) -> dict[Hashable, float]:
     """Return a record's times by `candidate_key`; none for winners alone."""
     return dict(zip(map(candidate_key, record.candidates), record.times_ms or (), strict=False))

@@ -175,7 +175,7 @@ class CandidateList:
         barred = {index: why for index, why in found.items() if isinstance(why, str)}
         tests = {index: test for index, test in found.items() if callable(test)}
         if self.is_own:
-            shown = catalog.offered(facts, barred)
+            shown = catalog.offered(facts, barred, self.last_resorts)
             if not shown:
                 why = catalog.why_none(facts, barred)
                 raise NothingToRank(f"nothing to rank for {problem}: {why}")

@@ -1,6 +1,6 @@
 """A list of candidates, and the rules that say which problems each can serve."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from heurcache.families.base import Candidate, candidate_key
 from heurcache.families.conditions import Conditions, Facts, all_hold, holds, violations
@@ -24,15 +24,23 @@ class Catalog:
             {f for needs, _, _ in self._groups for f in needs}.union(self._seen_facts)
         )
 
-    def offered(self, facts: Facts, barred: Collection[int] = ()) -> list[int]:
-        """Return the candidates that can serve the problem, narrowed to those seen on its like."""
+    def offered(
+        self, facts: Facts, barred: Collection[int] = (), last_resorts: Collection[int] = ()
+    ) -> list[int]:
+        """Return the candidates that can serve the problem, narrowed to those seen on its like.
+
+        Narrowing always leaves something, and last resorts do not count as something.
+        """
         pool = [(seen, indexes) for needs, seen, indexes in self._groups if all_hold(needs, facts)]
-        if barred:
-            pool = [(seen, [i]) for seen, indexes in pool for i in indexes if i not in barred]
+        spare = []
+        if barred or last_resorts:
+            able = [(seen, i) for seen, indexes in pool for i in indexes if i not in barred]
+            pool = [(seen, [i]) for seen, i in able if i not in last_resorts]
+            spare = [i for _, i in able if i in last_resorts]
         for fact in self._seen_facts:
             value = facts.get(fact)
             pool = [g for g in pool if fact not in g[0] or holds(g[0][fact], value)] or pool
-        return sorted(index for _, indexes in pool for index in indexes)
+        return sorted([*spare, *(index for _, indexes in pool for index in indexes)])
 
     def misfits(self, facts: Facts) -> dict[int, str]:
         """Return the candidates whose requirements the problem breaks, with the reason."""
@@ -44,9 +52,11 @@ class Catalog:
                 )
         return found
 
-    def why_dropped(self, facts: Facts, barred: Mapping[int, str]) -> dict[int, str]:
-        """Say for each candidate that is not `offered` why not."""
-        dropped = sorted(set(range(len(self.known))).difference(self.offered(facts, barred)))
+    def why_dropped(
+        self, facts: Facts, barred: Mapping[int, str], shown: Iterable[int]
+    ) -> dict[int, str]:
+        """Say for each candidate that is not `shown` why not."""
+        dropped = sorted(set(range(len(self.known))).difference(shown))
         misfits = {**self.misfits(facts), **barred}
         return {
             index: misfits.get(index)

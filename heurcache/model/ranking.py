@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from heurcache._runtime.text import printable
+from heurcache._runtime.text import brief, printable
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.model.candidates import Offer
 from heurcache.model.graph import Floats
@@ -14,10 +14,11 @@ from heurcache.model.standing import Standing, settle
 
 # Keeps a wild prediction a positive, finite number.
 _MAX_LOG_TIME = 80.0
-# What a pick loses besides, in log time, where held-out scores cannot tell: outside the domain,
-# and beside a rival that the model does not know. tools/bench_doubt.py checks both.
-_UNFAMILIAR_LOSS = 0.1
-_UNKNOWN_RIVAL_LOSS = 0.1
+# What a pick loses where held-out scores cannot tell, by (outside the domain, beside a rival that
+# the model does not know): the loss in log time at a margin of 0, and the margin that divides it by
+# e. They are fitted to a model of October's MI300X database on November's: tools/bench_doubt.py.
+_STRANGE_LOSS = {(True, False): (0.25, 12), (False, True): (0.5, 3), (True, True): (1.4, 6)}
+_WIDEST_MARGIN = 20.0
 
 
 class Row(NamedTuple):
@@ -132,22 +133,19 @@ class Ranking:
 
         `None` where the model cannot say, or `best` has no score of its own.
         """
-        offer, network, standing = self._offer, self._offer.network, self._settled()
-        doubt = network.metadata.doubt
+        network, measured, margin = self._offer.network, self.measured, margin_of(self)
+        doubt, rivalled = network.metadata.doubt, bool(self._unknown_rivals())
         if doubt is None or self.reasons[0] is not None:
             return None
-        loss, margin = 0.0, margin_of(self)
-        if margin < math.inf and standing.measured:
-            loss = _UNFAMILIAR_LOSS * bool(offer.device.caveats)
-        elif margin < math.inf:
-            loss = float(np.interp(margin, doubt.margins, doubt.losses))
-            region = network.region_of(self._problem)
-            if region is None or offer.device.caveats:
-                loss += _UNFAMILIAR_LOSS
-            elif region >= len(network.metadata.domain) - doubt.lent_regions:
-                loss += doubt.lent_loss
-        rivals = [i for i in offer.unknown if standing.reasons[i] == offer.reasons[i]]
-        return math.expm1(loss + _UNKNOWN_RIVAL_LOSS * bool(rivals))
+        if margin == math.inf and not rivalled:
+            return 0.0
+        region = 0 if measured else network.region_of(self._problem)
+        loss = 0.0 if measured else float(np.interp(margin, doubt.margins, doubt.losses))
+        if region and region >= len(network.metadata.domain) - doubt.lent_regions:
+            loss += doubt.lent_loss
+        outside = region is None or bool(self._offer.device.caveats)
+        most, scale = _STRANGE_LOSS.get((outside, rivalled), (0, 1))
+        return math.expm1(loss + most * math.exp(-min(max(margin, 0), _WIDEST_MARGIN) / scale))
 
     @property
     def in_domain(self) -> bool:
@@ -157,7 +155,10 @@ class Ranking:
     @property
     def caveats(self) -> list[str]:
         """Why the ranking is not `in_domain`."""
-        return [*self._offer.device.caveats, *self._offer.network.caveats(self._problem)]
+        found = [*self._offer.device.caveats, *self._offer.network.caveats(self._problem)]
+        if unknown := self._unknown_rivals():
+            found.append(f"the model does not know {', '.join(unknown[:3])}, which may be faster")
+        return found
 
     @property
     def model(self) -> str:
@@ -187,7 +188,7 @@ class Ranking:
             lines.append(f"  {place}. {candidate_text(row.name)}: {row.reason or figures}")
         if len(self.order) < len(self._candidates):
             dropped = network.catalog.why_dropped(
-                network.input.facts(self._problem), self._offer.barred
+                network.input.facts(self._problem), self._offer.barred, self._offer.shown.tolist()
             )
             lines.append("dropped")
             lines += [
@@ -195,6 +196,11 @@ class Ranking:
                 for index, why in sorted((dropped | self._settled().dropped).items())
             ]
         return printable("\n".join(lines))
+
+    def _unknown_rivals(self) -> list[str]:
+        offer = self._offer
+        able = [i for i in offer.unknown if self._settled().reasons[i] == offer.reasons[i]]
+        return [brief(self._candidates[index]) for index in able]
 
     def _own_values(self) -> Floats:
         if self._row is None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from heurcache.evaluation.judging import Outcome, is_usable, rank_each
-from heurcache.families.base import Candidate, Record, candidate_key
+from heurcache.evaluation.judging import Outcome, is_usable, rank_each, winner_of
+from heurcache.families.base import candidate_key
 from heurcache.formats.base import Dataset
 from heurcache.model.build import open_package
 from heurcache.model.measured import Address, mark_of, on_device, pack_winners
@@ -55,11 +55,6 @@ def with_winners(package: Package, own: Sequence[Dataset]) -> Package:
     if not winners:
         return package
     return package._replace(members={**package.members, MEASURED: pack_winners(winners, marks)})
-
-
-def winner_of(record: Record) -> Candidate:
-    times = record.times_ms or (0.0,)
-    return record.candidates[times.index(min(times))]
 
 
 def doubt_of(outcomes: Sequence[Outcome]) -> Doubt | None:

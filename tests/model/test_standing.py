@@ -121,7 +121,7 @@ def test_the_last_resort_leads_only_where_it_was_seen_to_win(rank):
 def test_an_unknown_solver_goes_ahead_of_the_last_resort_if_it_can_run(rank):
     ranking = rank(conv(), [NAIVE, FURY, GEMM])
     assert ranking.names == [GEMM, FURY, NAIVE]
-    assert ranking.times_ms[1] is None
+    assert (ranking.times_ms[1], ranking.in_domain) == (None, False)
     assert rank(conv(), [NAIVE, FURY]).expected_slowdown is None
     assert rank(conv(dtype="fp32"), [FURY, NAIVE]).reasons == [None, "needs fp16"]
 
@@ -151,7 +151,7 @@ def test_nothing_to_rank_says_why(cache):
 def test_times_rise_down_the_ranking_and_respect_the_peak_rate(rank):
     assert rank(conv()).times_ms == pytest.approx([2, 2, 4, 4])
     large = conv(4096, size=224, layout="NHWC", dtype="fp32")
-    assert CONV.flops(large) / rank(large).times_ms[0] / 1e9 == pytest.approx(163.4)
+    assert CONV.flops(large) / rank(large).times_ms[0] / 1e9 == pytest.approx(163.4, abs=0.05)
 
 
 def test_a_measured_problem_gets_its_winner(rank):

@@ -1,6 +1,6 @@
 """The domain of a model of convolutions: the problems that are like those it learnt from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +9,8 @@ from heurcache.families.conv.convolution import SIZE_FIELDS, conv_rows, form_of
 from heurcache.families.conv.problem import ConvProblem
 
 # A size is far outside the training data once it is this many times beyond either end of it.
-MARGIN = 4
+MARGIN, CLOSE_MARGIN = 4, 2
+_LEAST_RECORDS = 5
 
 _PER_AXIS = ("in", "fil", "pad", "stride", "dilation")
 
@@ -34,6 +35,25 @@ def conv_domain(problems: Iterable[ConvProblem]) -> list[Conditions]:
     return regions
 
 
+def close_domain(problems: Sequence[ConvProblem]) -> list[Conditions]:
+    """Like `conv_domain`, but close enough to one database for its held-out scores to apply.
+
+    Each layout has its own sizes, with groups and without, and a form needs several records.
+    """
+    cells: dict[tuple[int, object, bool], list[ConvProblem]] = defaultdict(list)
+    counts = Counter((form_of(one).kind, one.groups > 1) for one in problems)
+    for problem in problems:
+        if counts[form_of(problem).kind, problem.groups > 1] >= _LEAST_RECORDS:
+            cells[problem.spatial_dim, problem.layout, problem.groups > 1].append(problem)
+    regions: list[Conditions] = []
+    for (spatial_dim, _, grouped), members in cells.items():
+        spatial = [f"{name}_{axis}" for name in _PER_AXIS for axis in "dhw"[-spatial_dim:]]
+        fields = ["batch", "in_per_group", "out_per_group", *["groups"] * grouped, *spatial]
+        sizes = _size_ranges(members, fields, CLOSE_MARGIN)
+        regions += [{**form, "grouped": grouped, **sizes} for form in _forms(members)]
+    return regions
+
+
 def _forms(problems: Sequence[ConvProblem]) -> list[dict[str, Any]]:
     """Describe the forms seen, with types joined where they were seen in the same directions."""
     directions: dict[tuple[str, str, str], set[str]] = defaultdict(set)
@@ -49,14 +69,16 @@ def _forms(problems: Sequence[ConvProblem]) -> list[dict[str, Any]]:
     ]
 
 
-def _size_ranges(problems: Sequence[ConvProblem], fields: list[str]) -> dict[str, Any]:
+def _size_ranges(
+    problems: Sequence[ConvProblem], fields: list[str], margin: int = MARGIN
+) -> dict[str, Any]:
     rows = conv_rows(problems)
     ranges = {}
     for name in fields:
         column = rows[:, SIZE_FIELDS.index(name)]
         least = 0 if name.startswith("pad") else 1
         ranges[name] = {
-            "min": max(least, int(column.min()) // MARGIN),
-            "max": max(1, int(column.max())) * MARGIN,
+            "min": max(least, int(column.min()) // margin),
+            "max": max(1, int(column.max())) * margin,
         }
     return ranges

@@ -77,7 +77,7 @@ def _mirrored_terms(products: Mapping[str, Sequence[Sum]]) -> Terms:
     return _conv_terms({**swaps, **products}, restated)
 
 
-def _gemm_terms() -> Terms:
+def _gemm_terms(steps: Mapping[str, Sequence[int]]) -> Terms:
     """Add how the implied GEMM's sides divide, which takes a large database to learn from."""
     terms = _mirrored_terms(
         {
@@ -95,14 +95,23 @@ def _gemm_terms() -> Terms:
     sides = {"pixels": (4, 8, 16, 32, 64, 128, 256), "image": (4, 16), "patch": (8, 32, 64)}
     for name, divisors in sides.items():
         terms.features += [terms.has_remainder(name, divisor) for divisor in divisors]
-    for name, bounds in {"in_per_group": (4,), "out_per_group": (4,), "fil_w": (5,)}.items():
+    first_steps = {"in_per_group": (4,), "out_per_group": (4,), "fil_w": (5,)}
+    for name, bounds in (*first_steps.items(), *steps.items()):
         terms.features += [terms.exceeds(name, bound) for bound in bounds]
     return terms
 
 
 PLAIN_TERMS = _conv_terms({}, {})
 MIRRORED_TERMS = _mirrored_terms({})
-GEMM_TERMS = _gemm_terms()
+GEMM_TERMS = _gemm_terms({})
+# Solvers change kernels at round sizes, and their times jump there.
+STEPPED_TERMS = _gemm_terms(
+    {
+        "batch": (2, 4, 8, 16, 32, 64, 128, 256),
+        "in_per_group": (2, 3, 8, 16, 32, 64),
+        "out_per_group": (1, 2, 8, 16, 32, 64),
+    }
+)
 WIDTH = len(PLAIN_TERMS.features)
 
 

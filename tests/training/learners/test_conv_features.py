@@ -4,7 +4,7 @@ import pytest
 from heurcache import ConvProblem
 from heurcache.families.conditions import all_hold
 from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
-from heurcache.families.conv.domain import conv_domain
+from heurcache.families.conv.domain import close_domain, conv_domain
 from heurcache.model.graph_builder import GraphBuilder, constants_of
 from heurcache.model.session import Session
 from heurcache.training.learners.conv_features import (
@@ -73,6 +73,18 @@ def test_divisibility_stands_out_even_for_large_sizes():
 def test_the_domain_is_the_forms_seen_with_a_margin_on_sizes(problem, inside):
     domain = conv_domain([conv(), conv(dtype="fp16", direction="backward_data")])
     assert any(all_hold(region, problem.facts()) for region in domain) == inside
+
+
+def test_a_close_domain_keeps_layouts_and_groups_apart_and_needs_several_records():
+    plain = [conv(n=n) for n in range(1, 9)]
+    domain = close_domain([*plain, *[conv(n=1, layout="NHWC")] * 5, conv(dtype="fp16")])
+    problems = conv(n=16), conv(n=17), conv(n=2, layout="NHWC"), conv(n=8, layout="NHWC")
+    grouped = ConvProblem((8, 128, 28, 28), (128, 64, 3, 3), groups=2)
+    inside = [
+        any(all_hold(region, problem.facts()) for region in domain)
+        for problem in (*problems, conv(dtype="fp16"), grouped)
+    ]
+    assert inside == [True, False, True, False, False, False]
 
 
 def test_channels_seen_in_2d_count_in_3d():

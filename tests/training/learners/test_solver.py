@@ -6,6 +6,7 @@ import pytest
 from heurcache import ConvProblem
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
+from heurcache.evaluation.judging import winner_of
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.model.build import open_package, save
@@ -75,9 +76,9 @@ def test_the_seed_alone_decides_the_file(quick):
 def test_no_fit_that_is_scored_sees_the_held_out_layers(quick, monkeypatch):
     seen, examples_of = [], solver.examples_of
 
-    def spy(found, known):
+    def spy(found, *rest):
         seen.append({pipeline.fold(CONV, record.problem) for record in found})
-        return examples_of(found, known)
+        return examples_of(found, *rest)
 
     monkeypatch.setattr(solver, "examples_of", spy)
     train(records(), related=records("backward_data"))
@@ -88,6 +89,46 @@ def test_related_records_add_solvers_but_no_domain(quick):
     package = train(records(), related=records("backward_data"))
     ranking = Ranker(open_package(package)).rank(conv(batch=128, direction="backward_data"))
     assert (ranking.best, ranking.in_domain) == ("ConvLargeBwd", False)
+
+
+def test_a_related_device_lends_its_domain_at_our_speed_and_at_a_price(quick):
+    def upset(record):  # Its winner is our runner-up.
+        return record._replace(times_ms=tuple(reversed(record.times_ms)))
+
+    theirs = records(slow=3)
+    lent = [*map(upset, theirs[:20]), *theirs[20:], *records("backward_data", slow=3)]
+    ours = records(channels=range(16, 400, 8))
+    package = train(ours, related=lent, settings={**QUICK, "borrow_domain": True})
+    ranking = Ranker(open_package(package)).rank(conv(batch=128, direction="backward_data"))
+    assert (ranking.in_domain, ranking.measured) == (True, False)
+    assert ranking.times_ms[0] == pytest.approx(64 * 128 / 1000, rel=0.5)
+    assert ranking.expected_slowdown >= package.metadata.doubt.lent_loss > 0.05
+
+
+def test_a_measured_winner_that_the_network_misses_is_kept_but_never_scored(quick):
+    found = records()
+    place = [pipeline.fold(CONV, record.problem) for record in found].index(0)
+    problem, names, times = found[place]
+    found[place] = Record(problem, names, (times[0], min(times) / 2, *times[2:]))
+    package = train(found)
+    ranker = Ranker(open_package(package))
+    assert [one.best for one in ranker.rank_many([r.problem for r in found])] == [
+        *map(winner_of, found)
+    ]
+    assert not ranker.rank(conv(batch=3)).measured
+    assert package.metadata.held_out[0]["model"]["top1"] < 1
+
+
+def test_a_separate_offer_prefers_what_is_usually_listed(quick):
+    found = records()
+    for place in range(0, len(found), 5):
+        problem, names, times = found[place]
+        found[place] = Record(problem, (*names, "Rare"), (*times, min(times) / 2))
+    apart = {**QUICK, "offer_apart": True}
+    ranker = Ranker(open_package(train(found, settings=apart)))
+    unseen = [record.problem for record in records(channels=(40, 104))]
+    assert "Rare" not in {one.best for one in ranker.rank_many(unseen)}
+    assert {one.best for one in ranker.rank_many(unseen, ["ConvLargeFwd", "Rare"])} == {"Rare"}
 
 
 def test_a_kernel_that_fails_goes_last(quick):

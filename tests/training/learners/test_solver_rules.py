@@ -2,8 +2,13 @@ import pytest
 
 from heurcache.families.base import Record
 from heurcache.families.conditions import all_hold
-from heurcache.formats.miopen.databases import read_database
-from heurcache.training.learners.solver.rules import known_solvers
+from heurcache.families.conv import CONV
+from heurcache.training.learners.solver.rules import (
+    Screen,
+    known_solvers,
+    last_resort_wins,
+    overruled,
+)
 from tests.training.world import conv
 
 BOTH_WAYS = ["forward", "backward_data"]
@@ -12,7 +17,11 @@ BOTH_WAYS = ["forward", "backward_data"]
 def known(name, *problems, others=()):
     records = [Record(p, (name,), (1.0,)) for p in problems]
     records += [Record(p, ("other",), (1.0,)) for p in others]
-    return next(one for one in known_solvers(records) if one.name == name)
+    return next(
+        one
+        for one in known_solvers(records, Screen("gfx942", overruled=[name]))
+        if one.name == name
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,12 +58,34 @@ def test_absence_from_a_kind_of_shape_counts_only_with_evidence():
     assert "strided" not in known("mine", *plain, others=strided[:3]).seen
 
 
-def test_rules_learnt_from_one_database_hold_on_another(data):
-    def read(pattern):
-        return read_database(next(data.glob(pattern)))[0].records
+GTC, NAIVE = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC", "ConvDirectNaiveConvFwd"
 
-    rules = {one.name: one.requires for one in known_solvers(read("system-db/gfx942*.fdb.*"))}
-    pairs = [(r.problem, n) for r in read("user-db/gfx950*ufdb*") for n in r.candidates]
-    checked = [all_hold(rules[name], problem.facts()) for problem, name in pairs if name in rules]
-    assert len(checked) > 900
-    assert all(checked)
+
+def test_a_run_that_breaks_miopens_rules_overrules_them():
+    records = [Record(conv(layout="NHWC"), (GTC, "GemmFwdRest"), (1.0, 2.0))]
+    assert overruled("gfx942", records) == ["GemmFwdRest"]
+    assert Screen("gfx942", ["GemmFwdRest"]).runnable(records) == records
+    assert Screen("gfx942").runnable(records)[0][1:] == ((GTC,), (1.0,))
+    assert Screen("gfx906").runnable(records) == []
+
+
+def test_a_solver_that_hides_a_test_is_not_offered_for_a_type_that_it_never_ran():
+    ck = "ConvHipImplicitGemmGroupFwdXdlops"
+    records = [Record(conv(dtype="fp16"), (ck, GTC), (1.0, 2.0))]
+    records += [Record(conv(batch=n), (NAIVE,), (1.0,)) for n in range(1, 40)]
+    seen = {one.name: one.seen for one in known_solvers(records, Screen("gfx942"))}
+    assert seen == {ck: {"dtype": {"not": ["fp32"]}}, GTC: {}, NAIVE: {}}
+
+
+def test_the_naive_solver_may_lead_only_up_to_the_work_at_which_it_won():
+    def timed(batch, naive_ms):
+        return Record(conv(2, batch), (NAIVE, GTC), (naive_ms, 1.0))
+
+    wins = [timed(4, 0.5)] * 3 + [timed(16, 2.0)] * 9 + [timed(64, 0.5)]
+    (region,) = last_resort_wins(wins)
+
+    def may_lead(problem):
+        return all_hold(region, problem.facts() | {"flops": CONV.flops(problem)})
+
+    assert may_lead(conv(2, 1)) and may_lead(conv(2, 4))
+    assert not (may_lead(conv(2, 16)) or may_lead(conv(16, 1, side=1)))

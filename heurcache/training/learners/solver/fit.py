@@ -24,6 +24,9 @@ _TIME_IN_SCORE = 6.0
 _REGRET_WEIGHT = 3.0
 _MOST_REGRET = 2.0  # In log time. It is also what a failed run costs.
 _WARM_UP = 0.05
+# This share of the marked records passes for the device's own, which anchors the answers that lie
+# far from any of those.
+_UNMARKED = 0.1
 _ABSENT = -1e4  # As a logit.
 _LEAST_LOG = -60.0  # Keeps exp() clear of denormal numbers, which are slow.
 
@@ -53,15 +56,17 @@ def fit(
 ) -> SolverWeights:
     """Train on records drawn by `weights`, with torch's present seed.
 
-    `related` records come from another device. An input marks them, and is then dropped.
+    `related` records come from another device, whose answers may differ. An input marks them, and
+    is then dropped.
     """
-    inputs = torch.from_numpy(np.column_stack([features(examples.rows), related * np.float32(2)]))
+    marks = related & (torch.rand(len(related)).numpy() > _UNMARKED)
+    inputs = torch.from_numpy(np.column_stack([features(examples.rows), marks * np.float32(2)]))
     targets = _targets(torch.from_numpy(examples.times_ms))
     typical = float((targets.log_time * targets.time_weight).sum(1).mean())
     table = torch.stack(targets._replace(log_time=targets.log_time - typical), dim=1)
     solvers = torch.from_numpy(examples.solvers)
     unoffered = torch.where(torch.from_numpy(examples.offered), 0.0, _ABSENT)
-    sharing = _sharing(names)
+    sharing = _sharing(names, 2 + settings.offer_apart)
     layers = _layers(settings, inputs.shape[1], sharing, names, start, typical)
     bounds = torch.from_numpy(np.cumsum(weights)[:-1] / weights.sum())
 
@@ -117,11 +122,11 @@ def _targets(times: Tensor) -> _Targets:
 def _loss(
     outputs: Tensor, solvers: Tensor, unoffered: Tensor, targets: _Targets, settings: SolverSettings
 ) -> Tensor:
-    offsets, log_times = outputs.chunk(2, dim=1)
+    offsets, log_times, *apart = torch.split(outputs, unoffered.shape[1], dim=1)
     scores = offsets - _TIME_IN_SCORE * log_times
     among_listed = (scores.gather(1, solvers) + targets.absent).log_softmax(1).clamp(min=_LEAST_LOG)
     # A find-db lists only the best few, so those that it leaves out must lose as well.
-    among_offered = (scores + unoffered).log_softmax(1).gather(1, solvers)
+    among_offered = (scores + sum(apart, unoffered)).log_softmax(1).gather(1, solvers)
     errors = (log_times.gather(1, solvers) - targets.log_time).abs()
     costs = (
         _REGRET_WEIGHT * targets.regret * among_listed.exp()
@@ -133,7 +138,7 @@ def _loss(
     return costs.sum() / len(costs)
 
 
-def _sharing(names: Sequence[str]) -> Tensor:
+def _sharing(names: Sequence[str], heads: int) -> Tensor:
     """Return the matrix that mixes the last layer's outputs.
 
     A step for one solver then also moves its twin of the other direction, and a little all others.
@@ -141,7 +146,7 @@ def _sharing(names: Sequence[str]) -> Tensor:
     families = np.array([family(name) for name in names])
     twins = torch.from_numpy(families[:, None] == families).float()
     mixing = (twins + 0.5 * torch.eye(len(names)) + 0.3 / len(names) ** 0.5) / 1.5
-    return torch.kron(torch.eye(2), mixing)
+    return torch.kron(torch.eye(heads), mixing)
 
 
 def _layers(
@@ -152,9 +157,12 @@ def _layers(
     start: SolverWeights | None,
     typical: float,
 ) -> list[torch.nn.Linear]:
-    """The last layer gives each solver's score offset, then each one's log time less `typical`."""
+    """The last layer gives each solver's score offset, then each one's log time less `typical`.
+
+    With `offer_apart`, it then gives what each score gains where no candidates are passed.
+    """
     hidden = settings.hidden if start is None else [len(layer.bias) for layer in start.hidden]
-    widths = [width, *hidden, 2 * len(names)]
+    widths = [width, *hidden, len(sharing)]
     layers = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
     if start is None:
         return layers
@@ -162,12 +170,10 @@ def _layers(
     score, time = (np.vstack(head) for head in (start.score, start.time))
     time[-1] -= typical
     columns = [start.names.index(name) if name in start.names else -1 for name in names]
-    head = np.hstack(
-        [
-            np.column_stack([part, part.mean(axis=1)])[:, columns]
-            for part in (score + _TIME_IN_SCORE * time, time)
-        ]
-    )
+    parts = [score + _TIME_IN_SCORE * time, time]
+    if settings.offer_apart:
+        parts.append(np.vstack(start.offer or start.score) - score)
+    head = np.hstack([np.column_stack([part, part.mean(axis=1)])[:, columns] for part in parts])
     head = np.linalg.solve(sharing.numpy(), head.T).T
     first = start.hidden[0]._replace(weight=np.pad(start.hidden[0].weight, ((0, 1), (0, 0))))
     for layer, old in zip(
@@ -186,8 +192,8 @@ def _network(
         Layer(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers
     )
     hidden[0] = hidden[0]._replace(weight=hidden[0].weight[:-1])
-    offset, time = np.split(np.vstack(head), 2, axis=1)
+    offset, time, *apart = np.split(np.vstack(head), len(head.bias) // len(names), axis=1)
     score = offset - _TIME_IN_SCORE * time
-    return SolverWeights(
-        features, hidden, Layer(score[:-1], score[-1]), Layer(time[:-1], time[-1] + typical), names
-    )
+    time[-1] += typical
+    heads = [Layer(one[:-1], one[-1]) for one in (score, time, *(score + gain for gain in apart))]
+    return SolverWeights(features, hidden, heads[0], heads[1], names, *heads[2:])

@@ -15,6 +15,7 @@ from heurcache.training.learners.log_terms import Terms
 _SILU_IS_ONE = 1.2784645427610738
 # Features are never shrunk by more than this: time follows the widest ones, such as the work, most.
 _MOST_SPREAD = 0.7
+_FLOAT = 1  # In ONNX's numbering of types.
 
 
 def standardised(rows: Floats, terms: Terms) -> ConvFeatures:
@@ -29,13 +30,17 @@ class Layer(NamedTuple):
 
 
 class SolverWeights(NamedTuple):
-    """Hidden layers with SiLU, then a score and the log of a time in ms for each of `names`."""
+    """Hidden layers with SiLU, then a score and the log of a time in ms for each of `names`.
+
+    `offer`, if any, is the score where the caller has not said which solvers can run.
+    """
 
     features: ConvFeatures
     hidden: Sequence[Layer]
     score: Layer
     time: Layer
     names: Sequence[str]
+    offer: Layer | None = None
 
     def input_encoder(self) -> bytes:
         weight, bias = self.hidden[-1]
@@ -44,7 +49,10 @@ class SolverWeights(NamedTuple):
         value = graph.input("problem", len(ROW_FIELDS))
         for depth, layer in enumerate([*self.hidden[:-1], last]):
             if depth:
-                value = graph.dense(value, *layer, f"hidden{depth}")
+                # Half the bytes to store, read and hash; a load turns them back into floats.
+                stored = graph.constant(layer.weight, f"hidden{depth}.weight", np.float16)
+                bias_name = graph.constant(layer.bias, f"hidden{depth}.bias")
+                value = graph.node("Gemm", value, graph.node("Cast", stored, to=_FLOAT), bias_name)
             else:
                 value = self.features.emit(graph, value, *layer)
             value = graph.node("Mul", value, graph.node("Sigmoid", value))

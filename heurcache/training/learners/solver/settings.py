@@ -23,20 +23,28 @@ class SolverSettings(NamedTuple):
     time_weight: float = 12.0
     # Where sources disagree, answer as the first would, and treat the rest as another device's.
     favour_first: bool = False
+    # How often another device's records are drawn, for each of this one's; and whether they widen
+    # the domain, which takes problems that both devices measured.
+    related_share: float = 0.5
+    borrow_domain: bool = False
+    # Score apart where no candidates are passed. It suits a database that lists only the best of
+    # each algorithm, where being listed says much about a solver.
+    offer_apart: bool = False
 
 
 def settings_for(records: int, *, from_start: bool) -> SolverSettings:
     """A run has two fits on a large database and six on a small one, in a few minutes or one."""
     if records >= _LARGE:
         return SolverSettings(
-            (256, 256, 191),
+            (256, 256, 127),
             gemm_features=True,
             steps=6000,
             batch=512,
+            rate=8e-3,
+            decay=0.2,
             listed_weight=1.0,
-            offered_weight=0.7,
-            speed_weight=2.0,
-            time_weight=6.0,
+            offered_weight=1.4,
+            speed_weight=3.0,
         )
     small = SolverSettings(
         (128, 96, 95), gemm_features=False, steps=min(2500, 800 + records // 3), batch=256

@@ -15,7 +15,7 @@ from heurcache.model.graph_builder import constants_of
 from heurcache.model.model import Model, metadata_of, network_of
 from heurcache.model.package import INPUT_ENCODER, digest_of, read_file, unpack
 from heurcache.model.ranker import Ranker
-from heurcache.training.learners.conv_features import GEMM_TERMS, MIRRORED_TERMS
+from heurcache.training.learners.conv_features import GEMM_TERMS, MIRRORED_TERMS, STEPPED_TERMS
 from heurcache.training.learners.solver.network import Layer, SolverWeights, standardised
 
 _REHEARSED_PROBLEMS = 8000
@@ -37,11 +37,13 @@ def starting_network(start: Model, rows: Floats) -> SolverWeights:
         raise InvalidInput(f"cannot start from {start.path}: it has changed since it was loaded")
     stored = constants_of(unpack(data).members[INPUT_ENCODER])
     try:
-        terms = {len(one.mix): one for one in (MIRRORED_TERMS, GEMM_TERMS)}
+        terms = {len(one.mix): one for one in (MIRRORED_TERMS, GEMM_TERMS, STEPPED_TERMS)}
         features = standardised(rows, terms[len(stored["first.weight"])])
         hidden = [Layer(*features.unfold(stored["first.weight"], stored["first.bias"]))]
         while f"{(name := f'hidden{len(hidden)}')}.weight" in stored:
-            hidden.append(Layer(stored[f"{name}.weight"], stored[f"{name}.bias"]))
+            hidden.append(
+                Layer(stored[f"{name}.weight"].astype(np.float32), stored[f"{name}.bias"])
+            )
     except (KeyError, ValueError) as error:
         raise InvalidInput(unfit) from error
     hidden[-1] = Layer(hidden[-1].weight[:, :-1], hidden[-1].bias[:-1])
