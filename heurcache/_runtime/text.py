@@ -1,5 +1,6 @@
 """Showing users' text without letting it act on a terminal."""
 
+import math
 import reprlib
 from collections.abc import Collection, Iterable, Sequence
 
@@ -25,6 +26,13 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     """List the first few names, and count the rest."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def mebibytes(size_bytes: int | None) -> str:
+    """Spell a size, rounded up so that only nothing shows as 0."""
+    if not size_bytes:
+        return "-" if size_bytes is None else "0"
+    return f"{math.ceil(10 * size_bytes / 2**20) / 10:,} MiB"
 
 
 def aligned(

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from heurcache._runtime.files import write_atomically
+from heurcache._runtime.text import mebibytes
 from heurcache.cache.locate import available
 from heurcache.cache.model_cache import ModelCache
 from heurcache.cli import _options, _problems
@@ -180,7 +181,7 @@ def _say_ranking(ranking: Ranking, top: int) -> None:
         "#": [*range(1, len(shown) + 1)],
         "score": [f"{row.score:.2f}" for row in shown],
         "time ms": ["-" if row.time_ms is None else f"{row.time_ms:.4f}" for row in shown],
-        "workspace": [_size(row.workspace_bytes) for row in shown],
+        "workspace": [mebibytes(row.workspace_bytes) for row in shown],
         "candidate": [
             candidate_text(row.name) + (f"  ({row.reason})" if row.reason else "") for row in shown
         ],
@@ -190,12 +191,6 @@ def _say_ranking(ranking: Ranking, top: int) -> None:
     say_table(list(columns), list(zip(*columns.values(), strict=True)), right=list(columns)[:-1])
     if (more := len(ranking.order) - len(shown)) > 0:
         say(f"and {more} more; see --top")
-
-
-def _size(size_bytes: int | None) -> str:
-    if not size_bytes:
-        return "-" if size_bytes is None else "0"
-    return f"{math.ceil(10 * size_bytes / 2**20) / 10:,} MiB"
 
 
 def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:

@@ -203,6 +203,6 @@ def _autocast_notes() -> list[str]:
     if not depth or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return []
     return [
-        'autocast is off, as PyTorch leaves it for "cuda" where there is no GPU. To see its '
-        'types, trace under torch.autocast("cpu", dtype).'
+        'autocast is off, as it always is for "cuda" without a GPU. To have its types, trace '
+        'under torch.autocast("cpu", dtype).'
     ]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from heurcache._runtime.text import mebibytes
 from heurcache.evaluation import page
 from heurcache.evaluation.comparison import TextTable
 from heurcache.families.conv.form import DIRECTIONS
@@ -51,7 +52,7 @@ def step_table(plan: Plan, top: int | None = None) -> TextTable:
             f"{step.total_ms / plan.total_ms:.1%}",
             f"{step.calls:,}",
             _ms(step.time_ms),
-            _bytes(step.workspace_bytes),
+            mebibytes(step.workspace_bytes),
             _doubt(step),
             step.problem.key,
             step.pick,
@@ -114,12 +115,6 @@ def _shares(axes: Any, plan: Plan) -> None:
 
 def _ms(time_ms: float) -> str:
     return f"{time_ms:,.{4 if time_ms < 1 else 2 if time_ms < 100 else 0}f}"
-
-
-def _bytes(size: int | None) -> str:
-    if not size:
-        return "unknown" if size is None else "0"
-    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:,.1f} KiB"
 
 
 def _doubt(step: Step) -> str:

@@ -1,6 +1,7 @@
 """The convolutions in a PyTorch profiler's trace, read an event at a time."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
@@ -101,6 +102,8 @@ def _events(stream: TextIO, source: str) -> Iterator[Any]:
 def _read_event(name: str, event: Mapping[str, Any]) -> _Event:
     start = float(event.get("ts", 0))
     place = start, start + float(event.get("dur", 0)), f"{event.get('pid')} {event.get('tid')}"
+    if not math.isfinite(place[1]):
+        raise ValueError("it has no time")
     if name not in _READ:
         return _Event(*place, name, None, None, True)
     details, backward = event["args"], name == _BACKWARD

@@ -35,9 +35,9 @@ def plan(cli, tmp_path):
 def test_problems_go_by_their_share_of_the_time(plan):
     lines = [" ".join(line.split()) for line in plan().splitlines()]
     assert lines[1:4] == [
-        f"60.0% 6 0.5000 194.0 KiB unknown {LARGE.key} {GTC}",
-        f"30.0% 3 0.5000 27.0 KiB out of domain {ODD.key} {GTC}",
-        f"10.0% 1 0.5000 169.0 KiB unknown {SMALL.key} {GTC}",
+        f"60.0% 6 0.5000 0.2 MiB unknown {LARGE.key} {GTC}",
+        f"30.0% 3 0.5000 0.1 MiB out of domain {ODD.key} {GTC}",
+        f"10.0% 1 0.5000 0.2 MiB unknown {SMALL.key} {GTC}",
     ]
     assert lines[5].startswith("Total: 5.00 ms")
     assert "1 problems with 30% of that time" in lines[6]

@@ -21,7 +21,7 @@ def test_a_saved_workload_comes_back_with_its_counts_and_order(tmp_path):
     assert list(Workload.read(path).counts.items()) == list(COUNTS.items())
     assert read_problems(path) == list(COUNTS)
     assert path.read_text().splitlines()[1] == ConvProblem(*SHAPES).driver_line
-    path.write_bytes(path.read_text().replace("\n", " \r\n").encode("utf-16"))
+    path.write_bytes(path.read_text().replace("calls\n", "calls, the stem\r\n").encode("utf-16"))
     assert Workload.read(path).counts == COUNTS
 
 

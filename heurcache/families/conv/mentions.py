@@ -66,8 +66,7 @@ _LIKE_A_KEY = re.compile(
     r"|[0-9-][\w.-]*-[01]-(?:NC|NH|ND|CH)[\w-]*-[FBW](?:_\w*)?$",
     re.IGNORECASE,
 )
-# How a saved workload counts, at the end of a line. A spreadsheet may add quotes and separators.
-_CALLS = re.compile(r"# ([1-9][0-9]{0,17}) calls[\s\"',;]*$")
+_CALLS = re.compile(r"(?<!^)# ([1-9][0-9]{0,17}) calls\b")  # After a line of a saved workload.
 # A key that has its end, or a number that no key has, was mistyped and not cut.
 _WHOLE_KEY = re.compile(r"[0-9][-x][FBW](?:_g[0-9]+)?$|\.", re.IGNORECASE)
 _LONGEST_KEY = 400
@@ -155,7 +154,8 @@ def _read(line: str) -> tuple[Mention, ...]:
     line = tidy(line).strip()
     if counted := _CALLS.search(line):
         found = filter(None, _parts(line[: counted.start()].rstrip()))
-        return tuple(one._replace(calls=int(counted[1])) for one in found)
+        rest = filter(None, _parts(line[counted.end() :]))
+        return (*(one._replace(calls=int(counted[1])) for one in found), *rest)
     return tuple(filter(None, _parts(line))) or _unread(line)
 
 
