@@ -77,6 +77,8 @@ _FORMS = (
 
 def unread_form(line: str) -> UnreadForm | None:
     """Return the form of a line in which no convolution could be read, if it has a known one."""
+    if not ("onv" in line or "ckP" in line or "xN" in line or "Cmd" in line or " trans " in line):
+        return None  # As most of a log's lines do.
     for form in _FORMS:
         for hint in form.hints:
             if hint in line:
