@@ -48,6 +48,8 @@ def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
     try:
         with ExitStack() as stack:
             if os.fspath(path) == "-":
+                if sys.stdin is None:
+                    raise OSError("it is closed")
                 stream = io.BufferedReader(cast(Any, sys.stdin.buffer))
                 stack.callback(stream.detach)
             else:

@@ -44,7 +44,7 @@ class ErrataFile:
 
     def check(self, arch: Arch, model: Model | None = None, kernels: Iterable[str] = ()) -> None:
         """Warn, once, of each erratum that cannot match, given what is about to rank for `arch`."""
-        if not self._latest:
+        if not self._latest or (path := self._settings.errata()) is None:
             return
         names = [*kernels]
         if model is not None:
@@ -62,7 +62,6 @@ class ErrataFile:
                     found = erratum.doubts(network_of(model))
                     doubts += (f"in {model.path.name}, {doubt}." for doubt in found)
             for doubt in doubts:
-                path = self._settings.errata()
                 _log.warning("%s: erratum %d may match nothing: %s", path, number, doubt)
 
     def refresh(self) -> bool:

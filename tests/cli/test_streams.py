@@ -33,6 +33,12 @@ def test_lost_remarks_show_in_the_status_and_stop_nothing(cli, monkeypatch, argu
     assert (status, "in domain" in out) == (2, ranks)
 
 
+def test_a_closed_standard_input_is_one_line(cli, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    said = "error: standard input: cannot read it: it is closed\n"
+    assert cli(*RANK[:3], "--file", "-") == (2, "", said)
+
+
 @pytest.mark.parametrize(
     ("redirection", "said"),
     [("> /dev/full", FULL), (">&-", "error: cannot write to standard output: it is closed\n")],
