@@ -32,7 +32,7 @@ def read_runs(
         if files and kind is TUNERS_FILES:
             gathered = chosen_runs(files, options)
             runs += gathered.runs
-            summaries.append(gathered.describe(gathered.runs))
+            summaries.append(gathered.describe())
         elif files:
             for dataset in kind.read(files, options):
                 runs += _runs_of(dataset)

@@ -109,7 +109,7 @@ def cells_of(line: str) -> list[str]:
 
 def row_of(header: list[str], cells: list[str]) -> dict[str, str] | None:
     """Name the cells; `None` if there are too few or too many."""
-    if len(cells) < len(header) - header.count("") or any(cells[len(header) :]):
+    if any(header[len(cells) :]) or any(cells[len(header) :]):
         return None
     return dict(zip(header, cells, strict=False))
 

@@ -30,29 +30,22 @@ class _Tuners:
         return tuner_in(head, head) is not None
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
-        """Without a solver's name, each kernel is a dataset under its own."""
         found = chosen_runs(paths, options)
-        by_kernel = defaultdict(list)
-        for run in found.runs:
-            by_kernel[run.kernel].append(run)
-        if options.solver is None:
-            return [
-                _dataset(found, runs, _solver_name(kernel), options, found.runs)
-                for kernel, runs in by_kernel.items()
-            ]
-        learnt = (options.learnt or {}).get("kernels")
-        wanted = learnt if isinstance(learnt, list) else []
-        kernels = [one for one in by_kernel if one in wanted]
-        kernels = kernels or [one for one in by_kernel if _solver_name(one) == options.solver]
-        if kernels and (others := [one or "unnamed" for one in by_kernel if one not in kernels]):
-            found.notes.append(f"took {some_of(kernels)} and left other kernels: {some_of(others)}")
-        elif len(by_kernel) > 1 and not kernels:
-            found.notes.append(
-                f"--solver names none of the kernels, so all are taken, and `{_KERNEL}` is part of "
-                f"the problem: {some_of([one or 'unnamed' for one in by_kernel], 10)}"
+        datasets = {
+            name: _dataset(found, runs, name, options)
+            for name, runs in _by_solver(found, options).items()
+        }
+        idle = [name for name, one in datasets.items() if not any(map(_teaches, one.records))]
+        if options.learnt is not None:  # Two models can be compared on any problem.
+            idle = []
+        summary = found.describe()
+        if len(idle) == len(datasets):
+            raise InvalidInput(
+                f"{summary}\nNo problem has two configurations and a time: nothing to rank."
             )
-        runs = [run for kernel in kernels or by_kernel for run in by_kernel[kernel]]
-        return [_dataset(found, runs, options.solver, options, runs)]
+        if idle:
+            summary += f"\n  left out, with no problem that has two configurations: {some_of(idle)}"
+        return [one._replace(summary=summary) for k, one in datasets.items() if k not in idle]
 
 
 TUNERS_FILES: Format = _Tuners()
@@ -73,7 +66,7 @@ def chosen_runs(paths: Sequence[str], options: ReadOptions) -> Gathered:
         wanted = [options.device] if options.device in named else wanted
         runs = [run for run in runs if run.device in wanted]
     if filters:
-        spelt = _spelt(tested, runs, found)
+        spelt = _spelt(tested, runs, some_of(found.sources), len(tested))
         cells = ([str(_values(run).get(name, "")) for name in spelt] for run in runs)
         table = Table(some_of(found.sources), Rows(tested, enumerate(cells, 1)))
         for test in filters:
@@ -84,28 +77,51 @@ def chosen_runs(paths: Sequence[str], options: ReadOptions) -> Gathered:
     return found._replace(runs=runs)
 
 
+def _by_solver(found: Gathered, options: ReadOptions) -> dict[str, list[Run]]:
+    """Choose the kernels for each model. With no solver named, each has a model of its own."""
+    by_kernel = defaultdict(list)
+    for run in found.runs:
+        by_kernel[run.kernel].append(run)
+    if options.solver is None:
+        if len(named := {_solver_name(k): runs for k, runs in by_kernel.items()}) < len(by_kernel):
+            raise InvalidInput("two of the kernels' names would make one model's, so give --solver")
+        return named
+    learnt = (options.learnt or {}).get("kernels")
+    kernels = [one for one in by_kernel if isinstance(learnt, list) and one in learnt]
+    kernels = kernels or [one for one in by_kernel if _solver_name(one) == options.solver]
+    others = [one or "unnamed" for one in by_kernel if one not in kernels]
+    if kernels and others:
+        found.notes.append(f"took {some_of(kernels)} and left other kernels: {some_of(others)}")
+    elif len(others) > 1:
+        found.notes.append(
+            f"--solver names none of the kernels, so all are taken, and `{_KERNEL}` is part of "
+            f"the problem: {some_of(others, 10)}"
+        )
+    return {options.solver: [run for kernel in kernels or by_kernel for run in by_kernel[kernel]]}
+
+
+def _teaches(record: Record) -> bool:
+    return record.times_ms is None or (len(record.times_ms) > 1 and min(record.times_ms) < math.inf)
+
+
 def _values(run: Run) -> dict[str, Any]:
     whose = {_KERNEL: run.kernel, "device": run.device, "time_ms": run.time_ms}
     return {**whose, **run.cells, **run.config, **run.problem}
 
 
-def _spelt(names: Sequence[str], runs: Sequence[Run], found: Gathered | None) -> list[str]:
-    """Return the names as the runs spell them. One that they lack is an error about `found`."""
+def _spelt(names: Sequence[str], runs: Sequence[Run], where: str, least: int) -> list[str]:
+    """Return the names as the runs spell them, or raise if they have fewer than `least` of them."""
     shapes = {(id(run.problem), id(run.config), id(run.cells)): run for run in runs}
     known = dict.fromkeys(name for run in shapes.values() for name in _values(run))
     folded = {name.casefold(): name for name in known}
-    for name in names if found else ():
-        if found and name.casefold() not in folded:
-            raise InvalidInput(
-                f"{some_of(found.sources)}: no column {brief(name)}. "
-                f"Its columns are: {some_of(list(known), 60)}"
-            )
+    missing = [name for name in names if name.casefold() not in folded]
+    if len(names) - len(missing) < least:
+        listed = some_of(list(known), 60)
+        raise InvalidInput(f"{where}: no column {brief(missing[0])}. Its columns are: {listed}")
     return [name if name in known else folded.get(name.casefold(), name) for name in names]
 
 
-def _dataset(
-    found: Gathered, runs: list[Run], solver: str, options: ReadOptions, told: list[Run]
-) -> Dataset:
+def _dataset(found: Gathered, runs: list[Run], solver: str, options: ReadOptions) -> Dataset:
     devices = sorted({run.device for run in runs} - {""})
     if len(devices) > 1:
         raise InvalidInput(
@@ -124,16 +140,13 @@ def _dataset(
         pairs = zip(runs, problem_of, config_of, strict=True)
         won = dict.fromkeys((p, c) for run, p, c in pairs if run.time_ms != FAILED)
         records = [Record(problems[p], (configs[c],), None) for p, c in won]
-        counts = f"{len(problems)} problems, {len(configs)} configurations, {len(won)} winners"
+        counts = f"{len({c for _, c in won})} configurations, {len(won)} winners"
     else:
         times = np.array([run.time_ms for run in runs], np.float64)
         data = measurements_of_runs(problems, configs, problem_of, config_of, times)
         records, counts = data.records(), data.summary()
-    notes = []
-    if told is runs and (repeats := len(runs) - len(set(zip(problem_of, config_of, strict=True)))):
-        notes.append(f"{repeats} runs repeat a problem and configuration, and count once")
-    if all(min(one.times_ms or (0,)) == math.inf for one in records) and told is runs:
-        raise InvalidInput(f"{found.describe(runs)}\n  No run gave a usable time.")
+    if repeats := len(runs) - len(set(zip(problem_of, config_of, strict=True))):
+        found.notes.append(f"{solver}: {repeats} runs repeat a problem and a configuration")
     provenance: dict[str, Any] = {"summary": counts, "kernels": kernels}
     provenance |= {} if runs[0].winner else {"time": "time_ms"}
     provenance |= {"device": devices[0]} if devices else {}
@@ -145,8 +158,7 @@ def _dataset(
         records,
         _arch(devices[0]) if devices else None,
         Counter(+found.skipped),
-        found.describe(told, *notes),
-        provenance,
+        provenance=provenance,
     )
 
 
@@ -160,7 +172,9 @@ def _side(
     columns = {name: name for name in ([_KERNEL] if with_kernel else []) + list(own)}
     if given is not None:
         is_typed = options.learnt is None
-        picked = dict(zip(given, _spelt(given, runs, found if is_typed else None), strict=True))
+        # A model may know of columns that these runs leave out.
+        least = len(given) if is_typed else int(side == "config")
+        picked = dict(zip(given, _spelt(given, runs, some_of(found.sources), least), strict=True))
         # A model passes over what it does not read, so unlike problems need not be merged.
         rest = {name: name for name in columns if name not in picked.values()}
         columns = picked if is_typed or side == "config" else picked | rest

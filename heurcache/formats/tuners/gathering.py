@@ -52,8 +52,8 @@ class Gathered(NamedTuple):
     skipped: Counter[str]
     notes: list[str]
 
-    def describe(self, runs: Sequence[Run], *more: str) -> str:
-        """Say what was read, where `runs` are those that were kept."""
+    def describe(self) -> str:
+        runs = self.runs
         problems = len({(run.kernel, run.device, id(run.problem)) for run in runs})
         failed = sum(run.time_ms == FAILED for run in runs)
         winners = sum(run.winner and run.time_ms != FAILED for run in runs)
@@ -61,7 +61,7 @@ class Gathered(NamedTuple):
         counts["failed or wrong run"] = failed
         text = f"{some_of(self.sources)} ({', '.join(self.kinds)}): "
         text += ", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n)
-        return "\n  ".join([text + _skips(self.skipped), *self.notes, *more])
+        return "\n  ".join([text + _skips(self.skipped), *self.notes])
 
 
 def tuner_in(text: str, head: str) -> Tuner | None:
@@ -77,13 +77,12 @@ def tuner_of(path: str) -> Tuner | None:
     found, text = None, ""
     with open_text(path) as stream:
         head = piece = stream.read(_PIECE_CHARS)
-        if "\0" in head[:64]:
+        is_text = "\n" in head or len(head) < _PIECE_CHARS or head.startswith("{")
+        if "\0" in head[:64] or not is_text:  # Whatever reads it will refuse it at once.
             return None
         while piece and found in (None, TRITON_LOG):  # Another tuner may have times in that log.
             text = text[-_OVERLAP_CHARS:] + piece
             found = tuner_in(text, head) or found
-            if "\n" not in piece and not head.lstrip().startswith("{"):
-                break  # It is no log, and its reader will refuse it at once.
             piece = stream.read(_PIECE_CHARS)
     return found
 

@@ -133,6 +133,15 @@ def test_the_solver_chooses_among_kernels_or_else_takes_them_all():
     assert "so all are taken" in both.summary
 
 
+def test_a_kernel_with_nothing_to_rank_is_named(tmp_path):
+    (tmp_path / "log").write_text("AUTOTUNE mm(2x3, 3x4)\n  mm 1.0 ms 100.0%\n")
+    with pytest.raises(InvalidInput, match="No problem has two configurations"):
+        one(tmp_path / "log")
+    datasets = read_datasets([FIXTURES / "inductor.log", tmp_path / "log"])
+    assert [dataset.solver for dataset in datasets] == ["addmm", "bmm"]
+    assert datasets[0].summary.endswith("two configurations: mm")
+
+
 def test_devices_and_kinds_are_not_mixed():
     files = "kernel-tuner.json", "hipblaslt.log"
     with pytest.raises(InvalidInput, match="--device among: AMD Instinct MI210 gfx90a; NVIDIA"):
@@ -194,6 +203,7 @@ def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
         assert len(dataset.records) == 30  # Those of the kernel that it learnt.
         assert cli("eval", model, given, "--max-slowdown", "1%")[0] == 0
         assert cli("diff", model, model, given)[1] == "0 of 30 picks change.\n"
+    assert "no column 'BLOCK'" in cli("eval", model, FIXTURES / "cutlass.csv")[2]
     for command in (["eval", model], ["diff", model, model], ["train", *naming]):
         status, _, err = cli(*command, FIXTURES / "triton.log")
         assert (status, "holds no times" in err) == (2, True)

@@ -141,7 +141,7 @@ def test_a_file_names_its_kernel_and_device(read, name, kernel, device):
 
 @pytest.mark.parametrize("name", ["inductor.log", "hipblaslt.log", "cutlass.csv"])
 def test_lines_are_found_late_in_a_log_and_behind_a_prefix(read, name, monkeypatch):
-    monkeypatch.setattr(gathering, "_PIECE_CHARS", 100)
+    monkeypatch.setattr(gathering, "_PIECE_CHARS", 300)
     before = text_of("triton.log") + "loss 0.5, lr 0.1\n" * 300
     log = prefixed(before + text_of(name), "\x1b[36m(Worker pid=7)\x1b[0m 12:00:01 INFO ")
     assert listed(read("job.out", log)) == EXPECTED[name]
@@ -179,7 +179,7 @@ def test_a_cache_that_was_resumed_after_a_torn_record(read):
     text = text_of("kernel-tuner.json").replace('"times": [12, 13], "compile_time": 0.1},', '"ti')
     found = read("cache", text.replace("}}\n}", "},"))
     assert listed(found) == EXPECTED["kernel-tuner.json"][1:]
-    assert "skipped 1 torn or damaged" in found.describe(found.runs)
+    assert "skipped 1 torn or damaged" in found.describe()
 
 
 def test_a_cache_with_sorted_keys_and_another_objective(read):
@@ -203,6 +203,11 @@ def test_the_blocks_of_several_processes_are_kept_apart(read):
     assert listed(read("log", mixed("[rank0]:", "[rank1]:"))) == EXPECTED["inductor.log"]
     with pytest.raises(InvalidInput, match="skipped 6 mixed with another process's"):
         read("log", mixed("", ""))
+
+
+def test_a_row_that_stops_short_of_its_time_under_an_empty_name_is_skipped(read):
+    found = read("log", text_of("hipblaslt.log").replace("Gflops,us\n", "Gflops,,us\n"))
+    assert (listed(found), found.skipped) == (EXPECTED["hipblaslt.log"][:2], {base.DAMAGED: 2})
 
 
 def test_a_convolution_s_stride_is_part_of_its_problem(read):
