@@ -18,7 +18,7 @@ from heurcache.export.miopen_folders import (
     open_folder,
     system_databases,
 )
-from heurcache.families.conv import solvers
+from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import MAX_SIZE
 from heurcache.families.conv.keys import format_perf_key
 from heurcache.families.conv.problem import ConvProblem
@@ -77,7 +77,7 @@ def export(
 ) -> Export:
     """Write the picks that hide no measurement. Raises `InvalidInput`, and the cache's errors."""
     base, device = base_name(folder, device, options.name)
-    given = list(dict.fromkeys(problems))
+    given = list(dict.fromkeys(CONV.as_run_on(device.name, one) for one in problems))
     wanted = list(dict.fromkeys([*given, *(part for one in given for part in _parts(one))]))
     find_keys, perf_keys = {one.key for one in wanted}, set(map(format_perf_key, wanted))
     system = system_databases(device, options.system_db)

@@ -1,11 +1,14 @@
 """Where a workload's time is predicted to go, and what would change it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from heurcache.cache.model_cache import ModelCache
+from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, NothingToRank
+from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload import Workload
 from heurcache.workload.calls import changed
@@ -60,7 +63,10 @@ class Plan:
         self.model = cache.get_model(arch, borrow=borrow)
         self.steps: list[Step] = []
         self.unranked: dict[ConvProblem, str] = {}
+        counts: Counter[ConvProblem] = Counter()
         for problem, calls in workload.counts.items():
+            counts[CONV.as_run_on(parse_arch(arch).name, problem)] += calls
+        for problem, calls in counts.items():
             try:
                 self.steps.append(self._step(problem, calls))
             except NothingToRank as error:

@@ -221,7 +221,7 @@ def test_a_long_kernel_name_is_no_candidate(rank):
 
 def test_commands_from_public_reports(cli, data, tmp_path):
     for case in json.loads((data.parent / "failing-inputs.json").read_text()):
-        if case["expect"].keys() & {"first_not", "before"}:  # These are about the models.
+        if case["kind"] == "cannot-run":  # That is for the solvers' rules.
             continue
         (tmp_path / "FILE").write_text(case["file"] or "")
         status, out, err = cli(*(tmp_path / one if one == "FILE" else one for one in case["args"]))
@@ -232,3 +232,8 @@ def test_commands_from_public_reports(cli, data, tmp_path):
             assert [one["problem"] for one in found] == expected["keys"]
         if "arch" in expected:
             assert found[0]["arch"] == expected["arch"]
+        names = [one["name"] for document in found for one in document["candidates"]]
+        if "first_not" in expected:
+            assert not names[0].startswith(expected["first_not"]), case["args"]
+        if "before" in expected:
+            assert sorted(expected["before"], key=names.index) == expected["before"]

@@ -379,3 +379,10 @@ def test_written_items_are_as_in_amds_databases(data, tmp_path, cli, arch):
                 assert algorithm == known[name][1]
                 compared += 1
     assert compared > 0.95 * sum(map(len, theirs.values()))
+
+
+def test_a_gpu_without_tf32_gets_the_key_that_miopen_looks_up(cli, tmp_path):
+    Workload({layer(tf32=True): 1}).save(log := tmp_path / "run.log")
+    (database := tmp_path / FIND.replace("gfx942130", "gfx90a68")).touch()
+    cli("export", "miopen", log, "--arch", "MI250", "--db", tmp_path, "--out-of-domain")
+    assert list(records(database)) == [A.key]

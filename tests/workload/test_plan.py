@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from heurcache import ConvProblem, ModelCache, Ranking
+from heurcache import ConvProblem, ModelCache, Ranking, default_cache
 from heurcache.workload import Workload
 from heurcache.workload.plan import Plan
 from tests import fixed, toy
@@ -94,3 +94,9 @@ def test_mistakes_are_named(cli, tmp_path):
     ]:
         status, _, err = cli("plan", "--arch", "gfx942", *more)
         assert (status, words in err) == (2, True), err
+
+
+def test_tf32_counts_as_fp32_on_a_gpu_without_it():
+    workload = Workload({SMALL: 2, layer(1, tf32=True): 3})
+    (step,) = Plan(workload, default_cache(), "MI250").steps
+    assert (step.problem, step.calls) == (SMALL, 5)
