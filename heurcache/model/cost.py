@@ -5,7 +5,6 @@ which `ROWS`, far above any real size, stands for that number: each power of it 
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -143,25 +142,28 @@ def _cast(step: _Step) -> list[Value]:
     return step.operands[:1] if step.option(b"to") == _INT64 else _alike(step)
 
 
-_ARITHMETIC = {
-    b"Add": operator.add,
-    b"Sub": operator.sub,
-    b"Mul": operator.mul,
-    b"Div": operator.floordiv,
-}
-
-
 def _elementwise(step: _Step) -> list[Value]:
     shape, numbers = step.operands[0]
     for other in step.operands[1:]:
         shape = _broadcast(shape, other.shape)
     if len(step.operands) > 2:
         step.work = _VALUE_WORK * _size(shape) * (len(step.operands) - 2)
-    if numbers and (apply := _ARITHMETIC.get(step.node.operator)):
-        pair = [*numbers, *(step.operands[1].numbers or (-1,))]
-        if len(pair) == 2 and min(pair) >= 0 and max(pair) <= math.isqrt(_INT32_MAX):
-            return [Value(shape, [apply(*pair)])]  # Exporters work out widths so.
+    others = step.operands[-1].numbers
+    if numbers and others and len(numbers) == len(others) == 1:
+        return [Value(shape, _worked_out(step, numbers[0], others[0]))]
     return [Value(shape)]
+
+
+def _worked_out(step: _Step, a: int, b: int) -> list[int] | None:
+    """Follow exporters' arithmetic on sizes and axes, where it cannot overflow or round otherwise."""
+    kind, small = step.node.operator, max(abs(a), abs(b)) ** 2 <= _INT32_MAX
+    if kind == b"Mul" and (small or (ROWS in (a, b) and 0 < min(a, b) <= _INT32_MAX)):
+        return [a * b]
+    if small and kind in (b"Add", b"Sub"):
+        return [a + b if kind == b"Add" else a - b]
+    if small and kind == b"Div" and min(a, b) >= 0:
+        return [a // b]
+    return [a % b] if small and kind == b"Mod" and not step.option(b"fmod") else None
 
 
 def _matmul(step: _Step) -> list[Value]:
