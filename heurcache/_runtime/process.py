@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import IO, Any, NamedTuple
@@ -59,8 +59,8 @@ class ChildProcess:
     `_lock` guards changes to `_process` and `_closed`, so that no process is started after `close`.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, setup: Setup, environment: Mapping[str, str] | None = None) -> None:
+        self._setup, self._environment = setup, environment
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
@@ -79,6 +79,7 @@ class ChildProcess:
                 [sys.executable, "-c", _BOOT, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                env=self._environment,
             )
         self._answers = SimpleQueue()
         threading.Thread(target=_relay, args=(process.stdout, self._answers), daemon=True).start()

@@ -3,16 +3,17 @@
 import importlib
 import itertools
 import logging
+import os
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from heurcache._runtime.process import ChildProcess, Done, Setup, TaskFailed
 from heurcache._runtime.text import brief
@@ -24,6 +25,13 @@ _NO_WORKER_S = 300.0
 _POLL_S = 2.0
 # Batches submitted at once. It bounds the scheduler's memory, and the work lost with a client.
 _IN_FLIGHT = 1024
+_TRIM = "MALLOC_TRIM_THRESHOLD_"
+# What Dask gives its workers, and any process that starts a cluster, where they are not set. With
+# the first, malloc hands each large array back, and a kernel can take several times as long.
+_SET_BY_DASK = {
+    _TRIM: "65536",
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+}
 
 _log = logging.getLogger("heurcache")
 
@@ -65,13 +73,23 @@ def run_tasks(
         yield from pool.run(function, [[item] for item in items])
 
 
+def _without_dasks(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: one for name, one in environment.items() if _SET_BY_DASK.get(name) != one}
+
+
+def _own_environment() -> dict[str, str]:
+    """A user may well ask for one thread, so it is malloc's setting that shows Dask's hand."""
+    touched = os.environ.get(_TRIM) == _SET_BY_DASK[_TRIM]
+    return _without_dasks(os.environ) if touched else dict(os.environ)
+
+
 class LocalPool:
     """`workers` processes on this machine."""
 
     def __init__(self, setup: Setup, workers: int) -> None:
         if workers < 1:
             raise InvalidInput(f"the number of workers must be at least 1, not {workers}")
-        self._children = [ChildProcess(setup) for _ in range(workers)]
+        self._children = [ChildProcess(setup, _own_environment()) for _ in range(workers)]
 
     def survey(self) -> list[Any]:
         return [self._children[0].start()]
@@ -113,6 +131,14 @@ def _taken_from(waiting: deque[Sequence[Any]]) -> Iterator[Sequence[Any]]:
             yield waiting.popleft()
 
 
+class _Job(NamedTuple):
+    """`settings` are the client's, and take the place of those that Dask gave a worker."""
+
+    run_id: str
+    setup: Setup
+    settings: dict[str, str]
+
+
 class DaskPool:
     """One process beside each worker of a Dask cluster.
 
@@ -127,9 +153,9 @@ class DaskPool:
             raise InvalidInput(
                 f"a scheduler needs Dask ({error}). In heurcache's checkout: pip install '.[dask]'"
             ) from error
-        self._setup = setup
         self._address = address
-        self._run_id = uuid.uuid4().hex
+        ours = {name: one for name, one in _own_environment().items() if name in _SET_BY_DASK}
+        self._job = _Job(uuid.uuid4().hex, setup, ours)
         if not address.strip():  # Dask would start a cluster of its own.
             raise InvalidInput("the scheduler's address is empty; it looks like tcp://host:8786")
         try:
@@ -143,7 +169,7 @@ class DaskPool:
         if len({address.rpartition(":")[0] for address in addresses}) < len(addresses):
             _log.warning("several Dask workers share a machine, so they will slow each other")
         # Each prefers its own worker, but moves if that one is lost.
-        start = partial(_start, self._run_id, self._setup)
+        start = partial(_start, self._job)
         futures = [
             self._submit(start, workers=[one], allow_other_workers=True) for one in addresses
         ]
@@ -161,9 +187,7 @@ class DaskPool:
         while True:
             for batch in itertools.islice(waiting, _IN_FLIGHT - len(running)):
                 # As arguments, Dask would look into the items and rebuild their tuples and lists.
-                future = self._submit(
-                    partial(_run_batch, self._run_id, self._setup, function, batch)
-                )
+                future = self._submit(partial(_run_batch, self._job, function, batch))
                 running[future] = batch
                 future.add_done_callback(ended.put)
             if not running:
@@ -185,7 +209,7 @@ class DaskPool:
         # A worker that cannot be told ends its process at the next run, or when it exits.
         with suppress(Exception):
             if self._client.status == "running":
-                self._client.run(_end, self._run_id, on_error="ignore")
+                self._client.run(_end, self._job.run_id, on_error="ignore")
         self._client.close()
 
     def _submit(self, task: Callable[[], Any], **options: Any) -> Any:
@@ -234,24 +258,22 @@ _turn = threading.Lock()
 _children: dict[str, ChildProcess] = {}
 
 
-def _child(run_id: str, setup: Setup) -> ChildProcess:
-    if run_id not in _children:
+def _child(job: _Job) -> ChildProcess:
+    if job.run_id not in _children:
         while _children:
             _children.popitem()[1].close()
-        _children[run_id] = ChildProcess(setup)
-    return _children[run_id]
+        _children[job.run_id] = ChildProcess(job.setup, job.settings | _without_dasks(os.environ))
+    return _children[job.run_id]
 
 
-def _start(run_id: str, setup: Setup) -> Any:
+def _start(job: _Job) -> Any:
     with _turn:
-        return _child(run_id, setup).start()
+        return _child(job).start()
 
 
-def _run_batch(
-    run_id: str, setup: Setup, function: Callable[[Any], Any], batch: Sequence[Any]
-) -> list[Done]:
+def _run_batch(job: _Job, function: Callable[[Any], Any], batch: Sequence[Any]) -> list[Done]:
     with _turn:
-        child = _child(run_id, setup)
+        child = _child(job)
         return [child.run(function, item)._replace(item=None) for item in batch]
 
 

@@ -95,6 +95,23 @@ def test_a_killed_worker_loses_and_repeats_no_result(
     assert sorted(done.value for done in results) == sorted(map(repr, items))
 
 
+def test_dasks_own_settings_do_not_reach_the_timing_process(cluster, monkeypatch):
+    def seen(scheduler):
+        results = run_tasks(os.getenv, list(dasks), scheduler=scheduler)
+        return {done.item: done.value for done in results if done.value}
+
+    dasks = pytest.importorskip("dask").config.get("distributed.nanny.pre-spawn-environ")
+    for name, value in dasks.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("MKL_NUM_THREADS", "3")
+    cluster.add("box")  # As a nanny would start it, on a machine with one setting of its own.
+    assert seen(cluster.scheduler_address) == seen(None) == {"MKL_NUM_THREADS": "3"}
+    for name in dasks:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert seen(cluster.scheduler_address) == {"MKL_NUM_THREADS": "3", "OMP_NUM_THREADS": "1"}
+
+
 def test_a_cluster_without_workers_ends_the_run(cluster, monkeypatch):
     monkeypatch.setattr("heurcache.tuning.pools._NO_WORKER_S", 0.0)
     monkeypatch.setattr("heurcache.tuning.pools._POLL_S", 0.05)
