@@ -232,18 +232,13 @@ def check_batch(
 def check_attached(
     options: argparse.Namespace, reference: Reference, dispatcher: Dispatcher, batch: int
 ) -> bool:
-    """Compare the torch module with itself, with and without its layers attached."""
+    """Compare the torch module with its layers attached against itself, eager and without them."""
     size = 32 if options.small else 224
     generator = torch.Generator().manual_seed(options.seed)
     x = torch.randn(batch, 3, size, size, generator=generator, requires_grad=True)
     labels = torch.randint(1000, [batch], generator=generator)
-    module = (
-        torch.compile(reference, backend=options.compile, fullgraph=True)
-        if options.compile
-        else reference
-    )
 
-    def step() -> list[Array]:
+    def step(module: Callable[..., Any]) -> list[Array]:
         with torch.enable_grad():
             logits = module(x)
             loss = nn.functional.cross_entropy(logits, labels)
@@ -253,10 +248,18 @@ def check_attached(
     def calls() -> int:
         return sum(op["runs"] for op in json.loads(dispatcher.profile.json())["summary"])
 
-    expected, before = step(), calls()
+    module: Callable[..., Any] = reference
+    expected, allowed = step(reference), TOLERANCE
+    if options.compile:
+        # A compiler rounds otherwise, which flips a few ReLUs and so moves some gradients.
+        module = torch.compile(reference, backend=options.compile, fullgraph=True)
+        own = max(map(error_of, step(module), expected))
+        allowed = max(TOLERANCE, 2 * own)
+        print(f"batch {batch}: compiling alone moves torch's own gradients by at most {own:.1e}")
+    before = calls()
     with dispatcher.attach(reference):
-        logits, *gradients = map(error_of, step(), expected)
-    right = max(logits, *gradients) <= TOLERANCE and calls() - before == len(NAMES)
+        logits, *gradients = map(error_of, step(module), expected)
+    right = logits <= TOLERANCE and max(gradients) <= allowed and calls() - before == len(NAMES)
     print(
         f"batch {batch}: {'right' if right else 'WRONG'}; {calls() - before} layers dispatched, "
         f"logits off by {logits:.1e} of the largest, {len(gradients)} gradients by at most "
