@@ -309,6 +309,10 @@ def _time_left(deadline: float | None) -> float | None:
 class _DefaultCache(ModelCache):
     _settings_type = EnvironmentSettings
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So `rank` can be sent to another process, where it uses that one's cache."""
+        return default_cache, ()
+
 
 _cache = _DefaultCache([SHIPPED])
 

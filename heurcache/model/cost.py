@@ -155,7 +155,7 @@ def _elementwise(step: _Step) -> list[Value]:
 
 
 def _worked_out(step: _Step, a: int, b: int) -> list[int] | None:
-    """Follow exporters' arithmetic on sizes and axes, where it cannot overflow or round otherwise."""
+    """Follow exporters' arithmetic on sizes and axes, where Python's gives the same."""
     kind, small = step.node.operator, max(abs(a), abs(b)) ** 2 <= _INT32_MAX
     if kind == b"Mul" and (small or (ROWS in (a, b) and 0 < min(a, b) <= _INT32_MAX)):
         return [a * b]

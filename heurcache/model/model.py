@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -86,6 +87,16 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {os.path.basename(self._network.path)} {self._network.digest[:12]}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names the file, which must be there and unchanged when it is loaded."""
+        return _load_again, (os.path.abspath(self._network.path), self._network.digest)
+
+    def __copy__(self) -> "Model":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self
+
 
 def network_of(model: Model) -> Network:
     """Return the package's own view of a model, which users are not to rely on."""
@@ -105,3 +116,10 @@ def load_model(path: str | Path, data: bytes | None = None) -> Model:
     except ModelCorrupt as error:
         raise ModelCorrupt(f"{path}: {error}") from error.__cause__
     return Model(package, path, digest_of(data))
+
+
+def _load_again(path: str, digest: str) -> Model:
+    data = read_file(path)
+    if digest_of(data) != digest:
+        raise ModelCorrupt(f"{path}: it has changed since its model was pickled")
+    return load_model(path, data)

@@ -214,7 +214,37 @@ class Ranking:
         return self._standing
 
     def __repr__(self) -> str:
-        return f"<Ranking of {len(self.order)}, best {self._best!r}>"
+        return f"<Ranking of {len(self.order)}, best {self.best!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the answers, so that it needs neither the model nor its file."""
+        return _Answers, ({name: getattr(self, name) for name in _ATTRIBUTES}, self.explain())
+
+    def __copy__(self) -> "Ranking":
+        return self
+
+
+class _Answers(Ranking):
+    """A ranking that was pickled. Each attribute is looked up, not worked out."""
+
+    __slots__ = ("_answers", "_explanation")
+
+    def __init__(self, answers: dict[str, Any], explanation: str) -> None:
+        self._answers, self._explanation = answers, explanation
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _ATTRIBUTES:
+            return super().__getattribute__(name)
+        value = self._answers[name]
+        return value.copy() if isinstance(value, list) else value
+
+    def explain(self) -> str:
+        return self._explanation
+
+
+_ATTRIBUTES = [
+    name for name, one in vars(Ranking).items() if isinstance(one, property) and name[0] != "_"
+]
 
 
 def rows_of(ranking: Ranking) -> list[Row]:

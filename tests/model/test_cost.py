@@ -65,7 +65,12 @@ SOUND = {
     "squeeze": [("Unsqueeze", "x", [0, 2]), ("Squeeze", "0", [-2])],
     "view": [*ROW_COUNT, ("Concat", "2", [3, -1], {"axis": 0}), ("Reshape", "x", "3")],
     "chunk": [("Shape", "x", {"start": 1}), ("Div", "0", [2]), ("Slice", "x", [0], "1", [1])],
-    "heads": [*ROW_COUNT, ("Mul", "2", [3]), ("Concat", "3", [2], {"axis": 0}), ("Reshape", "x", "4")],
+    "heads": [
+        *ROW_COUNT,
+        ("Mul", "2", [3]),
+        ("Concat", "3", [2], {"axis": 0}),
+        ("Reshape", "x", "4"),
+    ],
     "an axis from the back": [("Mod", [-1], [2]), ("Add", "0", [1]), ("Unsqueeze", "x", "1")],
     "constant": [("Constant", {"value_ints": [-1, 3]}), ("Reshape", "x", "0")],
     "tensor": [

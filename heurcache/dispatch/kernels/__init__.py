@@ -64,7 +64,11 @@ def _both_layouts(
 
 
 def _plain_and(rule: Callable[[ConvProblem], bool]) -> Callable[[ConvProblem], bool]:
-    return lambda problem: _is_plain(problem) and rule(problem)
+    return partial(_is_plain_and, rule)  # Unlike a lambda, it pickles.
+
+
+def _is_plain_and(rule: Callable[[ConvProblem], bool], problem: ConvProblem) -> bool:
+    return _is_plain(problem) and rule(problem)
 
 
 def _is_float(problem: ConvProblem) -> bool:
