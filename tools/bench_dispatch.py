@@ -3,19 +3,26 @@
 But for one real layer, the kernels only allocate their result or sleep. They carry the built-in
 kernels' names, so the shipped model ranks them. Example:
 
-  python tools/bench_dispatch.py
+  OMP_NUM_THREADS=1 python tools/bench_dispatch.py --data DIR
 """
 
+import argparse
 import json
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
+from bench import Bare
 from heurcache import ConvProblem
 from heurcache.dispatch import Dispatcher, Kernel
 from heurcache.dispatch.kernels import builtin_kernels
@@ -58,19 +65,58 @@ def report_added(label: str, dispatcher: Dispatcher, inputs: Sequence[Any]) -> N
     print(f"{label:34}adds {median:.0f} µs (median), {mean:.0f} (mean), {tail:.0f} (99%)")
 
 
-def report_beside_a_real_kernel() -> None:
-    """A real kernel leaves the processor's caches cold. The profile tells its time apart."""
-    dispatcher, added = Dispatcher(), []
+def report_beside_a_real_kernel(bare: Bare | None) -> None:
+    """A real kernel leaves the processor's caches cold.
+
+    The rival is the least that any watchdog must do: hand the kernel to a thread, and wait for it.
+    """
     x, w = np.ones((4, 64, 56, 56), np.float32), np.ones((64, 64, 3, 3), np.float32)
-    for _ in range(100):
-        dispatcher.profile.clear()
-        began = time.perf_counter()
-        y = dispatcher.conv(x, w, padding=1)
-        took = (time.perf_counter() - began) * 1e6
-        del y
-        stages = json.loads(dispatcher.profile.json())["tree"][0]["children"]
-        added.append(took - next(one["total_us"] for one in stages if one["name"] == "kernel"))
-    print(f"{'a real 3x3 layer at batch 4':34}adds {statistics.median(added):.0f} µs (median)")
+    problem, inside = ConvProblem(x.shape, w.shape, padding=1), [0.0]
+
+    def timed(run: Callable[..., Any], *arguments: Any) -> Any:
+        began = clock()
+        y = run(*arguments)
+        inside[0] = clock() - began
+        return y
+
+    def serve() -> None:
+        while True:
+            results.put(jobs.get().run(problem, x, w))
+
+    def hand_over() -> Any:
+        jobs.put(pick)
+        return results.get()
+
+    kernels = {k.name: replace(k, run=partial(timed, k.run)) for k in builtin_kernels()}
+    dispatcher = Dispatcher(kernels=kernels.values())
+    clock = time.perf_counter
+    dispatcher.conv(x, w, padding=1)
+    pick = kernels[json.loads(dispatcher.profile.json())["summary"][0]["problems"][0]["kernel"]]
+    jobs: SimpleQueue[Kernel] = SimpleQueue()
+    results: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=serve, daemon=True).start()
+    ways = {
+        "a real 3x3 layer at batch 4": partial(dispatcher.conv, x, w, padding=1),
+        "  a mere hand-over to a thread": hand_over,
+    }
+    for unit, clock in (("µs", time.perf_counter), ("µs of CPU time", time.process_time)):
+        added: dict[str, list[float]] = {label: [] for label in ways}
+        yardstick = []
+        for _ in range(100):
+            for label, way in ways.items():
+                began = clock()
+                y = way()
+                added[label].append(clock() - began - inside[0])
+                del y
+            if bare is not None:
+                bare.run(range(5))
+                began = clock()
+                bare.run(range(20))
+                yardstick.append((clock() - began) / 20)
+        for label, times in added.items():
+            median = statistics.median(times)
+            ratio = f", {median / statistics.median(yardstick):.1f} times bare" if yardstick else ""
+            print(f"{label:34}adds {median * 1e6:.0f} {unit} (median){ratio}")
 
 
 def seconds_on_threads(call: Callable[[], object], each: int) -> float:
@@ -85,6 +131,9 @@ def seconds_on_threads(call: Callable[[], object], each: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="as for bench.py; gives ratios to its bare run")
+    data = parser.parse_args().data
     dispatcher = dispatcher_of(allocate)
     print(dispatcher.explain(ConvProblem(X.shape, W.shape)).splitlines()[2])
     report_added("a problem seen before", dispatcher, [X] * CALLS)
@@ -93,7 +142,7 @@ def main() -> None:
         report_added("  with reset and state_dir", keeping, [X] * CALLS)
     fresh = [np.empty((1, 8, h, w), np.float32) for h in range(9, 34) for w in range(9, 29)]
     report_added("a problem's first call", dispatcher, fresh)
-    report_beside_a_real_kernel()
+    report_beside_a_real_kernel(data and Bare(data))
 
     each = 200
     took = seconds_on_threads(lambda: dispatcher.conv(X, W), each)

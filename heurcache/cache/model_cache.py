@@ -1,6 +1,5 @@
 """`ModelCache`: models by arch and solver, and the rankings that they give."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Hashable, Iterable, Sequence
@@ -231,11 +230,12 @@ class ModelCache:
         return ranker or self._open_ranker(arch, solver, timeout, borrow)
 
     def _ready_ranker(self, request: Hashable) -> Ranker | None:
-        with contextlib.suppress(KeyError, TypeError):
+        try:
             found: tuple[Entry[Source], Ranker] = self._store.shortcuts[request]
-            found[0].used = self._tick()
-            return found[1]
-        return None
+        except (KeyError, TypeError):
+            return None
+        found[0].used = self._tick()
+        return found[1]
 
     def _open_ranker(
         self, arch: str, solver: str | None, timeout: float | None, borrow: str | None

@@ -173,13 +173,14 @@ class Call:
         return run
 
     def _record(self, run: Run) -> None:
-        if run.started is not None:
-            now = perf_counter()
-            path = profile.APPLIES if run.asks else (*profile.KERNEL, run.kernel.name)
-            self._spans.append((path, run.started, min(run.hung_at or run.ended or now, now)))
-            self._kernel_runs += not run.asks
-            if run.hung_at:
-                self._spans.append((profile.CLEANUP, min(run.hung_at, now), now))
+        if run.started is None:
+            return
+        path = profile.APPLIES if run.asks else (*profile.KERNEL, run.kernel.name)
+        self._kernel_runs += not run.asks
+        if hung_at := run.hung_at:
+            self._spans += (path, run.started, hung_at), (profile.CLEANUP, hung_at, perf_counter())
+        else:
+            self._spans.append((path, run.started, run.ended or perf_counter()))
 
     def _take_failure(self, run: Run) -> None:
         name = run.kernel.name

@@ -2,9 +2,10 @@
 
 import inspect
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from sys import getrefcount
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +17,9 @@ from heurcache.families.conv.problem import ConvProblem
 MAX_NAME_LENGTH = 1000
 # Every kernel would fail to allocate a larger result, and be blamed for the caller's mistake.
 MAX_RESULT_VALUES = 2**36
+_MOST_PROBLEMS = 4096
 
+Shape = tuple[int, ...]
 Geometry = tuple[Any, Any, Any, Any]  # Stride, padding, dilation and groups, as given.
 
 _DTYPES = {np.float32: "fp32", np.float16: "fp16", np.int8: "int8"}
@@ -85,54 +88,69 @@ class Operands(Protocol):
         """Run the kernel to completion, on a worker, and return its checked result."""
 
 
+def _references_to_a_new_view() -> tuple[int, int]:
+    y = np.empty(0).view()
+    return getrefcount(y), getrefcount(y.base)
+
+
+_ALONE, _BASE_ALONE = _references_to_a_new_view()  # They differ between Pythons.
+
+
 class Arrays:
     """Numpy operands. Raises `InvalidProblem`, naming what is wrong with them."""
 
     wait_for_turn = None
 
     def __init__(self, x: Any, w: Any, bias: Any, geometry: Geometry) -> None:
-        dtype = _dtype_of("x", x)
-        for name, other in (("w", w),) if bias is None else (("w", w), ("bias", bias)):
-            if _dtype_of(name, other) != dtype:
-                raise InvalidProblem(
-                    f"x has dtype {x.dtype} but {name} has {other.dtype}; cast one of them"
-                )
-        self.problem = problem_of(x.shape, w.shape, geometry, dtype, "NCHW")
+        dtype = _DTYPES.get(x.dtype.type) if type(x) is type(w) is np.ndarray else None
+        if dtype is None or w.dtype is not x.dtype or bias is not None:
+            dtype = _common_dtype(x, w, bias)
+        self.problem, self._shape = problem_of(x.shape, w.shape, geometry, dtype, "NCHW")
         if bias is not None and (bias.shape != w.shape[:1] or dtype == "int8"):
             raise bad_bias(bias, w)
         self._x, self._w = x, w
 
     def compute(self, kernel: Kernel) -> Any:
-        y = kernel.run(self.problem, _read_only(self._x), _read_only(self._w))
+        x, w = self._x.view(np.ndarray), self._w.view(np.ndarray)
+        x.setflags(False)
+        w.setflags(False)
+        y = kernel.run(self.problem, x, w)
         if not isinstance(y, np.ndarray):
             raise TypeError(f"its result is {type(y).__name__}, not a numpy array")
-        check_result_shape(y.shape, self.problem)
+        if y.shape != self._shape:
+            raise wrong_shape(y.shape, self.problem)
         wanted = self._x.dtype.type
         if y.dtype.type is not wanted and wanted is not np.int8:
             if y.dtype.kind != "f":
                 raise TypeError(f"its result has dtype {y.dtype}, not {self._x.dtype}")
             return y.astype(wanted)
         # A kernel that kept the buffer could write to it in a later run, even an abandoned one.
-        # What counts as a reference differs between Pythons, so compare with a fresh array's.
-        fresh = np.empty(0)
-        alone = sys.getrefcount(y) <= sys.getrefcount(fresh)
-        if alone and isinstance(y.base, np.ndarray):
-            fresh = fresh.view()
-            alone = sys.getrefcount(y.base) <= sys.getrefcount(fresh.base)
+        alone = getrefcount(y) <= _ALONE and (
+            not isinstance(y.base, np.ndarray) or getrefcount(y.base) <= _BASE_ALONE
+        )
         return y if alone and y.flags.writeable else y.copy()
 
 
 def problem_of(
-    x: Sequence[int], w: Sequence[int], geometry: Geometry, dtype: str, layout: str
-) -> ConvProblem:
-    """Return the problem of these shapes, or raise `InvalidProblem`."""
+    x: Shape, w: Shape, geometry: Geometry, dtype: str, layout: str
+) -> tuple[ConvProblem, Shape]:
+    """Return the problem of these shapes and its result's shape, or raise `InvalidProblem`."""
+    try:
+        return _described(x, w, *geometry, dtype, layout)
+    except TypeError:  # A list or an array cannot be a key.
+        return _described.__wrapped__(x, w, *geometry, dtype, layout)
+
+
+@lru_cache(_MOST_PROBLEMS, typed=True)
+def _described(x: Shape, w: Shape, *rest: Any) -> tuple[ConvProblem, Shape]:
+    *geometry, dtype, layout = rest
     problem = ConvProblem(x, w, *geometry, dtype=dtype, layout=layout)
     if math.prod(problem.output_shape) > MAX_RESULT_VALUES:
         raise InvalidProblem(
             f"the result, of shape {problem.output_shape}, would have more than "
             f"{MAX_RESULT_VALUES:,} values; check the padding, or split the batch"
         )
-    return problem
+    return problem, problem.output_shape
 
 
 def bad_bias(bias: Any, w: Any) -> InvalidProblem:
@@ -142,9 +160,18 @@ def bad_bias(bias: Any, w: Any) -> InvalidProblem:
     )
 
 
-def check_result_shape(shape: tuple[int, ...], problem: ConvProblem) -> None:
-    if shape != problem.output_shape:
-        raise ValueError(f"its result has shape {shape}, not {problem.output_shape}")
+def wrong_shape(shape: Shape, problem: ConvProblem) -> ValueError:
+    return ValueError(f"its result has shape {tuple(shape)}, not {problem.output_shape}")
+
+
+def _common_dtype(x: Any, w: Any, bias: Any) -> str:
+    dtype = _dtype_of("x", x)
+    for name, other in [("w", w)] if bias is None else [("w", w), ("bias", bias)]:
+        if _dtype_of(name, other) != dtype:
+            raise InvalidProblem(
+                f"x has dtype {x.dtype} but {name} has {other.dtype}; cast one of them"
+            )
+    return dtype
 
 
 def _dtype_of(name: str, array: Any) -> str:
@@ -162,9 +189,3 @@ def _dtype_of(name: str, array: Any) -> str:
             f"Pass {name}.astype(numpy.float32)."
         )
     return dtype
-
-
-def _read_only(array: Any) -> Any:
-    view = array.view(np.ndarray)
-    view.setflags(False)
-    return view

@@ -14,6 +14,8 @@ from heurcache.families.conv.problem import ConvProblem
 
 Path = tuple[str, ...]
 Span = tuple[Path, float, float]  # A place in the tree, and `perf_counter` at its start and end.
+_Ended = tuple[int, str, ConvProblem, str | None, int, Sequence[Span]]  # A thread, and its call.
+_Key = tuple[str, int, object, str]  # Arch, dimensions, problem, and the kernel that answered.
 
 DISPATCH = ("dispatch",)
 RANK = (*DISPATCH, "rank")
@@ -26,6 +28,8 @@ WAIT = (*DISPATCH, "wait for device")
 
 MOST_ROWS = 4096  # Further problems share one row.
 MOST_TRACED = 10_000  # The trace holds the latest calls.
+# A kernel leaves the processor's caches cold, and counting is several times as quick in batches.
+_MOST_PENDING = 64
 
 _FAILED = "(failed)"
 _OTHERS = "(other problems)"
@@ -34,16 +38,17 @@ _OTHERS = "(other problems)"
 class Profile:
     """Exact counts, summed over threads. Any thread may read it while calls go on.
 
-    `_lock` guards all the tables. A call enters its figures at once, when it ends.
+    `_lock` guards all the tables. A call that ends only joins `_pending`, which is atomic
+    with or without the GIL, and every reader counts those first.
     """
 
     def __init__(self) -> None:
         self._zero = perf_counter()
         self._nodes: dict[Path, list[float]] = {}  # calls, seconds
-        # (arch, dimensions, problem, the kernel that answered) -> runs, kernel runs, seconds
-        self._rows: dict[tuple[str, int, object, str], list[float]] = {}
+        self._rows: dict[_Key, list[float]] = {}  # runs, kernel runs, seconds
         self._calls: deque[tuple[int, ConvProblem, Sequence[Span]]] = deque(maxlen=MOST_TRACED)
         self._loads: deque[tuple[int, None, Sequence[Span]]] = deque(maxlen=MOST_TRACED)
+        self._pending: deque[_Ended] = deque()
         workers.renew_after_fork(self)
 
     def renew(self) -> None:
@@ -53,18 +58,10 @@ class Profile:
         self, arch: str, problem: ConvProblem, kernel: str | None, runs: int, spans: Sequence[Span]
     ) -> None:
         """Enter a call. Its last span is the whole of it."""
-        key: tuple[str, int, object, str] = (arch, problem.spatial_dim, problem, kernel or _FAILED)
-        with self._lock:
-            row = self._rows.get(key)
-            if row is None:
-                if len(self._rows) >= MOST_ROWS:
-                    key = (*key[:2], _OTHERS, key[3])
-                row = self._rows.setdefault(key, [0, 0, 0.0])
-            row[0] += 1
-            row[1] += runs
-            row[2] += spans[-1][2] - spans[-1][1]
-            self._count_locked(spans)
-            self._calls.append((threading.get_ident(), problem, spans))
+        self._pending.append((threading.get_ident(), arch, problem, kernel, runs, spans))
+        if len(self._pending) >= _MOST_PENDING:
+            with self._lock:
+                self._count_pending_locked()
 
     def add_span(self, span: Span, thread: int | None) -> None:
         """Enter a worker's work, as that of the `thread` that waits for it, if any."""
@@ -75,7 +72,7 @@ class Profile:
     def clear(self) -> None:
         """Start afresh, as after a warm-up."""
         with self._lock:
-            for table in (self._nodes, self._rows, self._calls, self._loads):
+            for table in (self._nodes, self._rows, self._calls, self._loads, self._pending):
                 table.clear()
 
     def summary(self) -> str:
@@ -110,6 +107,7 @@ class Profile:
     def chrome_trace(self) -> str:
         """Return the latest calls in the Trace Event format, for Perfetto or chrome://tracing."""
         with self._lock:
+            self._count_pending_locked()
             entries = [*self._loads, *self._calls]
         events = []
         for thread, problem, spans in entries:
@@ -130,6 +128,21 @@ class Profile:
         events.sort(key=lambda event: (event["ts"], -event["dur"]))  # type: ignore[operator]
         return dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 
+    def _count_pending_locked(self) -> None:
+        for _ in range(len(self._pending)):
+            thread, arch, problem, kernel, runs, spans = self._pending.popleft()
+            key: _Key = (arch, problem.spatial_dim, problem, kernel or _FAILED)
+            row = self._rows.get(key)
+            if row is None:
+                if len(self._rows) >= MOST_ROWS:
+                    key = (*key[:2], _OTHERS, key[3])
+                row = self._rows.setdefault(key, [0, 0, 0.0])
+            row[0] += 1
+            row[1] += runs
+            row[2] += spans[-1][2] - spans[-1][1]
+            self._count_locked(spans)
+            self._calls.append((thread, problem, spans))
+
     def _count_locked(self, spans: Sequence[Span]) -> None:
         for path, start, end in spans:
             node = self._nodes.get(path) or self._nodes.setdefault(path, [0, 0.0])
@@ -138,6 +151,7 @@ class Profile:
 
     def _summary(self) -> list[dict[str, Any]]:
         with self._lock:
+            self._count_pending_locked()
             rows = [(key, tuple(row)) for key, row in self._rows.items()]
         groups: dict[tuple[str, int], list[tuple[object, str, tuple[float, ...]]]] = {}
         for (arch, dimensions, problem, kernel), row in sorted(rows, key=lambda one: -one[1][2]):
@@ -157,6 +171,7 @@ class Profile:
 
     def _tree(self) -> list[dict[str, Any]]:
         with self._lock:
+            self._count_pending_locked()
             nodes = {path: tuple(node) for path, node in self._nodes.items()}
         paths = {path[:depth] for path in nodes for depth in range(1, len(path) + 1)}
         whole = nodes.get(DISPATCH, (0, 0.0))[1] * 1e6

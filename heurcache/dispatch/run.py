@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from queue import SimpleQueue
@@ -23,6 +23,7 @@ _SLOWEST_GPU = 5e9
 
 # A run in the history: its thread's name, its kernel's name and its problem.
 Step = tuple[str, str, ConvProblem]
+HISTORY = 64  # More than one pass of ResNet-50.
 
 _LONGEST_ERROR = 500
 
@@ -90,7 +91,7 @@ class Run:
     worker_id = 0  # The operating system's name for the thread that runs it.
     result: Any = None
     error: BaseException | None = None
-    history: tuple[Step, ...] = ()
+    earlier: tuple[Sequence[Step], int] = ((), 0)  # A list, and its length when this run began.
     alongside: tuple[Run, ...] = ()  # What was on the device when it raised.
     cut_by: Run | None = None  # The hang whose reset cut short this run, or the one it repeats.
     supervisor: Signal | None = None
@@ -107,6 +108,12 @@ class Run:
         self.caller = get_ident()
         self.step: Step = (current_thread().name, kernel.name, problem)
         self.signal: Signal = SimpleQueue()
+
+    @property
+    def history(self) -> Sequence[Step]:
+        """The runs that began just before it."""
+        steps, count = self.earlier
+        return steps[:count][-HISTORY:]
 
     def settle(self) -> None:
         self.settled = True

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heurcache.devices.names import parse_arch
 from heurcache.dispatch.call import performer
-from heurcache.dispatch.kernel import Geometry, Kernel, check_result_shape, problem_of
+from heurcache.dispatch.kernel import Geometry, Kernel, problem_of, wrong_shape
 
 DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
@@ -43,7 +43,7 @@ class Tensors:
         layout = "NCHW"
         if not x.is_contiguous() and x.is_contiguous(memory_format=memory_format(x.dim(), True)):
             layout = "NHWC"
-        self.problem = problem_of(x.shape, w.shape, geometry, DTYPES[x.dtype], layout)
+        self.problem, self._shape = problem_of(x.shape, w.shape, geometry, DTYPES[x.dtype], layout)
         self.device = device = x.device
         self._format = memory_format(x.dim(), channels_last)
         self._autocast = None
@@ -57,6 +57,9 @@ class Tensors:
             self.wait_for_turn = self._wait_for_stream  # Waiting would spoil a graph's capture.
 
     def compute(self, kernel: Kernel) -> Any:
+        if self._stream is None and self._autocast is None and not self._inference:
+            with torch.set_grad_enabled(self._grad):
+                return self._as_promised(kernel.run(self.problem, self._x, self._w))
         with ExitStack() as modes:
             if self._stream is not None:
                 modes.enter_context(torch.cuda.device(self._stream.device))
@@ -75,7 +78,8 @@ class Tensors:
         x = self._x
         if not isinstance(y, Tensor) or y.device != self.device or y.layout != torch.strided:
             raise TypeError(f"its result is not a dense tensor on {self.device}")
-        check_result_shape(tuple(y.shape), self.problem)
+        if y.shape != self._shape:
+            raise wrong_shape(y.shape, self.problem)
         if y.dtype != x.dtype and x.is_floating_point():
             if not y.is_floating_point():
                 raise TypeError(f"its result has dtype {y.dtype}, not {x.dtype}")

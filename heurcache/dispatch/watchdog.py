@@ -13,7 +13,6 @@ import contextvars
 import logging
 import math
 import threading
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
@@ -24,9 +23,16 @@ from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.kernel import call_cancel
 from heurcache.dispatch.quarantine import Quarantine
-from heurcache.dispatch.run import Run, State, Step, Work, describe_error, waited_for_a_core
+from heurcache.dispatch.run import (
+    HISTORY,
+    Run,
+    State,
+    Step,
+    Work,
+    describe_error,
+    waited_for_a_core,
+)
 
-HISTORY = 64  # More than one pass of ResNet-50.
 # Threads that may be stuck at once. One hang can strand a thread of every caller.
 MOST_ABANDONED = 28
 MOST_ABANDONED_PER_CALLER = 4
@@ -47,7 +53,7 @@ class Watchdog:
     def __init__(self, reset: Callable[[], object] | None, quarantine: Quarantine) -> None:
         self._reset = reset
         self._quarantine = quarantine
-        self._history: deque[Step] = deque(maxlen=HISTORY)
+        self._history: list[Step] = []  # Only appended to, or replaced, so runs need not copy it.
         self._most_callers = 1
         self.resets = 0  # Read before choosing a kernel: a reset makes the choice stale.
         workers.renew_after_fork(self)
@@ -112,7 +118,7 @@ class Watchdog:
         with self._lock:
             run.ended = now = perf_counter()
             self._abandoned.discard(run)
-            if run.state is State.RUNNING:
+            if run.state is State.RUNNING and len(self._running) > 1:
                 for other in reversed(self._running):
                     if other is run:
                         break
@@ -133,13 +139,16 @@ class Watchdog:
                 self._end_locked(run, State.CUT)
                 run.settled = True
                 return False
-            run.history = tuple(self._history)
+            if len(self._history) == 2 * HISTORY:
+                self._history = self._history[HISTORY:]
+            run.earlier = self._history, len(self._history)
             if not run.asks:
                 self._history.append(run.step)
             run.started = run.clock_from = perf_counter()
             run.state = State.RUNNING
             self._running[run] = None
-            self._most_callers = max(self._most_callers, len(self._running))
+            if len(self._running) > self._most_callers:
+                self._most_callers = len(self._running)
             return True
 
     def _end_locked(self, run: Run, state: State) -> None:

@@ -24,7 +24,7 @@ def conv(dispatcher: int, x: Any, w: Any, bias: Any, geometry: Geometry) -> Any:
         axes = [[one] * (x.dim() - 2) if isinstance(one, int) else one for one in geometry[:3]]
         groups = geometry[3]
     else:  # A wrong argument is named here, before torch refuses it in its own words.
-        problem = problem_of(x.shape, w.shape, geometry, DTYPES[x.dtype], "NCHW")
+        problem, _ = problem_of(x.shape, w.shape, geometry, DTYPES[x.dtype], "NCHW")
         axes, groups = [problem.stride, problem.padding, problem.dilation], problem.groups
     if bias is not None:
         bias = _operand("bias", bias, device, x.dtype)
