@@ -21,6 +21,7 @@ from heurcache.model.graph import Floats
 
 # How far a candidate is moved past another, so that the scores still explain the order.
 _STEP = 1.0
+_UP = np.float32(np.inf)  # With a plain float, numpy 1 would take a float64 step, which is lost.
 
 
 class Standing(NamedTuple):
@@ -60,7 +61,7 @@ def settle(offer: Offer, problem: Any, values: Floats, max_workspace: float | No
     if measured:
         others = scores[shown[shown != winner]].max(initial=-np.inf)
         if scores[winner] <= others:
-            scores[winner] = max(others + _STEP, np.nextafter(others, np.inf))
+            scores[winner] = max(others + _STEP, np.nextafter(others, _UP))
     order = shown[(-scores[shown]).argsort(kind="stable")]
     return Standing(order, scores[order], reasons, dropped, measured)
 
@@ -85,6 +86,6 @@ def _place_the_doubtful(
     if resorts and others and not offer.network.last_resort_may_lead(problem):
         scores[resorts] = np.minimum(scores[resorts], scores[others].min() - _STEP)
     if unknown and resorts:
-        scores[unknown] = np.nextafter(scores[resorts].max(), np.inf)
+        scores[unknown] = np.nextafter(scores[resorts].max(), _UP)
     elif unknown and len(fit) + len(unknown) < len(offer.shown):
         scores[unknown] = -MISFIT_PENALTY / 2

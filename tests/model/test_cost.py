@@ -52,7 +52,7 @@ SOUND = {
     "implicit einsum": [CUBE, ("Einsum", "0", ones(3, 5), {"equation": "zyj,ja"})],
     "reduce": [CUBE, ("ReduceMax", "0", {"axes": [-2], "keepdims": 0})],
     "reduce all": [("ReduceSum", "x")],
-    "reduce none": [("ReduceSum", "x", {"noop_with_empty_axes": 1})],
+    "reduce none": [("ReduceSum", "x", np.zeros(0, int), {"noop_with_empty_axes": 1})],
     "argmax": [("ArgMax", "x", {"axis": 1})],
     "gather": [CUBE, ("Gather", "0", [[0, 1, 1]] * 4, {"axis": 1})],
     "gather elements": [("GatherElements", "x", [[0] * 9], {"axis": 1})],
