@@ -95,7 +95,7 @@ def report_beside_a_real_kernel(bare: Bare | None) -> None:
     jobs: SimpleQueue[Kernel] = SimpleQueue()
     results: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=serve, daemon=True).start()
-    ways = {
+    ways: dict[str, Callable[[], Any]] = {
         "a real 3x3 layer at batch 4": partial(dispatcher.conv, x, w, padding=1),
         "  a mere hand-over to a thread": hand_over,
     }
