@@ -31,8 +31,8 @@ class Kernel:
 
     `run(problem, x, w)` returns a new array of `problem.output_shape`. `x` and `w` are read-only
     views of the caller's numpy arrays, with any strides, or else the caller's torch tensors. For
-    tensors it runs under the caller's device, stream, autocast and inference mode, and need only launch
-    its work: the dispatcher waits for the stream.
+    tensors it runs under the caller's device, stream, autocast and inference mode, and need only
+    launch its work: the dispatcher waits for the stream.
 
     `applies(problem)` says whether `run` can compute the problem; without it, `run` takes all.
     The answer is remembered, so it must depend on the problem alone.
