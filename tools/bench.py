@@ -13,8 +13,10 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -27,13 +29,39 @@ import cachetools
 import numpy as np
 import onnxruntime
 
+import simulate_table
+from heurcache.devices.names import Arch
+from heurcache.formats.base import ReadOptions
 from heurcache.formats.miopen.databases import read_database
+from heurcache.formats.reading import read_datasets
+from heurcache.model.build import save
+from heurcache.training.learners.base import Job
+from heurcache.training.pipeline import train
 
 ARCH = "gfx942"
 FIRST_PICK = (
     "import heurcache as hc; "
     "hc.rank('gfx942', hc.ConvProblem((128, 64, 56, 56), (64, 64, 3, 3), padding=1)).best"
 )
+ERRATUM = """[[erratum]]
+arch = "gfx942"
+kernel = "ConvBinWinogradRxSf2x3*"
+reason = "hangs"
+when = { batch = { min = 17, max = 31 }, dtype = ["fp16", "bf16"] }
+"""
+FOUR = {
+    direction: [
+        f"ConvAsmImplicitGemmGTCDynamic{way}XdlopsNHWC",
+        f"ConvHipImplicitGemmGroup{way}Xdlops",
+        "ConvBinWinogradRxSf2x3",
+        f"ConvDirectNaiveConv{way}",
+    ]
+    for direction, way in (
+        ("forward", "Fwd"),
+        ("backward_data", "Bwd"),
+        ("backward_weights", "Wrw"),
+    )
+}
 
 Measure = Callable[[], float]  # Seconds for one item.
 Samples = list[tuple[float, float]]
@@ -47,12 +75,17 @@ class Workload:
         problems = [one.problem for one in records if isinstance(one.problem, hc.ConvProblem)]
         order = np.random.default_rng(0).permutation(len(problems))
         self._layers = itertools.cycle([problems[index] for index in order])
-        self._batches = itertools.count(1)
+        self._uses: Counter[tuple[Any, ...]] = Counter()
+
+    def _next_batch(self, layer: hc.ConvProblem) -> int:
+        key = layer.input_shape[1:], layer.weight_shape, layer.dtype, layer.layout, layer.direction
+        self._uses[key] += 1
+        return self._uses[key]
 
     def arguments(self, count: int) -> list[tuple[Any, ...]]:
         return [
             (
-                (next(self._batches), *one.input_shape[1:]),
+                (self._next_batch(one), *one.input_shape[1:]),
                 *(one.weight_shape, one.stride, one.padding, one.dilation, one.groups),
                 *(one.dtype, one.layout, one.direction),
             )
@@ -163,63 +196,96 @@ def two_threads_against_one(workload: Workload, rounds: int) -> Samples:
     )
 
 
-def comparisons(data: Path, rounds: int) -> Iterator[tuple[str, str, str, Samples]]:
-    """Yield what is measured, what against, the limit, and the samples."""
+def comparisons(data: Path, folder: Path) -> Iterator[tuple[str, str, Measure, Measure]]:
+    """Yield what is measured, what against, and the two measures."""
     workload, bare = Workload(data), Bare(data)
     pick(workload.problems(8000))
-    bare_run = partial(per_item, bare.run, range(400))
-    seen, keys = workload.problems(1000), [tuple(range(i, i + 16)) for i in range(1000)]
-
-    def again() -> float:
-        pick(seen)
-        return per_item(pick, seen)
-
+    bare_run = "bare", partial(per_item, bare.run, range(400))
+    keys = [tuple(range(i, i + 16)) for i in range(400)]
+    cached = "a `cachetools.cached` hit", partial(per_item, hit_cachetools, keys)
     folders = hc.default_cache().folders
-    pairs: list[tuple[str, str, str, Measure, Measure]] = [
-        (
-            *("`rank(...).best`, new problem", "bare", "≤ 1.25"),
-            lambda: per_item(pick, workload.problems(400)),
-            bare_run,
-        ),
-        (
-            *("Building that `ConvProblem`", "bare", "≤ 0.2"),
-            lambda: per_item(build, workload.arguments(400)),
-            bare_run,
-        ),
-        (
-            *("`rank(...).best`, problem seen before", "a `cachetools.cached` hit", "≤ 0.5"),
-            again,
-            partial(per_item, hit_cachetools, keys),
-        ),
-        (
-            *("`rank_many` of 4,000, per problem", "bare", "≤ 0.2"),
-            lambda: per_item(pick_many, workload.problems(4000)),
-            bare_run,
-        ),
-        (
-            *("New problems from 32 threads", "bare from 32 threads", "≤ 1.25"),
-            lambda: in_threads(32, pick, workload.problems(3200)),
-            partial(in_threads, 32, bare.run, range(3200)),
-        ),
-        (
-            *("A cold load", "creating the bare session", "≤ 3"),
-            lambda: once(partial(hc.ModelCache(folders).get_model, ARCH)),
-            partial(once, bare.create),
-        ),
-        (
-            *("A new process, to its first pick", "`import onnxruntime`", "≤ 1.3"),
-            partial(new_process, FIRST_PICK),
-            partial(new_process, "import onnxruntime"),
-        ),
+    (folder / "errata.toml").write_text(ERRATUM)
+    with_errata, tables = hc.ModelCache(folders, errata=folder / "errata.toml"), table_model(folder)
+    configs, seeds = simulate_table.configs(30), itertools.count(1)
+
+    def pick_of_four(problems: Sequence[hc.ConvProblem]) -> None:
+        for problem in problems:
+            _ = hc.rank(ARCH, problem, None, FOUR[problem.direction]).best
+
+    def pick_under_errata(problems: Sequence[hc.ConvProblem]) -> None:
+        for problem in problems:
+            _ = with_errata.rank(ARCH, problem).best
+
+    def read(problems: Sequence[hc.ConvProblem]) -> None:
+        for problem in problems:
+            ranking = hc.rank(ARCH, problem)
+            _ = ranking.names, ranking.times_ms, ranking.in_domain
+
+    def pick_config(problems: Sequence[Any]) -> None:
+        for problem in problems:
+            _ = tables.rank("sm90", problem, "mm", configs).best
+
+    def matmuls(count: int) -> Sequence[Any]:
+        return simulate_table.problems(count, seed=next(seeds))
+
+    def again(work: Callable[[Any], object], problems: Sequence[Any]) -> float:
+        work(problems)
+        work(problems)  # The first pass may have filled the memory, which then starts afresh.
+        return per_item(work, problems)
+
+    calls: list[tuple[str, Callable[[Any], object], Callable[[int], Sequence[Any]]]] = [
+        ("A convolution's `.best`", pick, workload.problems),
+        ("With four `candidates`", pick_of_four, workload.problems),
+        ("With errata in force", pick_under_errata, workload.problems),
+        ("Reading `names`, `times_ms` and `in_domain`", read, workload.problems),
+        ("A table's problem, with 30 `candidates`", pick_config, matmuls),
     ]
-    for what, against, limit, ours, theirs in pairs:
-        yield what, against, limit, alternate(ours, theirs, rounds)
+    for what, work, make in calls:
+        work(make(4000))  # Each kind of problem costs more on its first sight.
+        yield what, bare_run[0], partial(lambda w, m: per_item(w, m(400)), work, make), bare_run[1]
+    for what, work, make in calls:
+        yield f"{what}, a second time", cached[0], partial(again, work, make(400)), cached[1]
+    yield (
+        *("Building a `ConvProblem`", "bare"),
+        lambda: per_item(build, workload.arguments(400)),
+        bare_run[1],
+    )
+    yield (
+        *("`rank_many` of 4,000, each problem", "bare"),
+        lambda: per_item(pick_many, workload.problems(4000)),
+        bare_run[1],
+    )
+    yield (
+        *("New problems from 32 threads", "bare from 32 threads"),
+        lambda: in_threads(32, pick, workload.problems(3200)),
+        partial(in_threads, 32, bare.run, range(3200)),
+    )
+    yield (
+        *("A cold load", "creating the bare session"),
+        lambda: once(partial(hc.ModelCache(folders).get_model, ARCH)),
+        partial(once, bare.create),
+    )
+    yield (
+        *("A new process, to its first pick", "`import onnxruntime`"),
+        partial(new_process, FIRST_PICK),
+        partial(new_process, "import onnxruntime"),
+    )
 
 
-def print_row(what: str, against: str, limit: str, samples: Samples) -> None:
+def table_model(folder: Path) -> hc.ModelCache:
+    """Train a model of a simulated table. Briefly, since its speed does not depend on its skill."""
+    if not (folder / "sm90.mm.hcm").exists():
+        path = simulate_table.write(folder / "mm.csv", 200, 30)
+        options = ReadOptions("mm", None, simulate_table.PROBLEM, simulate_table.CONFIG, "time_ms")
+        job = Job(Arch("sm90"), "mm", settings={"steps": 10})
+        save(train(job, read_datasets([path], options)), folder)
+    return hc.ModelCache([folder])
+
+
+def print_row(what: str, against: str, samples: Samples) -> None:
     low, ratio, high = statistics.quantiles([ours / theirs for ours, theirs in samples])
     ours, theirs = (_time(statistics.median(side)) for side in zip(*samples, strict=True))
-    cells = (what, ours, against, theirs, f"**{ratio:.2f}** ({low:.2f} to {high:.2f})", limit)
+    cells = (what, ours, against, theirs, f"**{ratio:.2f}** ({low:.2f} to {high:.2f})")
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -239,13 +305,14 @@ def main() -> None:
             parser.error(f"{sys.executable} runs with the GIL")
         print(json.dumps(two_threads_against_one(Workload(options.data), options.rounds)))
         return
-    print("| What | Time | Against | Time | Ratio | Target |\n|---|--:|---|--:|---|---|")
-    for row in comparisons(options.data, options.rounds):
-        print_row(*row)
+    print("| What | Time | Against | Time | Ratio |\n|---|--:|---|--:|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for what, against, ours, theirs in comparisons(options.data, Path(folder)):
+            print_row(what, against, alternate(ours, theirs, options.rounds))
     if options.free_threaded:
         command = [options.free_threaded, __file__, *sys.argv[1:], "--scaling-only"]
         samples = json.loads(subprocess.check_output(command))
-        print_row("3.14t, new problems, one thread", "two threads", "≥ 1.7", samples)
+        print_row("3.14t, new problems, one thread", "two threads", samples)
 
 
 if __name__ == "__main__":

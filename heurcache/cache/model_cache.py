@@ -133,13 +133,11 @@ class ModelCache:
             entry.used = self._tick()
         if max_workspace is not None:
             _check_number("max_workspace", max_workspace)
-            return ranker.rank_many([problem], candidates, max_workspace)[0]
-        if candidates is not None or type(problem) is not ranker.packed_type:
-            return ranker.rank(problem, candidates)
-        token_of = ranker.token
-        return ranker.remembered.get(token_of(problem)) or remember(
-            ranker.remembered, token_of(problem), ranker.rank(problem), ranker.most_remembered
-        )
+        elif candidates is None and type(problem) is ranker.packed_type:
+            token_of = ranker.token
+            if (known := ranker.remembered.get(token_of(problem))) is not None:
+                return known  # type: ignore[no-any-return]
+        return ranker.rank(problem, candidates, max_workspace)
 
     def rank_many(
         self,

@@ -1,6 +1,7 @@
 """Each GPU's limits and peak rates, as its maker states them."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 # The most shared memory that one block may ask for, in KiB.
@@ -133,17 +134,18 @@ def gpu_named(text: str) -> Gpu | None:
     return next((_BY_NAME[name] for name in names if name in _BY_NAME), None)
 
 
-def least_ms(arch: str, dtype: str, flops: float, size_bytes: float) -> float:
-    """Return the time that this work takes at best on the arch; 0 where its rates are not known.
+@lru_cache(maxsize=256)
+def least_costs_ms(arch: str, dtype: str) -> tuple[float, float]:
+    """Return what a FLOP and a byte take at best on the arch; 0 where its rates are not known.
 
     A type that is not listed gets the highest rate.
     """
     if arch not in _RATE_SHARES:
-        return 0.0
+        return 0.0, 0.0
     gpu = _FASTEST[arch]
     shares = {"fp16": 1, "bf16": 1, **_RATE_SHARES[arch]}
     peak = gpu.tflops * shares.get(dtype, max(shares.values()))
-    return max(flops / peak / 1e9, size_bytes / gpu.gigabytes_a_second / 1e6)
+    return 1e-9 / peak, 1e-6 / gpu.gigabytes_a_second
 
 
 def usual_gpu(arch: str, compute_units: int | None = None) -> Gpu | None:

@@ -30,7 +30,7 @@ class Packing(NamedTuple):
 
     A problem's `token` identifies it, and its `row` is what the recipe `recipe` makes of it. Its
     `kind` settles the facts in `kind_bits`, each in the bits given there. `Family.screen` goes by
-    its `rule_bits` alone.
+    its `rule_bits` alone. Its `sizes` are the facts named in `size_fields`.
     """
 
     type: type
@@ -39,7 +39,9 @@ class Packing(NamedTuple):
     row: Callable[[Any], bytes]
     kind: Callable[[Any], int]
     kind_bits: Mapping[str, int]
-    rule_bits: int = 0
+    rule_bits: int
+    sizes: Callable[[Any], tuple[int, ...]]
+    size_fields: Sequence[str]
 
 
 class Family(ABC):
@@ -125,9 +127,9 @@ class Family(ABC):
         """Return the problem's arithmetic, or 0 if unknown."""
         return 0
 
-    def least_ms(self, arch: str, kernel: str, problem: Problem) -> float:
-        """Return a time that the device's peak rates do not let the kernel beat."""
-        return 0.0
+    def least_ms(self, arch: str, kernels: Sequence[str], problem: Problem) -> list[float]:
+        """Return for each kernel a time that the device's peak rates do not let it beat."""
+        return [0.0] * len(kernels)
 
 
 def candidate_text(candidate: Candidate) -> str:

@@ -18,6 +18,7 @@ from heurcache.model.graph import Floats
 from heurcache.model.metadata import Known
 from heurcache.model.network import Encodings, Network
 from heurcache.model.recipes.base import Unencodable
+from heurcache.model.regions import Regions
 
 # Taken off the score of a candidate that the caller passed though it cannot run the problem.
 # Far beyond the spread of any model's scores, so it follows every candidate that fits.
@@ -45,12 +46,13 @@ class Offer:
 
     `barred` are the model's own that cannot run, `tests` what each problem must still pass, and
     `unknown` the caller's that may run but have no score. The top score is the pick unless its
-    candidate is in `wary`, the problem was measured, or the workspace is limited.
+    candidate is in `wary`, the problem `may_hide_winner`, or the workspace is limited.
     """
 
     __slots__ = (
+        *("kernels", "marks_tell", "penalties"),
         *("barred", "device", "is_own", "last_resorts", "names", "network", "offset_bytes"),
-        *("offsets", "positions", "reasons", "shown", "shown_names", "tests", "unknown"),
+        *("offsets", "positions", "reasons", "shown", "contenders", "tests", "unknown"),
         *("unpack", "wary"),
     )
 
@@ -69,23 +71,33 @@ class Offer:
         self.barred: Mapping[int, str] = {}
         if self.is_own:
             self.barred, misfits = misfits, {}
-        self.shown = np.array(shown, np.intp)
+        self.shown = list(shown)
         self.reasons = {**misfits, **ruled_out}
         self.tests, self.unknown, self.last_resorts = tests, unknown, owner.last_resorts
-        self.wary = frozenset([*tests, *self.last_resorts])
+        self.wary = frozenset([*tests, *self.last_resorts, *self.reasons])
+        self.kernels, self.marks_tell = owner.kernels, owner.marks_tell
         offsets = np.full(len(self.names), -np.inf, np.float32)
         offsets[self.shown] = 0
-        self.shown_names: list[tuple[Candidate, int]] = []
-        self.unpack: Any = None  # Reads just the shown scores out of a row of values.
+        self.contenders: list[int] = []
+        self.unpack: Any = None  # Reads just the contenders' scores out of a row of values.
         if self.reasons:
             offsets[list(misfits)] = -MISFIT_PENALTY
             offsets[list(ruled_out)] = -np.inf
-        elif len(shown) <= _MOST_UNPACKED:
-            self.shown_names = [(self.names[i], i) for i in shown]
+        self.penalties = [(index, float(offsets[index])) for index in self.reasons]
+        shown = [index for index in shown if index not in self.reasons]
+        if 0 < len(shown) <= _MOST_UNPACKED:
+            self.contenders = shown
             gaps = (now - before - 1 for before, now in zip((-1, *shown), shown, strict=False))
             self.unpack = struct.Struct("".join(f"{4 * gap}xf" for gap in gaps)).unpack_from
         self.offset_bytes = offsets.tobytes()  # Bytes join far faster than arrays stack.
         self.offsets = np.frombuffer(self.offset_bytes, np.float32)
+
+    def may_hide_winner(self, problem: Any) -> bool:
+        """Say whether the problem may have a measured winner that lacks the top score."""
+        winners, packing = self.network.winners, self.network.input.family.packing
+        if winners is None or packing is None or not self.marks_tell:
+            return winners is not None
+        return winners.is_marked(packing.row(problem))
 
     def winner(self, problem: Any) -> int | None:
         """Return the position of the problem's measured winner, if it has one here."""
@@ -100,7 +112,7 @@ class CandidateList:
     """Candidates as one device sees them. Never changed, but for the offers kept for reuse.
 
     An offer is found again by the facts that the rules test. Where a problem's kind settles them
-    all, `kind_mask` has their bits, and `offers` is by the masked kind.
+    all, it is found by their bits and by which errata apply.
     """
 
     def __init__(
@@ -109,54 +121,83 @@ class CandidateList:
         device: Device,
         errata: Sequence[Erratum],
         passed: Sequence[Candidate] | None = None,
+        own: "CandidateList | None" = None,
     ) -> None:
+        """`own` is the list of the model's own candidates, if others are `passed`."""
         self.network, self.device, self._errata = network, device, errata
         self.is_own = passed is None
         self.positions: dict[int, int] = {}  # Where each of the model's candidates was passed.
         self._unencodable: dict[int, str] = {}
-        self._columns: list[int] | None = None
-        self._encodings = network.known
+        self._columns: Any = None  # Where the graph's own output has these candidates' values.
+        self._encodings, self._has_novel = network.known, False
         self.catalog = network.catalog if passed is None else self._take(passed)
         self.offers: dict[Hashable, Offer] = {}
         budget = _OWN_BUDGET if passed is None else _PASSED_BUDGET
         self._most_offers = min(_MOST_OFFERS, budget // max(1, len(self.catalog.names)))
         family, rules = network.input.family, network.metadata.rules
-        kernels = dict(enumerate(map(network.kernel, self.catalog.names))) if rules else {}
+        self.kernels = list(map(network.kernel, self.catalog.names)) if rules else []
+        kernels = dict(enumerate(self.kernels))
         self._ruled = {i: k for i, k in kernels.items() if rules and k not in rules.overruled}
         self.last_resorts = [i for i, kernel in kernels.items() if family.is_last_resort(kernel)]
         self._packing = packing = family.packing
         self._rule_bits = packing.rule_bits if packing and rules else 0
-        self.kind_mask: int | None = None
-        if packing and not errata and packing.kind_bits.keys() >= set(self.catalog.tested):
-            bits = map(packing.kind_bits.__getitem__, self.catalog.tested)
-            self.kind_mask = reduce(or_, bits, self._rule_bits)
+        # A problem is marked where the model's own offer hides its winner, so the marks tell of
+        # any part of that offer that is scored alike.
+        is_alike = network.offered is network.known and not self._has_novel
+        self.marks_tell = packing is not None and (self.is_own or is_alike)
+        self._own = own if self.marks_tell and network.winners else None
+        self._own_tested = own.catalog.tested if self._own and own else []
+        self._kind_mask: int | None = None
+        tested = {*self.catalog.tested, *self._own_tested}
+        if packing and packing.kind_bits.keys() >= tested:
+            self._kind_mask = reduce(
+                or_, map(packing.kind_bits.__getitem__, tested), self._rule_bits
+            )
+        self._errata_regions = (
+            Regions([one.when for one in errata], network.input) if errata else None
+        )
+        in_head = network.has_head and (self.is_own or self._columns is not None)
+        self._reads_rows = in_head and bool(
+            packing and packing.recipe == network.metadata.input.recipe
+        )
+
+    def offer_for(self, problem: Any) -> Offer:
+        """Return an accepted problem's offer. Raises `NothingToRank` if it would be empty."""
+        if self._packing is None or self._kind_mask is None:
+            return self._offer(problem)
+        key: Hashable = self._packing.kind(problem) & self._kind_mask
+        if self._errata_regions is not None:
+            key = (key, *self._errata_regions.holding(problem))
+        return self.offers.get(key) or self._offer(problem, key)
 
     def offers_for(self, problems: Sequence[Any]) -> list[Offer]:
-        """Return each accepted problem's offer. Raises `NothingToRank` if one would be empty."""
-        if self._packing is None or self.kind_mask is None:
-            return [self._offer(problem) for problem in problems]
-        kinds, mask, find = map(self._packing.kind, problems), self.kind_mask, self.offers.get
-        return [
-            find(kind & mask) or self._offer(problem, kind & mask)
-            for problem, kind in zip(problems, kinds, strict=True)
-        ]
+        """Like `offer_for` for each, with most found in one sweep."""
+        if self._packing is None or self._kind_mask is None or self._errata:
+            return list(map(self.offer_for, problems))
+        kinds = map(self._kind_mask.__and__, map(self._packing.kind, problems))
+        found = zip(map(self.offers.get, kinds), problems, strict=True)
+        return [offer or self.offer_for(problem) for offer, problem in found]
+
+    def values_for(self, problem: Any) -> bytes:
+        """Return an accepted problem's values, as `Network` defines them, in float32."""
+        network = self.network
+        if not self._reads_rows or self._packing is None:
+            return self.values(network.features([problem])).tobytes()
+        row = network.encoder.run_one(self._packing.row(problem), network.known_width)
+        return row if self.is_own else np.frombuffer(row, np.float32).take(self._columns).tobytes()
 
     def values(self, features: Floats) -> Floats:
-        """Return each problem's values for these candidates, as `Network` defines them."""
+        """Return a row of values for each row of features."""
         network = self.network
         if self.is_own:
             return network.known_values(features)
         if self._columns is None:
             values = network.values(features, self._encodings)
-        elif len(features) == 1:
-            row = network.encoder.run_one(features.tobytes(), network.known_width)
-            values = np.frombuffer(row, np.float32).take(self._columns)[None]
         else:
             values = network.known_values(features).take(self._columns, axis=1)
         if self._unencodable:
-            values.reshape(len(values), -1, len(self.catalog.names))[
-                ..., list(self._unencodable)
-            ] = 0
+            by_candidate = values.reshape(len(values), -1, len(self.catalog.names))
+            by_candidate[..., list(self._unencodable)] = 0
         return values
 
     def _offer(self, problem: Any, key: Hashable = None) -> Offer:
@@ -166,6 +207,7 @@ class CandidateList:
         if key is None:
             kind = self._packing.kind(problem) & self._rule_bits if self._packing else 0
             key = (kind, *map(facts.get, catalog.tested), *applies)
+            key += (*map(facts.get, self._own_tested),)
             if offer := self.offers.get(key):
                 return offer
         errata = [one for one, counts in zip(self._errata, applies, strict=True) if counts]
@@ -192,7 +234,16 @@ class CandidateList:
                 tests,
                 [index for index in unread if index in may_run],
             )
+            offer.marks_tell = self._is_within_own(offer, problem)
         return remember(self.offers, key, offer, self._most_offers)
+
+    def _is_within_own(self, offer: Offer, problem: Any) -> bool:
+        try:
+            shown = self._own.offer_for(problem).shown if self._own else ()
+        except NothingToRank:
+            return False
+        scored = {index for index, place in self.positions.items() if place not in offer.reasons}
+        return self._own is not None and scored.issubset(shown)
 
     def _take(self, passed: Sequence[Candidate]) -> Catalog:
         """Encode a caller's candidates, and return their rules."""
@@ -215,11 +266,12 @@ class CandidateList:
                 except Unencodable as error:
                     self._unencodable[position] = f"cannot be encoded: {error}"
             entries.append(entry)
+        self._has_novel = bool(novel)
         # Known candidates alone can be read out of the head's values, bit for bit the same.
         if network.has_head and not novel and network.offered is network.known:
             columns = [held.get(position, 0) for position in range(len(passed))]
             starts = range(0, network.known_width, len(own.names))
-            self._columns = [start + column for start in starts for column in columns]
+            self._columns = np.array([start + column for start in starts for column in columns])
         else:
             self._encodings = self._encode(len(passed), held, novel)
         return Catalog(entries)

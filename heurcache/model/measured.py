@@ -13,6 +13,7 @@ between its variants' numbers, and their winners' indexes, with tabs between.
 import json
 import struct
 import zlib
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from heurcache._runtime.sharing import remember
 from heurcache.errors import ModelCorrupt
 from heurcache.model.package import MAX_METADATA_BYTES, MEASURED
 
@@ -31,6 +33,10 @@ mark_of = zlib.crc32
 
 _COUNTS = struct.Struct("<II")
 _STEMS_IN_BLOCK = 32
+# Stems that were looked up stay inflated: a few hundred bytes each, and never many long ones.
+_MOST_STEMS, _LONG_LINE = 4096, 4096
+
+_Stem = tuple["array[int]", "array[int]"]  # Its variants' numbers, and their winners.
 
 
 class _Header(NamedTuple):
@@ -53,6 +59,7 @@ class Winners:
         rest = memoryview(member)[_COUNTS.size + self._marks.nbytes :]
         self._deflated_header, self._blocks = rest[:header_bytes], rest[header_bytes:]
         self._header: _Header | None = None
+        self._stems: dict[str, _Stem] = {}
 
     def is_marked(self, row: bytes) -> bool:
         """Say whether the network's pick may not be this problem's measured winner."""
@@ -75,20 +82,32 @@ class Winners:
         try:
             header = self._header = self._header or self._read_header()
             number = header.variants.get(variant)
-            block = bisect_right(header.first_stems, stem)
-            if number is None or not block:
+            if number is None:
                 return None
-            text = _inflate(self._blocks[header.offsets[block - 1] : header.offsets[block]])
-            _, found, rest = text.partition(f"\n{stem}\t".encode())
-            if not found:
-                return None
-            steps, winners = (part.split() for part in rest.partition(b"\n")[0].split(b"\t"))
-            known = dict(zip(accumulate(map(int, steps)), winners, strict=True))
-            own = header.variants.get(on_device(variant, compute_units), number)
-            winner = known.get(own) or known.get(number)
-            return None if winner is None else range(self._candidates)[int(winner)]
-        except (LookupError, RecursionError, TypeError, ValueError, zlib.error) as error:
+            numbers, winners = self._stems.get(stem) or self._read_stem(header, stem)
+            for one in (header.variants.get(on_device(variant, compute_units), number), number):
+                place = bisect_left(numbers, one)
+                if place < len(numbers) and numbers[place] == one:
+                    return range(self._candidates)[winners[place]]
+            return None
+        except (
+            LookupError,
+            OverflowError,
+            RecursionError,
+            TypeError,
+            ValueError,
+            zlib.error,
+        ) as error:
             raise self._damaged(error) from error
+
+    def _read_stem(self, header: _Header, stem: str) -> _Stem:
+        block, line = bisect_right(header.first_stems, stem), b""
+        if block:
+            text = _inflate(self._blocks[header.offsets[block - 1] : header.offsets[block]])
+            line = text.partition(f"\n{stem}\t".encode())[2].partition(b"\n")[0]
+        steps, winners = (map(int, part.split()) for part in (line or b"\t").split(b"\t"))
+        found = array("I", accumulate(steps)), array("I", winners)
+        return remember(self._stems, stem, found, _MOST_STEMS if len(line) < _LONG_LINE else 1)
 
     def _read_header(self) -> _Header:
         variants, first_stems, offsets = json.loads(_inflate(self._deflated_header))

@@ -9,7 +9,7 @@ from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
 from heurcache.families import family_named
 from heurcache.families.base import Candidate, candidate_text
-from heurcache.families.conditions import all_hold, violations
+from heurcache.families.conditions import violations
 from heurcache.model.catalog import Catalog
 from heurcache.model.graph import Floats, vet, with_head
 from heurcache.model.measured import Winners
@@ -24,6 +24,7 @@ from heurcache.model.package import (
     Package,
 )
 from heurcache.model.recipes import config_recipe, input_recipe
+from heurcache.model.regions import Regions
 from heurcache.model.session import Session
 
 # Bounds the scorer's input, however many problems and candidates there are.
@@ -62,6 +63,9 @@ class Network:
         if len(self.catalog.index) < len(self.metadata.candidates):
             raise ModelCorrupt(f"{path}: it lists a candidate twice")
         self._open_graphs(members, len(self.metadata.candidates), path)
+        rules = self.metadata.rules
+        self._domain = Regions(self.metadata.domain, self.input)
+        self._last_resort_wins = Regions(rules.last_resort_wins if rules else (), self.input)
         self.winners: Winners | None = None
         if MEASURED in members:
             self.winners = Winners(members[MEASURED], len(self.catalog.names), path)
@@ -109,8 +113,7 @@ class Network:
 
     def region_of(self, accepted: Any) -> int | None:
         """Return the first region of the domain that holds the problem."""
-        facts = self.input.facts(accepted)
-        return next((i for i, one in enumerate(self.metadata.domain) if all_hold(one, facts)), None)
+        return next(self._domain.holding(accepted), None)
 
     def caveats(self, accepted: Any) -> list[str]:
         """Say how a problem differs from the nearest region of the domain."""
@@ -123,9 +126,7 @@ class Network:
 
     def last_resort_may_lead(self, accepted: Any) -> bool:
         """Say whether it was seen to win on such problems."""
-        facts = {**self.input.facts(accepted), "flops": self.input.family.flops(accepted)}
-        rules = self.metadata.rules
-        return rules is not None and any(all_hold(one, facts) for one in rules.last_resort_wins)
+        return next(self._last_resort_wins.holding(accepted), None) is not None
 
     def kernel(self, candidate: Candidate) -> str:
         """Return the name by which the family knows a candidate, or a configuration's solver."""
@@ -228,6 +229,8 @@ def _vet(members: Mapping[str, bytes], member: str, name: str, *like: Floats) ->
 
 def _score_pairs(scorer: Session, inputs: Floats, configs: Floats) -> list[Floats]:
     total = len(inputs) * len(configs)
+    if len(inputs) == 1 and total:
+        return [output.T for output in scorer.run(inputs.repeat(total, axis=0), configs)]
     results = np.empty((len(scorer.outputs), total), np.float32)
     for start in range(0, total, _PAIRS_AT_ONCE):
         stop = min(total, start + _PAIRS_AT_ONCE)

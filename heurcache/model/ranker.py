@@ -1,6 +1,6 @@
 """Ranking with one model. All per-call state is in locals."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import islice, repeat
 from typing import Any
 
@@ -17,7 +17,7 @@ from heurcache.model.graph import Floats
 from heurcache.model.metadata import MAX_CANDIDATES
 from heurcache.model.model import Model, network_of
 from heurcache.model.ranking import Ranking
-from heurcache.model.standing import settle
+from heurcache.model.standing import Standing, leads, settle
 
 # A batch's activations then stay within the processor's second-level cache.
 _BATCH = 256
@@ -26,15 +26,28 @@ _MOST_LISTS = 64
 _LIST_BUDGET = 2**15
 # Remembered rankings: at most this many, in about this many bytes.
 MOST_REMEMBERED = 8192
-_REMEMBERED_BYTES = 8 * 2**20
-_BYTES_BESIDE_SCORES = 1000
+REMEMBERED_BYTES = 8 * 2**20
+_BYTES_A_RANKING, _BYTES_A_SCORE, _BYTES_A_NAME, _BYTES_A_VALUE = 1000, 24, 64, 100
+_MOST_FIELDS = 64
+_PLAIN = frozenset([bool, int, float, str, type(None)])
+
+
+class _Listing:
+    """A list that a caller passed: its very objects, what they held, and how they were encoded."""
+
+    __slots__ = ("contents", "encoded", "names")
+
+    def __init__(self, names: tuple[Candidate, ...], encoded: CandidateList) -> None:
+        self.names, self.encoded = names, encoded
+        self.contents = tuple(one if isinstance(one, str) else dict(one) for one in names)
 
 
 class Ranker:
     """A model as one device sees it: with that device's caveats and errata.
 
-    `remembered` has room for the rankings of problems of `packed_type`, by their `token`. No
-    ranking refers to its ranker, so dropping a ranker frees them all at once.
+    `remembered` holds rankings and callers' lists, and starts afresh when full. The ranking of the
+    model's own candidates for a problem of `packed_type` is under its `token`. Nothing there refers
+    to the ranker, so dropping a ranker frees it all at once. Racing threads only repeat some work.
     """
 
     def __init__(
@@ -44,38 +57,51 @@ class Ranker:
         self._network = network = network_of(model)
         self._own = CandidateList(network, device or Device(Arch(model.arch)), errata)
         self._passed: dict[tuple[Hashable, ...], CandidateList] = {}
-        self.remembered: dict[bytes, Ranking] = {}
-        each = _BYTES_BESIDE_SCORES + 20 * len(model.candidates)
-        self.most_remembered = min(MOST_REMEMBERED, _REMEMBERED_BYTES // each)
-        self.packed_type: type | None = None
-        self._direct_type: type | None = None  # Of problems whose own bytes the graph reads.
-        if packing := network.input.family.packing:
-            self.packed_type, self.token = packing.type, packing.token
-            self._row, self._kind, self._mask = packing.row, packing.kind, self._own.kind_mask or 0
-            reads_rows = network.metadata.input.recipe == packing.recipe and network.has_head
-            if reads_rows and self._own.kind_mask is not None:
-                self._direct_type = packing.type
-        self._offers, self._names = self._own.offers, network.catalog.names
-        self._run_one, self._width = network.encoder.run_one, network.known_width
-        self._winners = network.winners
+        self.remembered: dict[Hashable, Any] = {}
+        self._remembered_bytes = 0
+        packing = network.input.family.packing
+        self.packed_type = packing.type if packing else None
+        self.token: Callable[[Any], Hashable] = packing.token if packing else id
 
-    def rank(self, problem: Any, candidates: Iterable[Candidate] | None = None) -> Ranking:
-        """Rank one problem."""
-        if candidates is not None or type(problem) is not self._direct_type:
-            return self.rank_many([problem], candidates)[0]
-        kind, row, run_one = self._kind, self._row, self._run_one
-        offer = self._offers.get(kind(problem) & self._mask) or self._own.offers_for([problem])[0]
-        packed, winners = row(problem), self._winners
-        values = run_one(packed, self._width)
-        if offer.unpack:
-            scores = offer.unpack(values)
-            if not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
-                best, top = offer.shown_names[scores.index(max(scores))]
-                if top in offer.wary or (winners and winners.is_marked(packed)):
-                    best = self._names[self._pick(offer, problem, top, values)]
-                return Ranking(best, problem, self._names, offer, values, None, None)
-        matrix = np.frombuffer(values, np.float32)[None]
-        return self._choose([problem], self._names, [offer], matrix, None)[0]
+    def rank(
+        self,
+        problem: Any,
+        candidates: Iterable[Candidate] | None = None,
+        max_workspace: float | None = None,
+    ) -> Ranking:
+        """Rank one problem, or return the ranking that the same call got before."""
+        is_packed, token_of = type(problem) is self.packed_type, self.token
+        key: Hashable = token_of(problem) if is_packed else _contents_of(problem)
+        listed, names = self._own, self._own.catalog.names
+        if candidates is not None:
+            listing = self._listing(candidates)
+            listed, names, key = listing.encoded, listing.names, key and (listing, key)
+        if max_workspace is not None:
+            key = key and (key, max_workspace)
+        ranking: Ranking | None = self.remembered.get(key)
+        if ranking is not None:
+            return ranking
+        if not is_packed:
+            problem = self._accept(problem)
+        offer, values = listed.offer_for(problem), listed.values_for(problem)
+        scores = offer.unpack(values) if offer.unpack else ()
+        if scores and not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
+            top, standing = offer.contenders[scores.index(max(scores))], None
+            if (
+                max_workspace is not None
+                or (top in offer.wary and not leads(offer, problem, top))
+                or offer.may_hide_winner(problem)
+            ):
+                standing = settle(offer, problem, values, max_workspace)
+                top = standing.order[0]
+            ranking = Ranking(names[top], problem, names, offer, values, None, standing)
+        else:
+            matrix = np.frombuffer(values, np.float32)[None]
+            [ranking] = self._choose([problem], names, [offer], matrix, max_workspace)
+        if key is not None:
+            fields = 0 if is_packed else _BYTES_A_VALUE * len(problem)
+            self._remember(key, ranking, _BYTES_A_RANKING + _BYTES_A_SCORE * len(names) + fields)
+        return ranking
 
     def rank_many(
         self,
@@ -86,13 +112,13 @@ class Ranker:
         """Rank each problem, a batch at a time."""
         if isinstance(problems, (str, bytes, Mapping)) or not isinstance(problems, Iterable):
             raise InvalidProblem(f"problems must be a sequence of problems, not {brief(problems)}")
-        names = self._names if candidates is None else _listed(candidates)
+        names = self._own.catalog.names if candidates is None else _listed(candidates)
         listed = self._own if candidates is None else self.encoded(names)
         rankings: list[Ranking] = []
         remaining = iter(problems)
         while batch := list(islice(remaining, _BATCH)):
             if set(map(type, batch)) != {self.packed_type}:
-                batch = list(map(self._network.accept, batch))
+                batch = list(map(self._accept, batch))
             offers = listed.offers_for(batch)
             values = listed.values(self._network.features(batch))
             rankings += self._choose(batch, names, offers, values, max_workspace)
@@ -103,9 +129,37 @@ class Ranker:
         keys = tuple(map(_key_of_passed, candidates))
         listed = self._passed.get(keys)
         if listed is None:
-            listed = CandidateList(self._network, self._own.device, self.errata, candidates)
+            own = self._own
+            listed = CandidateList(self._network, own.device, self.errata, candidates, own)
             remember(self._passed, keys, listed, min(_MOST_LISTS, _LIST_BUDGET // len(keys)))
         return listed
+
+    def _accept(self, problem: object) -> Any:
+        return self._network.accept(problem)
+
+    def _listing(self, candidates: Any) -> _Listing:
+        """Find a list by its objects' identities, which a listing keeps from being reused."""
+        is_plain = type(candidates) in (list, tuple) and 0 < len(candidates) <= MAX_CANDIDATES
+        names = tuple(candidates) if is_plain else _listed(candidates)
+        identities = tuple(map(id, names))
+        listing: _Listing | None = self.remembered.get(identities)
+        try:
+            if listing is not None and listing.contents == names:
+                return listing
+        except (RuntimeError, ValueError):  # A value was changed to an array.
+            pass
+        listing = _Listing(names, self.encoded(names))
+        each = _BYTES_A_NAME if isinstance(names[0], str) else _BYTES_A_VALUE * (4 + len(names[0]))
+        self._remember(identities, listing, _BYTES_A_RANKING + each * len(names))
+        return listing
+
+    def _remember(self, key: Hashable, value: object, size_bytes: int) -> None:
+        self._remembered_bytes += size_bytes
+        if self._remembered_bytes > REMEMBERED_BYTES or len(self.remembered) >= MOST_REMEMBERED:
+            self.remembered.clear()
+            self._remembered_bytes = size_bytes
+        if size_bytes <= REMEMBERED_BYTES:
+            self.remembered[key] = value
 
     def _choose(
         self,
@@ -115,42 +169,46 @@ class Ranker:
         values: Floats,
         max_workspace: float | None,
     ) -> list[Ranking]:
+        """Do for a matrix of values what `rank` does for a row."""
         if not np.isfinite(values).all():
             problem = problems[int(np.isfinite(values).all(axis=1).argmin())]
             raise ModelCorrupt(f"{self.model.path}: its scores for {problem} are not finite")
-        network, rows = self._network, range(len(problems))
-        is_quick = offers[0].is_own and self._direct_type is not None
-        if max_workspace is not None or (network.metadata.format > 1 and not is_quick):
-            standings = list(map(settle, offers, problems, values, repeat(max_workspace)))
-            bests = [names[one.order[0]] for one in standings]
-            shared = (repeat(names), offers, repeat(values), rows)
-            return list(map(Ranking, bests, problems, *shared, standings))
         offsets = np.frombuffer(b"".join([offer.offset_bytes for offer in offers]), np.float32)
         scores = values[:, : len(names)] + offsets.reshape(len(offers), -1)
-        tops = scores.argmax(axis=1).tolist()
+        tops, rows = scores.argmax(axis=1).tolist(), range(len(problems))
+        winners, packing = self._network.winners, self._network.input.family.packing
+        unsure = {
+            row
+            for row, top, offer in zip(rows, tops, offers, strict=True)
+            if (top in offer.wary and not leads(offer, problems[row], top))
+            or (winners and not offer.marks_tell)
+        }
+        if winners and packing:
+            unsure.update(winners.marked(map(packing.row, problems)).tolist())
         if self.errata:  # They may have ruled out everything that is shown.
-            for row in np.flatnonzero(scores.max(axis=1) == -np.inf).tolist():
-                tops[row] = offers[row].shown[0]
-        doubtful = {row for row in rows if tops[row] in offers[row].wary}
-        if self._winners:
-            doubtful.update(self._winners.marked(map(self._row, problems)).tolist())
-        for row in doubtful:
-            tops[row] = self._pick(offers[row], problems[row], tops[row], values[row])
-        bests = [names[top] for top in tops]
-        shared = (repeat(names), offers, repeat(values), rows)
-        return list(map(Ranking, bests, problems, *shared, repeat(None)))
+            unsure.update(np.flatnonzero(scores.max(axis=1) == -np.inf).tolist())
+        standings: list[Standing | None] = [None] * len(rows)
+        for row in unsure if max_workspace is None else rows:
+            standing = settle(offers[row], problems[row], values[row].tobytes(), max_workspace)
+            standings[row], tops[row] = standing, standing.order[0]
+        bests, shared = map(names.__getitem__, tops), (repeat(names), offers, repeat(values), rows)
+        return list(map(Ranking, bests, problems, *shared, standings))
 
-    def _pick(self, offer: Offer, problem: Any, top: int, values: Any) -> int:
-        """Return the first place of `settle`, mostly without working out the others."""
-        if self._winners and self._winners.is_marked(self._row(problem)):
-            winner = offer.winner(problem)
-            top = top if winner is None or offer.offsets[winner] else winner
-        test = offer.tests.get(top)
-        if not (test and test(problem)) and (
-            top not in offer.last_resorts or self._network.last_resort_may_lead(problem)
-        ):
-            return top
-        return int(settle(offer, problem, np.frombuffer(values, np.float32), None).order[0])
+
+def _contents_of(problem: object) -> Hashable:
+    """Return a key for a dict whose values cannot change, or else `None`."""
+    if type(problem) is not dict or len(problem) > _MOST_FIELDS:
+        return None
+    items = problem.copy()
+    types = tuple(map(type, items.values()))
+    if not (_PLAIN.issuperset(types) or all(t in _PLAIN or _is_a_type(t) for t in types)):
+        return None
+    return tuple(items), tuple(items.values()), types
+
+
+def _is_a_type(kind: type) -> bool:
+    """Say whether its instances are element types, as torch's, Triton's and numpy's are."""
+    return kind is type or kind.__name__ == "dtype" or issubclass(kind, (np.dtype, np.number))
 
 
 def _listed(candidates: object) -> tuple[Candidate, ...]:

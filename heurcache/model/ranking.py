@@ -9,16 +9,16 @@ import numpy as np
 from heurcache._runtime.text import brief, printable
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.model.candidates import Offer
-from heurcache.model.graph import Floats
 from heurcache.model.standing import Standing, settle
 
 # Keeps a wild prediction a positive, finite number.
-_MAX_LOG_TIME = 80.0
+MAX_LOG_TIME = 80.0
 # What a pick loses where held-out scores cannot tell, by (outside the domain, beside a rival that
 # the model does not know): the loss in log time at a margin of 0, and the margin that divides it by
 # e. They are fitted to a model of October's MI300X database on November's: tools/bench_doubt.py.
 _STRANGE_LOSS = {(True, False): (0.25, 12), (False, True): (0.5, 3), (True, True): (1.4, 6)}
 _WIDEST_MARGIN = 20.0
+_NOT_YET: Any = object()
 
 
 class Row(NamedTuple):
@@ -36,7 +36,17 @@ class Ranking:
     threads may both work out the rest, to the same effect.
     """
 
-    __slots__ = ("_best", "_candidates", "_offer", "_problem", "_row", "_standing", "_values")
+    __slots__ = (
+        "_best",
+        "_candidates",
+        "_offer",
+        "_problem",
+        "_region",
+        "_row",
+        "_standing",
+        "_times",
+        "_values",
+    )
 
     def __init__(
         self,
@@ -56,6 +66,7 @@ class Ranking:
         self._values = values
         self._row = row
         self._standing = standing
+        self._region = self._times = _NOT_YET
 
     @property
     def best(self) -> Any:
@@ -65,20 +76,18 @@ class Ranking:
     @property
     def names(self) -> list[Any]:
         """The candidates, best first."""
-        candidates = self._candidates
-        return [candidates[index] for index in self.order]
+        return list(map(self._candidates.__getitem__, self._settled().order))
 
     @property
     def order(self) -> list[int]:
         """`names` as indexes into the candidates passed, or else into the model's."""
-        order: list[int] = self._settled().order.tolist()
-        return order
+        return self._settled().order.copy()
 
     @property
     def scores(self) -> list[float]:
         """Best first; higher is better. -inf for a candidate that is ruled out."""
-        scores: list[float] = self._settled().scores.tolist()
-        return scores
+        standing = self._settled()
+        return list(map(standing.values.__getitem__, standing.order))
 
     @property
     def times_ms(self) -> list[float | None] | None:
@@ -86,23 +95,42 @@ class Ranking:
 
         `None` as a whole where the model learnt from winners alone.
         """
-        log_times = self._own_values()[len(self._candidates) :]
-        if not len(log_times):
+        if self._times is _NOT_YET:
+            self._times = self._predict_times()
+        return None if self._times is None else list(self._times)
+
+    def _predict_times(self) -> list[float | None] | None:
+        offer, count = self._offer, len(self._candidates)
+        if not offer.network.has_times:
             return None
-        offer, network, standing = self._offer, self._offer.network, self._settled()
-        order = standing.order
-        times = np.exp(np.clip(log_times[order], -_MAX_LOG_TIME, _MAX_LOG_TIME)).astype(float)
-        times[offer.offsets[order] == -np.inf] = np.nan
-        if network.metadata.format > 1:
-            if standing.measured:
-                times[0] = np.nanmin(times[[i not in standing.reasons for i in order.tolist()]])
-            if network.metadata.rules is not None:
-                least_ms, arch = network.input.family.least_ms, network.metadata.arch
-                kernels = map(network.kernel, self.names)
-                times = np.maximum(times, [least_ms(arch, one, self._problem) for one in kernels])
+        order, values, reasons, _, lifted = self._settled()
+        logs = [values[count + index] for index in order]
+        if not -MAX_LOG_TIME < min(logs) <= max(logs) < MAX_LOG_TIME:
+            logs = [min(max(log, -MAX_LOG_TIME), MAX_LOG_TIME) for log in logs]
+        times: list[Any] = list(map(math.exp, logs))
+        unscored = (
+            [place for place, i in enumerate(order) if offer.offsets[i] == -math.inf]
+            if offer.reasons
+            else ()
+        )
+        if offer.network.metadata.format > 1:
+            if lifted:
+                times[0] = min(t for t, i in zip(times, order, strict=True) if i not in reasons)
+            floors, most = times, 0.0
+            if offer.kernels:
+                kernels = list(map(offer.kernels.__getitem__, order))
+                family, arch = offer.network.input.family, offer.network.metadata.arch
+                floors = family.least_ms(arch, kernels, self._problem)
+            for place in unscored:
+                times[place] = floors[place] = 0.0
             # Scores are surer than times: what is ranked lower is not expected to be faster.
-            times = np.maximum(times, np.fmax.accumulate(times))
-        return [None if math.isnan(time) else time for time in times.tolist()]
+            for place, floor in enumerate(floors):
+                if times[place] > most:
+                    most = times[place]
+                times[place] = most = floor if floor > most else most
+        for place in unscored:
+            times[place] = None
+        return times
 
     @property
     def workspace_bytes(self) -> list[int | None]:
@@ -125,7 +153,8 @@ class Ranking:
     @property
     def measured(self) -> bool:
         """True where the model was trained on this very problem, and `best` won there."""
-        return self._settled().measured
+        order, _, reasons, _, lifted = self._settled()
+        return lifted or (order[0] not in reasons and self._offer.winner(self._problem) == order[0])
 
     @property
     def expected_slowdown(self) -> float | None:
@@ -150,13 +179,20 @@ class Ranking:
     @property
     def in_domain(self) -> bool:
         """False where the problem or device is unlike anything that the model learnt from."""
-        return not self.caveats
+        if self._region is _NOT_YET:
+            self._region = self._offer.network.region_of(self._problem)
+        return self._region is not None and not self._doubts()
 
     @property
     def caveats(self) -> list[str]:
         """Why the ranking is not `in_domain`."""
-        found = [*self._offer.device.caveats, *self._offer.network.caveats(self._problem)]
-        if unknown := self._unknown_rivals():
+        found, count = self._doubts(), len(self._offer.device.caveats)
+        return [*found[:count], *self._offer.network.caveats(self._problem), *found[count:]]
+
+    def _doubts(self) -> list[str]:
+        """Return the caveats that are not about the problem."""
+        found = [*self._offer.device.caveats]
+        if self._offer.unknown and (unknown := self._unknown_rivals()):
             found.append(f"the model does not know {', '.join(unknown[:3])}, which may be faster")
         return found
 
@@ -188,7 +224,7 @@ class Ranking:
             lines.append(f"  {place}. {candidate_text(row.name)}: {row.reason or figures}")
         if len(self.order) < len(self._candidates):
             dropped = network.catalog.why_dropped(
-                network.input.facts(self._problem), self._offer.barred, self._offer.shown.tolist()
+                network.input.facts(self._problem), self._offer.barred, self._offer.shown
             )
             lines.append("dropped")
             lines += [
@@ -202,15 +238,10 @@ class Ranking:
         able = [i for i in offer.unknown if self._settled().reasons[i] == offer.reasons[i]]
         return [brief(self._candidates[index]) for index in able]
 
-    def _own_values(self) -> Floats:
-        if self._row is None:
-            return np.frombuffer(self._values, np.float32)
-        values: Floats = self._values[self._row]
-        return values
-
     def _settled(self) -> Standing:
         if self._standing is None:
-            self._standing = settle(self._offer, self._problem, self._own_values(), None)
+            values = self._values if self._row is None else self._values[self._row].tobytes()
+            self._standing = settle(self._offer, self._problem, values, None)
         return self._standing
 
     def __repr__(self) -> str:
@@ -256,11 +287,9 @@ def rows_of(ranking: Ranking) -> list[Row]:
 
 def margin_of(ranking: Ranking) -> float:
     """Return the first pick's lead over all its rivals together; `inf` if it has none."""
-    standing = ranking._settled()  # noqa: SLF001
-    rivals = [index not in standing.reasons for index in standing.order[1:].tolist()]
-    if not any(rivals):
-        return math.inf
-    return float(standing.scores[0] - np.logaddexp.reduce(standing.scores[1:][rivals]))
+    (first, *rest), scores, reasons, *_ = ranking._settled()  # noqa: SLF001
+    rivals = [scores[index] for index in rest if index not in reasons]
+    return float(scores[first] - np.logaddexp.reduce(rivals)) if rivals else math.inf
 
 
 def outlook_of(ranking: Ranking) -> str | None:

@@ -9,68 +9,80 @@ Best first, the places go to:
 5. those that errata forbid or that cannot be encoded.
 """
 
+from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from heurcache.errors import NothingToRank
 from heurcache.families.base import candidate_text
 from heurcache.model.candidates import MISFIT_PENALTY, Offer
-from heurcache.model.graph import Floats
 
 # How far a candidate is moved past another, so that the scores still explain the order.
 _STEP = 1.0
-_UP = np.float32(np.inf)  # With a plain float, numpy 1 would take a float64 step, which is lost.
 
 
 class Standing(NamedTuple):
-    """`order` has indexes into the candidates and `scores` runs beside it; the dicts are by index.
+    """`order` has indexes into the candidates. The rest is by index, and never changed.
 
-    `dropped` has the model's own candidates that this problem's sizes keep from being offered.
+    `values` are the final scores, and then any log times. `dropped` has the model's own candidates
+    that this problem's sizes keep from being offered. `lifted` says that the first owes its place
+    to having been measured.
     """
 
-    order: NDArray[np.intp]
-    scores: Floats
+    order: list[int]
+    values: "array[float]"
     reasons: dict[int, str]
     dropped: dict[int, str]
-    measured: bool
+    lifted: bool
 
 
-def settle(offer: Offer, problem: Any, values: Floats, max_workspace: float | None) -> Standing:
+def leads(offer: Offer, problem: Any, top: int) -> bool:
+    """Say whether the wary candidate with the top score is sure to be first, measurements aside."""
+    if top in offer.reasons or ((test := offer.tests.get(top)) and test(problem)):
+        return False
+    return top not in offer.last_resorts or (
+        not offer.unknown and offer.network.last_resort_may_lead(problem)
+    )
+
+
+def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | None) -> Standing:
     """Order one problem's candidates. Raises `NothingToRank` if none of the model's own is left."""
-    scores = values[: len(offer.offsets)] + offer.offsets
+    scores = array("f", values)  # For so few numbers, far quicker than numpy.
+    for index, penalty in offer.penalties:
+        scores[index] += penalty
     shown, reasons = offer.shown, offer.reasons
     unfit = _unfit(offer, problem, max_workspace)
     dropped = unfit if offer.is_own else {}
     if dropped:
-        shown = np.array([index for index in shown.tolist() if index not in dropped], np.intp)
-        if not len(shown):
+        shown = [index for index in shown if index not in dropped]
+        if not shown:
             index, why = next(iter(dropped.items()))
             name = candidate_text(offer.names[index])
             raise NothingToRank(f"nothing to rank for {problem}: {name} {why}")
     elif unfit:
-        scores[[index for index in unfit if index not in reasons]] -= MISFIT_PENALTY
+        for index in unfit.keys() - reasons.keys():
+            scores[index] -= MISFIT_PENALTY
         reasons = reasons | unfit
+    order = sorted(shown, key=scores.__getitem__, reverse=True)
     if offer.last_resorts or offer.unknown:
-        fit = [index for index in shown.tolist() if index not in reasons]
+        fit = [index for index in order if index not in reasons] if reasons else order
         unknown = [index for index in offer.unknown if index not in unfit]
-        _place_the_doubtful(offer, problem, scores, fit, unknown)
-    winner = offer.winner(problem)
-    measured = winner is not None and winner not in reasons and winner in shown
-    if measured:
-        others = scores[shown[shown != winner]].max(initial=-np.inf)
-        if scores[winner] <= others:
-            scores[winner] = max(others + _STEP, np.nextafter(others, _UP))
-    order = shown[(-scores[shown]).argsort(kind="stable")]
-    return Standing(order, scores[order], reasons, dropped, measured)
+        if _place_the_doubtful(offer, problem, scores, fit, unknown):
+            order = sorted(shown, key=scores.__getitem__, reverse=True)
+    winner = offer.winner(problem) if offer.may_hide_winner(problem) else None
+    if winner is None or winner == order[0] or winner in reasons or winner not in order:
+        return Standing(order, scores, reasons, dropped, False)
+    scores[winner] = max(scores[order[0]] + _STEP, _just_above(scores[order[0]]))
+    order.remove(winner)
+    return Standing([winner, *order], scores, reasons, dropped, True)
 
 
 def _unfit(offer: Offer, problem: Any, max_workspace: float | None) -> dict[int, str]:
     unfit = {index: why for index, test in offer.tests.items() if (why := test(problem))}
     if max_workspace is not None:
         network = offer.network
-        for index in offer.shown.tolist():
+        for index in offer.shown:
             if index not in unfit and (index not in offer.reasons or index in offer.unknown):
                 kernel = network.kernel(offer.names[index])
                 if why := network.input.family.over_workspace(kernel, problem, max_workspace):
@@ -79,13 +91,24 @@ def _unfit(offer: Offer, problem: Any, max_workspace: float | None) -> dict[int,
 
 
 def _place_the_doubtful(
-    offer: Offer, problem: Any, scores: Floats, fit: list[int], unknown: list[int]
-) -> None:
+    offer: Offer, problem: Any, scores: "array[float]", fit: list[int], unknown: list[int]
+) -> bool:
+    """Move last resorts and the unknown, and say whether any moved. `fit` is best first."""
     resorts = [index for index in offer.last_resorts if index in fit]
-    others = [index for index in fit if index not in resorts]
-    if resorts and others and not offer.network.last_resort_may_lead(problem):
-        scores[resorts] = np.minimum(scores[resorts], scores[others].min() - _STEP)
-    if unknown and resorts:
-        scores[unknown] = np.nextafter(scores[resorts].max(), _UP)
-    elif unknown and len(fit) + len(unknown) < len(offer.shown):
-        scores[unknown] = -MISFIT_PENALTY / 2
+    moved = False
+    if 0 < len(resorts) < len(fit):
+        most = scores[next(index for index in reversed(fit) if index not in resorts)] - _STEP
+        too_high = [index for index in resorts if scores[index] > most]
+        if moved := bool(too_high) and not offer.network.last_resort_may_lead(problem):
+            for index in too_high:
+                scores[index] = most
+    if unknown and (resorts or len(fit) + len(unknown) < len(offer.shown)):
+        above = [_just_above(scores[index]) for index in resorts]
+        for index in unknown:
+            scores[index] = max(above, default=-MISFIT_PENALTY / 2)
+        moved = True
+    return moved
+
+
+def _just_above(score: float) -> float:
+    return float(np.nextafter(np.float32(score), np.float32(np.inf)))

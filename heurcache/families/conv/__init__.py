@@ -1,6 +1,9 @@
 """Convolutions, as MIOpen knows them."""
 
+import math
 import re
+from collections.abc import Sequence
+from functools import cache
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
@@ -10,6 +13,7 @@ from heurcache.families.base import Family, Packing, Test
 from heurcache.families.conditions import Facts
 from heurcache.families.conv import solvers
 from heurcache.families.conv.convolution import (
+    SIZE_FIELDS,
     TRAIT_BITS,
     form_of,
     kind_of,
@@ -17,7 +21,16 @@ from heurcache.families.conv.convolution import (
     sizes_of,
     token_of,
 )
+from heurcache.families.conv.form import Form
 from heurcache.families.conv.problem import ConvProblem, read_log
+
+_STEM = " ".join(["%d"] * 18)
+
+
+@cache
+def _form_words(form: Form) -> str:
+    extras = map(str, (*form.casts, form.tf32, form.bias))
+    return " ".join((form.direction, *form.dtypes, *form.layouts, *extras))
 
 
 class ConvFamily(Family):
@@ -26,7 +39,15 @@ class ConvFamily(Family):
     errata_key = "when"
     headings = ("direction", "dtype", "layout")
     packing = Packing(
-        ConvProblem, token_of, "conv-1", row_of, kind_of, TRAIT_BITS, solvers.RULE_BITS
+        ConvProblem,
+        token_of,
+        "conv-1",
+        row_of,
+        kind_of,
+        TRAIT_BITS,
+        solvers.RULE_BITS,
+        sizes_of,
+        SIZE_FIELDS,
     )
 
     def accept(self, given: object) -> ConvProblem:
@@ -66,9 +87,8 @@ class ConvFamily(Family):
     def address(self, problem: ConvProblem) -> tuple[str, str]:
         """Databases repeat a shape at many batch sizes, in each direction and type."""
         s, form = sizes_of(problem), form_of(problem)
-        stem = " ".join(map(str, (*s[1:4], *s[6:12], *s[15:])))
-        extras = (*map(str, form.casts), str(form.tf32), str(form.bias))
-        return stem, " ".join((form.direction, *form.dtypes, *form.layouts, *extras, str(s[0])))
+        stem = _STEM % (s[1:4] + s[6:12] + s[15:])
+        return stem, f"{_form_words(form)} {s[0]}"
 
     def screen(self, arch: str, kernel: str, problem: ConvProblem) -> str | Test | None:
         return solvers.screen(arch, kernel, problem)
@@ -83,16 +103,19 @@ class ConvFamily(Family):
         return solvers.is_naive(kernel)
 
     def flops(self, problem: ConvProblem) -> int:
-        p = solvers.Conv(problem)
-        return 2 * p.n * p.k * p.o * p.cg * p.f
+        s = sizes_of(problem)
+        return 2 * s[0] * s[2] * s[4] * math.prod(s[9:15])
 
-    def least_ms(self, arch: str, kernel: str, problem: ConvProblem) -> float:
+    def least_ms(self, arch: str, kernels: Sequence[str], problem: ConvProblem) -> list[float]:
         p = solvers.Conv(problem)
+        flop_ms, byte_ms = gpus.least_costs_ms(arch, "tf32" if p.form.tf32 else p.form.dtypes[0])
         # A stride wider than the filter skips part of the input, but its gradient is all written.
-        pixels = p.i if p.direction == "backward_data" else min(p.i, p.o * p.f)
-        size_bytes = p.e * (p.n * p.c * pixels + p.w + p.y)
-        dtype = "tf32" if p.form.tf32 else p.dtype
-        return gpus.least_ms(arch, dtype, self.flops(problem) / solvers.saving(kernel), size_bytes)
+        pixels = p.i if p.form.direction == "backward_data" else min(p.i, p.o * p.f)
+        weights = p.k * p.cg * p.f
+        moving = byte_ms * p.e * (p.n * (p.c * pixels + p.k * p.o) + weights)
+        direct = flop_ms * 2 * p.n * p.o * weights
+        costs = [direct / saving for saving in map(solvers.saving, kernels)]
+        return [cost if cost > moving else moving for cost in costs]
 
 
 CONV = ConvFamily()

@@ -7,7 +7,7 @@ not list is never ruled out.
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -626,6 +626,7 @@ def is_naive(solver: str) -> bool:
     return solver.startswith("ConvDirectNaive")
 
 
+@lru_cache(maxsize=1024)
 def saving(solver: str) -> float:
     """Return how many times fewer multiplications than a direct convolution it may need."""
     return _SAVINGS.get(_method(solver) or "", 1.0)

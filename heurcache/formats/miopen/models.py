@@ -12,7 +12,7 @@ from heurcache.formats.miopen.documents import blame, parse_document
 from heurcache.model.build import assemble
 from heurcache.model.metadata import Metadata, metadata_from_json
 from heurcache.model.model import Model, load_model
-from heurcache.model.package import Package, digest_of, read_file
+from heurcache.model.package import Package, digest_of, read_file, unpack
 from heurcache.model.recipes import config_recipe, input_recipe
 
 SUFFIX = ".tn.model"
@@ -42,6 +42,14 @@ def load_any(path: Path) -> Model:
     if path.name.endswith((SUFFIX, ".ktn.model")):
         return load_miopen_model(*set_of(path))
     return load_model(path)
+
+
+def package_at(path: Path) -> tuple[Package, str]:
+    """Return the content of the model that `load_any` would load, and its digest."""
+    if path.name.endswith(SUFFIX):
+        return translate_set(set_of(path))
+    data = read_file(path)
+    return unpack(data), digest_of(data)
 
 
 def set_of(path: Path) -> FileSet:

@@ -31,6 +31,9 @@ class InputRecipe(Recipe):
     """Reads the problems of `family`."""
 
     family: Family = TABLE
+    scaling: tuple[Floats, Floats] | None = (
+        None  # A mean and a spread, if that is all of `features`.
+    )
 
     def accept(self, problem: object) -> Any:
         """Return a form of `problem` that the caller cannot change, or raise `InvalidProblem`."""

@@ -73,6 +73,7 @@ class TunaNetInput(ConvRecipe):
                 np.array(side.options[name], np.float32).reshape(len(self.params))
                 for name in ("mean", "std")
             )
+        self.scaling = self._mean, self._std
         for name, mean, std in zip(self.params, self._mean, self._std, strict=True):
             if not (np.isfinite(mean) and 0 < std < np.inf):
                 raise ModelCorrupt(f"{name} cannot have a mean of {mean} and a deviation of {std}")

@@ -111,7 +111,7 @@ def test_real_items_can_run_in_the_workspace_that_we_state(data):
 
 def test_no_time_is_below_the_cards_peak_rate():
     large = ConvProblem((256, 512, 56, 56), (512, 512, 3, 3), padding=1)
-    direct = CONV.least_ms("gfx942", GTC, large)
+    direct, winograd = CONV.least_ms("gfx942", [GTC, "ConvBinWinogradRxSf2x3"], large)
     assert CONV.flops(large) / direct / 1e9 == pytest.approx(163.4, abs=0.05)
-    assert CONV.least_ms("gfx942", "ConvBinWinogradRxSf2x3", large) == pytest.approx(direct / 2.25)
-    assert CONV.least_ms("cpu", GTC, large) == 0
+    assert winograd == pytest.approx(direct / 2.25)
+    assert CONV.least_ms("cpu", [GTC], large) == [0]
