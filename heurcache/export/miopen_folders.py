@@ -29,7 +29,8 @@ LOCK_TIMEOUT_S = 60
 _GET_A_NAME = (
     "MIOpen reads only the exact name, which holds its build's version. Run one small convolution "
     "on the GPU with MIOPEN_USER_DB_PATH set to this folder and MIOPEN_FIND_MODE=1, as in\n"
-    '  python -c "import torch; torch.nn.Conv2d(3, 5, 3).cuda()(torch.ones(1, 3, 9, 9).cuda())"\n'
+    '  python -c "import torch; torch.backends.cudnn.benchmark = True; '
+    'torch.nn.Conv2d(3, 5, 3).cuda()(torch.ones(1, 3, 9, 9).cuda())"\n'
     "or give the name of such a file, as in --name gfx942130.HIP.3_5_2_9d056e8e328.ufdb.txt"
 )
 
