@@ -32,7 +32,7 @@ def problems_for(model: hc.Model) -> list[Any]:
     network = network_of(model)
     problems = [check["problem"] for check in network.metadata.checks] * 16
     if network.family.name == "conv":
-        problems += [layer.problem for batch in (1, 16, 128) for layer in layers(batch)]
+        problems += [layer.problem for batch in (1, 13, 110) for layer in layers(batch)]
     return problems
 
 
@@ -50,12 +50,14 @@ def largest_errors(program: Path, model: hc.Model) -> tuple[int, float, float]:
             ranking = ranker.rank(problem)
         except NothingToRank:
             continue
-        if not ranking.measured:  # The graph leaves measured winners to its caller.
+        if not ranking.measured:  # Winners, the last resort and peak rates are the caller's part.
             values = np.array(line.split(), float).reshape(-1, len(model.candidates))
-            scores += list(abs(values[0, ranking.order] - ranking.scores))
-            if ranking.times_ms:
-                predicted = np.array(ranking.times_ms, float)
-                times += list(abs(np.log(values[1, ranking.order] / predicted)))
+            family, kernels = network.input.family, list(map(network.kernel, ranking.names))
+            kept = [not family.is_last_resort(kernel) for kernel in kernels]
+            scores += list(abs(values[0, ranking.order] - ranking.scores)[kept])
+            if ranking.times_ms and (first := ranking.times_ms[0]):
+                [least] = family.least_ms(model.arch, kernels[:1], network.accept(problem))
+                times.append(abs(np.log(max(values[1, ranking.order[0]], least) / first)))
     return len(scores), max(scores, default=np.inf), max(times)
 
 
