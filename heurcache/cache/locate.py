@@ -11,7 +11,7 @@ from typing import NamedTuple
 from heurcache._runtime.files import StrPath
 from heurcache.devices.names import ANY, Arch, gpu_of, nearest, parse_arch
 from heurcache.errors import ModelCorrupt, ModelNotFound
-from heurcache.model.package import check_solver_name, file_name
+from heurcache.model.package import check_solver_name, file_name, read_file, unpack
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 _ARCH = r"[a-z0-9][a-z0-9_-]*"
@@ -46,6 +46,8 @@ def keys_tried(folders: Sequence[StrPath], devices: list[Arch], solver: str | No
     """
     keys: list[Key] = []
     for device in devices:
+        if device.compute_units and (former := _under_former_name(folders, device, solver)):
+            return [*keys, former]
         for key in [Key(arch, solver) for arch in device.widening()]:
             keys += [key] * (key not in keys)
             if exists(folders, key):
@@ -55,12 +57,22 @@ def keys_tried(folders: Sequence[StrPath], devices: list[Arch], solver: str | No
     return keys
 
 
-def _stand_in(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
-    keys = [key for key in available(folders) if key.solver == solver]
-    for key in keys:  # A name such as rtx4090 was an arch of its own before the product was known.
+def _under_former_name(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
+    """A name such as rtx4090 was an arch of its own before the product was known."""
+    for key in available(folders):
         with contextlib.suppress(ModelNotFound):
-            if parse_arch(str(key.arch)) == device:
-                return key
+            is_alias = key.solver == solver and key.arch.name != device.name
+            if is_alias and parse_arch(str(key.arch)) == device:
+                stated = unpack(read_file(locate(folders, key)[0])).metadata.arch
+                if stated == key.arch.name:  # Else it is a renamed copy, which never answered.
+                    return key
+    return None
+
+
+def _stand_in(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
+    if former := _under_former_name(folders, device, solver):
+        return former
+    keys = [key for key in available(folders) if key.solver == solver]
     if Key(ANY, solver) in keys and gpu_of(device):
         return Key(ANY, solver)
     siblings = [key for key in keys if key.arch.product and key.arch.name == device.name]

@@ -9,6 +9,8 @@ import pytest
 import heurcache as hc
 from heurcache import InvalidInput, ModelCache, ModelCorrupt, ModelNotFound
 from heurcache.cache import settings
+from heurcache.model.package import pack
+from tests import toy
 from tests.toy import PROBLEM
 
 SHIPPED = Path(settings.SHIPPED)
@@ -159,3 +161,14 @@ def test_the_default_cache_looks_in_the_model_path_and_then_the_shipped(tmp_path
         assert hc.get_model("gfx942").path.parent == SHIPPED
     finally:
         cache.clear()
+
+
+def test_a_model_saved_under_a_products_name_still_wins_for_it(tmp_path):
+    general = toy.write(tmp_path, "gfx906")
+    old = toy.package("gfx906", seed=1)
+    own = tmp_path / "radeonvii.hcm"
+    own.write_bytes(pack(old._replace(metadata=old.metadata._replace(arch="radeonvii"))))
+    (tmp_path / "mi60.hcm").write_bytes(general.read_bytes())
+    cache = ModelCache(tmp_path)
+    assert [cache.get_model(one).path for one in ("radeonvii", "MI60")] == [own, general]
+    assert cache.rank("radeonvii", toy.PROBLEM).in_domain
