@@ -3,6 +3,8 @@
 A condition is a value, a list of values, or a table of `min`, `max`, `multiple_of` and `not`:
 
     {"direction": "forward", "dtype": ["fp16", "bf16"], "batch": {"min": 17, "multiple_of": 4}}
+
+With `divided_by` in the table, its `min`, `max` and `multiple_of` test the quotient, rounded down.
 """
 
 from collections.abc import Mapping
@@ -31,10 +33,12 @@ def check_conditions(conditions: object) -> Conditions:
         for test, bound in condition.items():
             if test == "not":
                 _check_values(fact, bound)
-            elif test not in ("min", "max", "multiple_of"):
-                raise InvalidInput(f"{fact}: {brief(test)} is not min, max, multiple_of or not")
+            elif test not in ("min", "max", "multiple_of", "divided_by"):
+                raise InvalidInput(
+                    f"{fact}: {brief(test)} is not min, max, multiple_of, divided_by or not"
+                )
             elif type(bound) not in (int, float) or not (
-                0 < bound < _HUGE if test == "multiple_of" else bound == bound  # Not NaN.
+                0 < bound < _HUGE if test not in ("min", "max") else bound == bound  # Not NaN.
             ):
                 raise InvalidInput(f"{fact}: {test} cannot be {brief(bound)}")
     return conditions
@@ -50,6 +54,8 @@ def holds(condition: Any, value: Any) -> bool:
         return False
     if not isinstance(value, (int, float, Real)):
         return bool(condition.keys() <= {"not"})
+    if "divided_by" in condition:
+        value //= condition["divided_by"]
     return bool(
         condition.get("min", value) <= value <= condition.get("max", value)
         and ("multiple_of" not in condition or value % condition["multiple_of"] == 0)
@@ -82,6 +88,9 @@ def _describe(condition: Any) -> str:
         return listed + (" or the like" if len(condition) > _MOST_LISTED else "")
     if isinstance(condition, _SCALARS):
         return str(condition)
+    if "divided_by" in condition:
+        rest = {test: bound for test, bound in condition.items() if test != "divided_by"}
+        return f"{_describe(rest)} once divided by {condition['divided_by']}"
     words = {"min": "at least", "max": "at most", "multiple_of": "a multiple of"}
     if condition.keys() == {"min", "max"}:
         return f"{condition['min']} to {condition['max']}"

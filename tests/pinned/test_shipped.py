@@ -16,6 +16,8 @@ from tests.toy import PROBLEM
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 ENOUGH_TO_TELL = 30  # Records; a source may hold only a dozen for some solver.
+# It rests on gfx942's records, as docs/reference/config-models.md says.
+FEW_RECORDS = {"gfx950.ConvAsmImplicitGemmGTCDynamicBwdXdlopsNHWC": 10}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -27,7 +29,8 @@ def test_a_shipped_model_is_small_sound_credited_and_scored(key):
     assert model.path.stat().st_size <= 1_000_000
     assert verify(model) > 0
     assert metadata.provenance["credit"]
-    assert max(entry["model"]["records"] for entry in metadata.held_out) >= ENOUGH_TO_TELL
+    scored = max(entry["model"]["records"] for entry in metadata.held_out)
+    assert scored >= FEW_RECORDS.get(model.path.stem, ENOUGH_TO_TELL)
 
 
 @pytest.mark.parametrize("arch", ["gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030"])

@@ -1,14 +1,21 @@
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import heurcache as hc
+from heurcache.evaluation.judging import rank_each
+from heurcache.families.base import Record
+from heurcache.families.conv.solvers import directions_of
+from heurcache.formats.miopen.databases import read_database
 from heurcache.model.model import metadata_of
+from heurcache.model.ranker import Ranker
 from tests.training.winners import SOLVER, TWIN, ck, conv
 from tools import bench_configs
 
-FILES = sorted((Path(__file__).parents[2] / "models").glob("gfx*.*.hcm"))
+MODELS = Path(__file__).parents[2] / "models"
+FILES = sorted(MODELS.glob("gfx*.Conv*.hcm"))
 CK = [(arch, *one) for arch in ("gfx942", "gfx950") for one in ((SOLVER, 2), (TWIN, 3))]
 
 
@@ -49,10 +56,42 @@ def test_the_largest_problem_has_finite_scores():
     assert np.isfinite(hc.rank("gfx942", problem, TWIN).scores).all()
 
 
-def test_scores_pool_by_records():
-    def score(records, share):
-        figures = dict.fromkeys(("top1", "top5", "in_domain"), share) | {"records": records}
-        return {"model": figures, "fixed_order": figures | {"top1": 0}}
+@pytest.mark.parametrize("path", sorted(MODELS.glob("gfx*.ConvHip*.hcm")), ids=lambda p: p.stem)
+def test_in_domain_the_first_pick_is_built_for_the_type(path):
+    """CK's names leave the type out, and where no kernel of a type fits, others are offered."""
+    arch, solver = path.stem.split(".")
+    seen = {
+        one.name: one.seen["dtype"] for one in metadata_of(hc.get_model(arch, solver)).candidates
+    }
+    depth, direction = [1] * ("3D" in solver), directions_of(solver)[0]
+    cases = product((3, 6, 20, 64), (3, 6, 20, 64), (1, 3), ("fp32", "fp16", "bf16"))
+    problems = [
+        hc.ConvProblem(
+            (2, c, *depth, 32, 32), (k, c, *depth, y, y), dtype=dtype, direction=direction
+        )
+        for c, k, y, dtype in cases
+    ]
+    rankings = rank_each(Ranker(hc.get_model(arch, solver)), problems)
+    picks = [(p, r.best) for p, r in zip(problems, rankings, strict=True) if r and r.in_domain]
+    assert picks
+    assert [(p, best) for p, best in picks if p.dtype not in seen[best]] == []
 
-    row = bench_configs.line("both", [score(10, 1.0), score(30, 0.0)])
-    assert row == "| both | 40 | 25.0% | 25.0% | 0.0% | 25.0% | 25.0% |"
+
+def test_the_user_databases_winners_come_back_first(data):
+    for path in data.glob("user-db/*.udb.txt"):
+        for dataset in read_database(path):
+            if MODELS / f"{dataset.device.name}.{dataset.solver}.hcm" in FILES:
+                problems, winners, _ = zip(*dataset.records, strict=True)
+                rankings = hc.rank_many(dataset.device.name, problems, dataset.solver)
+                assert [(r.best,) for r in rankings if r.measured] == list(winners)
+
+
+def test_the_nearest_rival_names_distinct_winners_that_can_serve():
+    ranker = Ranker(hc.get_model("gfx942", SOLVER))
+    first, second = ranker.rank(conv(64, 64)).names[:2]
+    learnt = [(64, "unknown"), (72, first), (80, first), (512, second)]
+    learnt, asked = (
+        [Record(conv(64, outputs), (name,), None) for outputs, name in some]
+        for some in (learnt, [(64, first), (64, second), (1024, second), (64, "other")])
+    )
+    assert bench_configs.nearest_places(ranker, learnt, asked) == [1, 2, 1, 6]

@@ -7,7 +7,7 @@ from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.base import ConfigRecipe, InputRecipe
-from heurcache.model.recipes.instance import InstanceConfig
+from heurcache.model.recipes.instance import InstanceConfig, StrictInstanceConfig
 from heurcache.model.recipes.plain import ConvInput, FieldsConfig, FieldsInput, OneHotConfig
 from heurcache.model.recipes.table import TableConfig, TableInput
 from heurcache.model.recipes.tunanet import TunaNetInput
@@ -27,6 +27,7 @@ _CONFIG_RECIPES: dict[str, Callable[[Side], ConfigRecipe]] = {
     "one-hot-1": OneHotConfig,
     "fields-1": FieldsConfig,
     "instance-1": InstanceConfig,
+    "instance-2": StrictInstanceConfig,
     "table-1": TableConfig,
     "miopen-two-tower-1": TwoTowerConfig,
 }

@@ -1,9 +1,11 @@
-"""`instance-1`: the parameters in a MIOpen perf-db configuration.
+"""`instance-1` and `instance-2`: the parameters in a MIOpen perf-db configuration.
 
 It reads Composable Kernel (CK) instance strings, the assembly implicit-GEMM solvers' comma lists,
 and short lists of numbers. Any other text is only a name, which the model knows or does not.
+The two give the same rows; the second reads more of what a configuration demands of a problem.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -74,7 +76,7 @@ class InstanceConfig(ConfigRecipe):
     def __init__(self, side: Side) -> None:
         super().__init__(side)
         if self.params != PARAMS:
-            raise ModelCorrupt(f"the recipe instance-1 has the params {', '.join(PARAMS)}")
+            raise ModelCorrupt(f"the recipe {side.recipe} has the params {', '.join(PARAMS)}")
         self._names = _places(side.options["names"])
         self._families = _places(side.options["families"])
         self._kinds = set(map(_kind, self._families))
@@ -96,12 +98,17 @@ class InstanceConfig(ConfigRecipe):
         return {**self._requires, **read_instance(str(candidate)).requires}
 
 
+class StrictInstanceConfig(InstanceConfig):
+    def requires(self, candidate: Candidate) -> Conditions:
+        return {**self._requires, **demands(str(candidate))}
+
+
 def instance_side(candidates: Sequence[str], requires: Conditions) -> Side:
     """Return the recipe of a model that learns from `candidates`, whose solver has `requires`."""
     families = {read_instance(candidate).family for candidate in candidates}
     names = sorted(set(map(plain_name, candidates)))
     options = {"names": names, "families": sorted(filter(None, families)), "requires": requires}
-    return Side("instance-1", PARAMS, options)
+    return Side("instance-2", PARAMS, options)
 
 
 def plain_name(text: str) -> str:
@@ -114,6 +121,38 @@ def read_instance(text: str) -> Instance:
     return (
         _read_ck(plain) or _read_assembly(plain) or _read_numbers(plain) or Instance(None, {}, {})
     )
+
+
+def demands(text: str) -> Conditions:
+    """Return all that a configuration's text demands of a problem."""
+    family, fields, requires = read_instance(text)
+    if family is None or "tile_m" not in fields:
+        return requires
+    if family.startswith("assembly"):
+        return requires | _channels_of_assembly(requires["direction"], requires["dtype"], fields)
+    if fields["merged_groups"] > 1:
+        return requires | {"depthwise": True, "groups": {"multiple_of": fields["merged_groups"]}}
+    if requires["direction"] == "backward_weights":
+        inputs = max(fields["vector_b"], fields.get("vector_c", 1))
+        return requires | _aligned(inputs, fields["vector_a"])
+    return requires
+
+
+def _channels_of_assembly(direction: str, dtype: str, fields: dict[str, int]) -> dict[str, Any]:
+    is_half, splits, stored = dtype in ("fp16", "bf16"), fields["split_k"], fields["vector_c"]
+    if direction == "backward_weights":
+        return _aligned(fields["vector_b"], fields["vector_a"]) if is_half else {}
+    if fields["pads_k"]:
+        return {}
+    # Results of 16 bits are stored as vectors. Where K is split, fp16 adds them in pairs.
+    width = fields["tile_n"] if is_half and splits == 1 else 2 if dtype == "fp16" else 1
+    written = math.gcd(width, stored or 8)
+    summed = {"multiple_of": fields["tile_k"]}
+    if splits > 1:
+        summed |= {"min": 1, "divided_by": splits}
+    if direction == "forward":
+        return _aligned(1, written) | {"in_per_group": summed}
+    return _aligned(written, 1) | {"out_per_group": summed}
 
 
 def _read_ck(text: str) -> Instance | None:

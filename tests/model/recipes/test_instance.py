@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import heurcache as hc
-from heurcache.families.conditions import all_hold
+from heurcache.families.conditions import all_hold, check_conditions
 from heurcache.formats.miopen.databases import read_database
 from heurcache.model.build import verify
 from heurcache.model.recipes import config_recipe
 from heurcache.model.recipes.base import Unencodable
-from heurcache.model.recipes.instance import PARAMS, instance_side, read_instance
-from heurcache.training.learners.config.rules import solver_requires
+from heurcache.model.recipes.instance import PARAMS, demands, instance_side, read_instance
+from heurcache.training.learners.config.contest import solver_requires
 from tests.training.winners import ASSEMBLY, SOLVER, ck, conv
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "instance-1"
@@ -37,6 +37,12 @@ OLD = "DeviceConvNdBwdDataNwcKxcNwk_Xdl<256, 128, 64, 4, 4, 2, 1, 4, 4, 1, 4> Fi
 WEIGHTS = (
     "wrw,nhwc,fp32,0,0,64,64,16,32,32,2,1,1,1,1,0,0,2,0,0,1,1,1,4,1,16,1,16,1,1,1,4,1,16,1,16,37[2]"
 )
+SPLIT = ASSEMBLY.replace("2,2,2,0,0,0,", "2,2,2,0,0,2,")  # Into four parts.
+
+
+def weights(inputs, outputs, groups=1):
+    shapes = (2, inputs * groups, 8, 8), (outputs, inputs, 1, 1)
+    return hc.ConvProblem(*shapes, groups=groups, dtype="bf16", direction="backward_weights")
 
 
 @pytest.mark.parametrize(
@@ -82,13 +88,38 @@ def test_a_name_rules_problems_out(text, served, refused):
     assert not all_hold(requires, refused.facts())
 
 
+@pytest.mark.parametrize(
+    ("text", "served", "refused"),
+    [
+        (SPLIT, conv(128, 8), conv(64, 8)),
+        (SPLIT, conv(131, 8), conv(160, 8)),
+        (SPLIT.replace("bf16", "fp16"), conv(128, 2, dtype="fp16"), conv(128, 3, dtype="fp16")),
+        (ASSEMBLY, conv(32, 8), conv(32, 12)),
+        (ASSEMBLY.replace("256,32,", "256,64,"), conv(64, 8), conv(96, 8)),
+        (WEIGHTS.replace("fp32", "bf16"), weights(4, 4), weights(6, 4)),
+        (EXPLICIT, weights(4, 8), weights(4, 4)),
+        (EXPLICIT, weights(4, 8), weights(2, 8)),
+        (TWO_STAGE, weights(1, 16, groups=16), weights(1, 12, groups=12)),
+        (TWO_STAGE, weights(1, 16, groups=16), weights(2, 16, groups=16)),
+    ],
+)
+def test_the_second_recipe_rules_out_more_than_the_first(text, served, refused):
+    side = instance_side([text], {})
+    first, second = (config_recipe(side._replace(recipe=f"instance-{n}")) for n in (1, 2))
+    assert first.row(text) == second.row(text)
+    assert all_hold(first.requires(text), refused.facts())
+    assert all_hold(second.requires(text), served.facts())
+    assert not all_hold(second.requires(text), refused.facts())
+
+
 def test_no_recorded_winner_breaks_a_rule(data):
+    """tools/bench_configs.py checks November's database too, which is slow to read."""
     paths = [data / "system-db/gfx942130.db.bz2", *data.glob("user-db/*.udb.txt")]
     records = [(*r, d.solver) for path in paths for d in read_database(path) for r in d.records]
     assert len(records) > 18_000
     for problem, (name,), _, solver in records:
-        family, _, requires = read_instance(name)
-        assert family and all_hold(solver_requires(solver) | requires, problem.facts()), name
+        assert read_instance(name).family
+        assert all_hold({**solver_requires(solver), **demands(name)}, problem.facts()), name
 
 
 @pytest.mark.parametrize(
@@ -124,8 +155,9 @@ def test_a_new_family_of_the_same_kind_is_encoded_and_spaces_do_not_count():
 
 @given(st.sampled_from([V3, EXPLICIT, WEIGHTS]), st.integers(0, 200), st.integers(0, 9), st.text())
 def test_damaged_text_is_read_or_not_but_never_raises(text, at, cut, insert):
-    fields = read_instance(text[:at] + insert + text[at + cut :]).fields
-    assert set(fields) <= set(PARAMS)
+    damaged = text[:at] + insert + text[at + cut :]
+    assert set(read_instance(damaged).fields) <= set(PARAMS)
+    check_conditions(demands(damaged))
 
 
 def test_a_stored_model_gives_the_same_answers():

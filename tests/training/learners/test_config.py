@@ -11,10 +11,11 @@ from heurcache.model.ranker import Ranker
 from heurcache.training import pipeline
 from heurcache.training.learners import config
 from heurcache.training.learners.base import Job, TooFewRecords
-from tests.training.winners import SOLVER, TWIN, by_width, ck, conv, winners
+from heurcache.training.learners.config.contest import Contest, Win
+from tests.training.winners import ASSEMBLY, SOLVER, TWIN, by_width, ck, conv, winners
 from tests.training.world import dataset
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
 MINE, THEIRS = "gfx942130.udb.txt", "gfx950100.udb.txt"
 
@@ -61,18 +62,17 @@ def test_the_graphs_score_as_the_network_does(rule, monkeypatch):
     own, related = ([dataset(winners(rule), name, SOLVER)] for name in (MINE, THEIRS))
     learner = config.ConfigLearner(job, own, related)
     model = open_package(learner.fit(own, related, lambda: None, final=True))
-    network, examples = networks[0], networks[0]._examples
-    wins = examples.wins
+    network, contest = networks[0].eval(), networks[0]._contest
     for index in (0, 25, 59):
-        expected = network.eval()(np.array([index]))[0].detach().numpy()
-        ranking = Ranker(model).rank(wins[index].problem)
-        places = [examples.names.index(name) for name in ranking.names]
+        expected = network(torch.tensor([index]))[0].detach().numpy()
+        ranking = Ranker(model).rank(contest.wins[index].problem)
+        places = [contest.names.index(name) for name in ranking.names]
         assert list(ranking.scores) == pytest.approx(expected[places], abs=2e-3)
 
 
 def test_no_held_out_layer_comes_in_through_another_device(monkeypatch):
-    fits, real = [], config.Examples
-    monkeypatch.setattr(config, "Examples", lambda wins: fits.append(wins) or real(wins))
+    fits, real = [], config.Contest
+    monkeypatch.setattr(config, "Contest", lambda wins: fits.append(wins) or real(wins))
     train(winners(), twin=winners(dims=3), steps=2, related=winners())
     assert {len({win.group for win in wins}) for wins in fits} == {3}
     missing = [set(range(5)) - {pipeline.fold(CONV, win.problem) for win in wins} for wins in fits]
@@ -84,6 +84,42 @@ def test_it_offers_a_twins_winners_but_not_another_archs():
     related = winners(lambda *_: ck(128))
     model = open_package(train(winners(), twin=twin, steps=2, related=related))
     assert set(model.candidates) == {r.candidates[0] for r in winners()} | {ck(64)}
+
+
+def test_a_twin_lends_no_name_that_is_spelt_otherwise():
+    twin = winners(lambda *_: ck(64) + "+4", dims=3)
+    assert ck(64) + "+4" not in open_package(train(winners(), twin=twin, steps=2)).candidates
+
+
+@pytest.mark.parametrize(("other", "is_lent"), [("gfx950100", True), ("gfx90a6e", False)])
+def test_assembly_kernels_are_lent_between_archs_that_share_them(other, is_lent):
+    solver = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
+    theirs = ASSEMBLY.removesuffix("205") + "207"
+    own = [dataset(winners(lambda *_: ASSEMBLY), MINE, solver)]
+    related = [dataset(winners(lambda *_: theirs + "[1]"), f"{other}.udb.txt", solver)]
+    own, related = (
+        [one._replace(device=Arch(name)) for one in some]
+        for some, name in ((own, "gfx942"), (related, other[:6]))
+    )
+    learner = config.ConfigLearner(Job(Arch("gfx942"), solver, settings={"steps": 2}), own, related)
+    known = learner.fit(own, related, lambda: None, final=True).metadata.candidates
+    assert [one.name for one in known] == [ASSEMBLY, theirs][: 1 + is_lent]
+
+
+@pytest.mark.parametrize(("count", "dtypes"), [(10, ["bf16", "fp16"]), (1000, ["bf16"])])
+def test_a_type_with_many_wins_is_offered_only_its_own_kernels(count, dtypes):
+    device = Arch("gfx942")
+    wins = [Win(conv(8, 8), ck(32), SOLVER, device)]
+    wins += [Win(conv(8, 8, dtype="fp16"), ck(64), SOLVER, device)] * count
+    known = {one.name: one.seen for one in Contest(wins).known["gfx942", SOLVER, False]}
+    assert known[ck(32)] == {"dtype": dtypes}
+
+
+def test_the_first_database_counts_where_two_differ():
+    job = Job(Arch("gfx942"), SOLVER, settings={"steps": 2})
+    new, old = (winners(lambda *_, tile=tile: ck(tile)) for tile in (32, 64))
+    datasets = [dataset(new, MINE, SOLVER), dataset(old, "gfx942130.db", SOLVER)]
+    assert list(open_package(pipeline.train(job, datasets)).candidates) == [ck(32)]
 
 
 def test_a_recorded_win_overrules_the_name():
@@ -115,5 +151,5 @@ def test_a_starting_model_teaches_what_few_records_lack(package):
 
 
 def test_too_few_winners():
-    with pytest.raises(TooFewRecords, match=f"{SOLVER}: 12 with"):
-        train(winners()[:12], twin=winners(dims=3))
+    with pytest.raises(TooFewRecords, match=f"{SOLVER}: 9 with"):
+        train(winners()[:9], twin=winners(dims=3))
