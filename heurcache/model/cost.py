@@ -306,11 +306,13 @@ def _shape(step: _Step) -> list[Value]:
 
 def _constant(step: _Step) -> list[Value]:
     ((name, value),) = step.node.attributes.items()
-    if name == b"value":
-        return [Value(*value)]
-    listed = name in (b"value_ints", b"value_floats")
-    numbers = (value if listed else [value]) if name.startswith(b"value_int") else None
-    return [Value((len(value),) if listed else (), numbers)]
+    if isinstance(value, Value):
+        return [value]
+    if name == b"value_int":
+        return [Value((), [int(value)])]
+    if name == b"value_float":
+        return [Value(())]
+    return [Value((len(value),), value if name == b"value_ints" else None)]
 
 
 _BY_RULE: dict[Callable[[_Step], list[Value]], bytes] = {
