@@ -30,9 +30,10 @@ def conv(dispatcher: int, x: Any, w: Any, bias: Any, geometry: Geometry) -> Any:
         bias = _operand("bias", bias, device, x.dtype)
         if not bias.is_floating_point() or (not traced and bias.shape != w.shape[:1]):
             raise bad_bias(bias, w)
-    # As in torch, either operand makes the result channels-last, even a slice of such a tensor.
-    channels_last = 0 < x.stride(1) < x.stride(-1) or 0 < w.stride(1) < w.stride(-1)
-    y = _apply(x, w, *axes, groups, bool(channels_last), dispatcher)
+    channels_last = False  # Set in a branch, which turns a symbol into a constant of the graph.
+    if 0 < x.stride(1) < x.stride(-1) or 0 < w.stride(1) < w.stride(-1):
+        channels_last = True  # As in torch: by either operand, even a slice of such a tensor.
+    y = _apply(x, w, *axes, groups, channels_last, dispatcher)
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.dim() - 2))
 
 
