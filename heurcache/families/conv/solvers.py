@@ -49,10 +49,14 @@ class Conv:
     i, o, f: pixels of one input image, output image and filter. e: bytes in an element.
     """
 
-    __slots__ = ("c", "cg", "e", "f", "form", "g", "i", "k", "kg", "kind", "n", "o", "sizes")
+    __slots__ = (
+        *("c", "cg", "direction", "e", "f", "form", "g"),
+        *("i", "k", "kg", "kind", "n", "o", "sizes"),
+    )
 
     def __init__(self, problem: Convolution) -> None:
         self.form = form = form_of(problem)
+        self.direction: str = form.direction
         self.kind = kind_of(problem)
         self.sizes = s = sizes_of(problem)
         self.n, self.c, self.k, self.g, self.cg, self.kg = s[:6]
@@ -71,7 +75,6 @@ class Conv:
     w = property(lambda p: p.k * p.cg * p.f)
     y = property(lambda p: p.n * p.k * p.o)
 
-    direction = property(lambda p: p.form.direction)
     dtype = property(lambda p: p.form.dtypes[0])
     channels_first = property(lambda p: p.form.layouts[0] in _FIRST)
     strided = property(lambda p: p.sizes[18:21] != (1, 1, 1))
@@ -143,9 +146,9 @@ def _fills_v4r1_tiles(p: Conv, rows: int, row: int, depth: int, window: int, til
 
 
 def _fits_winograd(p: Conv) -> bool:
-    if max(p.n, p.cg, p.kg, *p.sizes[6:18]) >= 2**16:
+    if p.n >= 2**16 or max(p.sizes[4:18]) >= 2**16:
         return False
-    if p.form.direction == W:
+    if p.direction == W:
         return True
     return max(p.cg * p.i, p.kg * p.o) < 2**30 and p.source // p.g * p.f < 2**22
 
@@ -185,8 +188,8 @@ _SAME_3X3 = Need("a 3x3 filter with padding 1", lambda p: (*p.filter, *p.pad) ==
 _EQUAL_PADS = Need("equal padding on both axes", lambda p: p.pad[0] == p.pad[1])
 _PAD_INSIDE = Need(
     "padding smaller than the filter, for backward data",
-    lambda p: p.form.direction != B or (p.pad[0] < p.filter[0] and p.pad[1] < p.filter[1]),
-    lambda p: p.form.direction != B or p.pad == (0, 0),
+    lambda p: p.direction != B or (p.pad[0] < p.filter[0] and p.pad[1] < p.filter[1]),
+    lambda p: p.direction != B or p.pad == (0, 0),
 )
 _INT_IMAGES = Need(
     "under 2^31 elements in an image", lambda p: max(p.c * p.i, p.k * p.o) < 2**31, _modest
@@ -221,8 +224,8 @@ _ASM_1X1 = (
 _WINOGRAD = (
     _UNDILATED,
     Need("stride 1 for backward weights", lambda p: p.direction != W or not p.strided, _always),
-    *(_stride(1, 2), _PAD_INSIDE, _INT_IMAGES),
     Need("sizes within its kernel's index limits", _fits_winograd),
+    *(_stride(1, 2), _PAD_INSIDE, _INT_IMAGES),
     Need(
         "more than a tiny tensor",
         lambda p: p.n > 4 or p.source > 4 or max(p.image if p.direction == F else p.out) > 6,
@@ -242,8 +245,8 @@ LATER = ", since 2024"
 _LATER_TENSORS = _SMALL_TENSORS._replace(words=f"each tensor under 2 GiB{LATER}")
 _LATER_WINOGRAD = Need(
     f"N*Ho*Wo under 2^22 and K/G*Ho*Wo under 2^28 for backward weights{LATER}",
-    lambda p: p.form.direction != W or (p.n * p.o < 2**22 and p.kg * p.o < 2**28),
-    lambda p: p.form.direction != W,
+    lambda p: p.direction != W or (p.n * p.o < 2**22 and p.kg * p.o < 2**28),
+    lambda p: p.direction != W,
 )
 
 
@@ -529,7 +532,8 @@ SOLVERS: dict[str, Solver] = {
 
     "fft": Solver(
         (F, B),
-        (_ONE_GROUP, _UNSTRIDED, _UNDILATED, _filter(5, 5),
+        (_ONE_GROUP, _UNSTRIDED, _UNDILATED,
+         _filter(5, 5)._replace(settled=lambda p: p.filter in _PLAIN_FILTER),
          Need("padding 2", lambda p: p.pad == (2, 2)),
          Need("a square image of 7, 14, 27 or 28",
               lambda p: p.image in ((7, 7), (14, 14), (27, 27), (28, 28))),

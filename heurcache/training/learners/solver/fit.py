@@ -128,11 +128,13 @@ def _loss(
     # A find-db lists only the best few, so those that it leaves out must lose as well.
     among_offered = (scores + sum(apart, unoffered)).log_softmax(1).gather(1, solvers)
     errors = (log_times.gather(1, solvers) - targets.log_time).abs()
+    # Where one score serves both kinds of ranking, a safe but slow pick must not pay.
+    gain = targets.gain + targets.regret if apart else targets.gain
     costs = (
         _REGRET_WEIGHT * targets.regret * among_listed.exp()
         - targets.share
         * (settings.listed_weight * among_listed + settings.offered_weight * among_offered)
-        - settings.speed_weight * targets.gain * among_offered.clamp(min=_LEAST_LOG).exp()
+        - settings.speed_weight * gain * among_offered.clamp(min=_LEAST_LOG).exp()
     )
     costs = costs * targets.contested + settings.time_weight * targets.time_weight * errors
     return costs.sum() / len(costs)
