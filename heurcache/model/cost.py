@@ -47,10 +47,11 @@ def check_cost(given: Mapping[bytes, Value], nodes: Iterable[Node], outputs: lis
     for node in nodes:
         try:
             step = _Step(node, [known[name] if name else None for name in node.inputs])
-            results = RULES[node.operator](step)
         except KeyError as error:
             raise _refusal(node, f"needs {_named(error.args[0])}, which is not given") from None
-        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
+        try:
+            results = RULES[node.operator](step)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             raise _refusal(node, "has operands or attributes that do not fit") from None
         for name, result in zip(node.outputs, results, strict=False):
             if name in known or len(result.shape) > MAX_RANK:

@@ -124,6 +124,7 @@ COSTLY = {
         "computes its shape",
     ),
     "only for few rows": ([("Slice", "x", [-9], [5], [0])], "slices by rows"),
+    "a stray label": ([("Einsum", "x", {"equation": "ab->c"})], "do not fit"),
     "text": ([("Cast", "x", {"to": onnx.TensorProto.STRING})], "holds text"),
     "wide": ([("Gather", "x", np.zeros(2**15, int), {"axis": 1})], "16,384 wide"),
 }
