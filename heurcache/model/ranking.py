@@ -303,3 +303,9 @@ def outlook_of(ranking: Ranking) -> str | None:
 def path_of(ranking: Ranking) -> str:
     """Return the file of the model that answered."""
     return ranking._offer.network.path  # noqa: SLF001
+
+
+def unjudged(ranking: Ranking) -> dict[int, str]:
+    """Return why the model has no opinion of a candidate, by its index as in `order`."""
+    rows = zip(ranking.order, ranking.reasons, strict=True)
+    return {index: why for index, why in rows if why and why.startswith("cannot be encoded")}
