@@ -21,6 +21,12 @@ _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
 _log = logging.getLogger(__name__)
 
 
+class MissingColumns(InvalidInput):
+    """A table's first line lacks `names`, which a row to be added has."""
+
+    names: list[str]
+
+
 class Appender:
     """Threads and processes may share a file: each row is one write, under a lock on the file."""
 
@@ -78,10 +84,12 @@ class Appender:
         if first_line:
             header = next(csv.reader(first_line.splitlines(), delimiter=self._separator))
         if missing := [name for name in row if name not in header]:
-            raise InvalidInput(
+            error = MissingColumns(
                 f"{self.path}: its first line lacks the columns {brief(missing)}. "
                 "Record into a new file; training takes several."
             )
+            error.names = missing
+            raise error
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
         if not first_line:

@@ -1,5 +1,6 @@
 """Tables as problems, configurations and one time for each pair of them."""
 
+import logging
 import re
 from array import array
 from collections.abc import Hashable, Sequence
@@ -22,6 +23,8 @@ from heurcache.formats.tables.times import parse_unit, times_ms
 from heurcache.formats.tables.where import parse_filter
 
 DEVICE_COLUMN = "device"
+# In a recorded table: the first tensor's element type, and every tensor's.
+TYPE_COLUMN, TYPES_COLUMN = "dtype", "dtypes"
 MAX_SIDE_COLUMNS = 128
 LARGEST_NUMBER = 2**63
 LONGEST_TEXT = 4096
@@ -31,6 +34,8 @@ _VERDICT_COLUMNS = ("Disposition", "Status")
 _UNSOUND = re.compile(r"(?i)incorrect|failed|not.(run|supported)|(invalid|internal|misaligned).*")
 # Text in a column of numbers is a slip of the hand, unless it fills this share of the rows.
 _LEAST_TEXT_SHARE = 0.005
+
+_log = logging.getLogger(__name__)
 
 
 class Measurements(NamedTuple):
@@ -153,14 +158,22 @@ def read_measurements(
     spellings = {name: _Spellings() for name in (*problem, *config)}
     times = []
     devices: set[str] = set()
+    may_mix = TYPE_COLUMN in problem and TYPES_COLUMN not in (*problem, *config)
+    optional = [DEVICE_COLUMN, *_VERDICT_COLUMNS, *[TYPES_COLUMN] * may_mix]
+    mixes = _Spellings()
     for path in paths:
-        table = read_table(path, list(dict.fromkeys(named)), [DEVICE_COLUMN, *_VERDICT_COLUMNS])
+        table = read_table(path, list(dict.fromkeys(named)), optional)
         for test in filters:
             table.keep(test.passes(table))
         if time is None:
             table.keep(_sound_runs(table))
         for name, known in spellings.items():
             known.add(table, table.columns[name], name in problem)
+        if may_mix:
+            column = table.columns[TYPES_COLUMN]
+            is_ours = any(table.columns[FORMAT_COLUMN].cells)
+            blank = column._replace(cells=[""] * len(column.cells))
+            mixes.add(table, column if is_ours else blank, of_problem=False)
         if time is not None:
             times.append(np.where(_sound_runs(table), times_ms(table, time, unit), np.inf))
         if DEVICE_COLUMN not in problem and any(table.columns[FORMAT_COLUMN].cells):
@@ -171,7 +184,13 @@ def read_measurements(
             f"the timings come from unlike devices, {brief(sorted(devices))}. "
             f"Choose one with --where '{DEVICE_COLUMN}=...'."
         )
-    problems, problem_of = _distinct({name: spellings[name] for name in problem})
+    of_problems = {name: spellings[name] for name in problem}
+    if may_mix and _tells_apart(mixes, spellings[TYPE_COLUMN]):
+        _log.warning(
+            "added %s to --problem: runs of one %s differ in it", TYPES_COLUMN, TYPE_COLUMN
+        )
+        of_problems[TYPES_COLUMN] = mixes
+    problems, problem_of = _distinct(of_problems)
     configs, config_of = _distinct({name: spellings[name] for name in config})
     if not problems:
         raise InvalidInput(f"no row passes --where {' and '.join(map(str, filters))}")
@@ -235,6 +254,13 @@ class _Spellings:
             values = [value if is_number(value) else None for value in values]
         order = sorted(range(len(values)), key=lambda number: _sort_key(values[number]))
         return [values[i] for i in order], np.argsort(order)[np.concatenate(self._parts)]
+
+
+def _tells_apart(mixes: _Spellings, types: _Spellings) -> bool:
+    """Say whether one first type was recorded with several mixes of types."""
+    pairs, _ = _distinct({TYPE_COLUMN: types, TYPES_COLUMN: mixes})
+    firsts = [pair[TYPE_COLUMN] for pair in pairs if pair[TYPES_COLUMN] is not None]
+    return len(set(firsts)) < len(firsts)
 
 
 def _sort_key(value: Value) -> tuple[float, str]:

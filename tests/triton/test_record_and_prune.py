@@ -1,83 +1,25 @@
 """Against real Triton, whose interpreter runs kernels on a CPU. The clock is the tests' own."""
 
 import logging
-import math
+import shutil
+from pathlib import Path
 
 import pytest
 
 import heurcache as hc
-from heurcache.devices.names import Arch
-from heurcache.formats.base import ReadOptions
-from heurcache.formats.reading import read_datasets
+from heurcache.formats.tables.measurements import read_measurements
 from heurcache.formats.tables.table import read_mappings
-from heurcache.model.build import save
-from heurcache.training.learners.base import Job
-from heurcache.training.pipeline import train
 from heurcache.triton import prune, record
+from tests.triton.doubler import BLOCKS, FAILING, SIZES, Doubler
 
-BLOCKS = (16, 64, 256, 1024)
-FAILING = 2048
-SIZES = (8, 12, 16, 40, 50, 64, 150, 200, 256, 700, 900, 1024)
+OLD_TABLE = Path(__file__).parents[1] / "fixtures/table-1/recorded.csv"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def interpreter():
+@pytest.fixture(autouse=True)
+def modules(interpreter):
     global torch, triton, tl
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_INTERPRET", "1")
-        torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
-        tl = triton.language
-        yield
-
-
-class Doubler:
-    """An autotuned kernel that is fastest with the smallest block that covers its input."""
-
-    def __init__(self, decorate=lambda kernel: kernel, extra=(), **options):
-        configs = [triton.Config({"BLOCK": block}) for block in (*BLOCKS, FAILING)]
-
-        @decorate
-        @triton.autotune([*configs, *extra], key=["N"], do_bench=self.bench, **options)
-        @triton.jit
-        def double(x, y, N, BLOCK: tl.constexpr):
-            places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-            tl.store(y + places, 2 * tl.load(x + places, places < N), places < N)
-
-        self.kernel = double
-
-    def bench(self, call, quantiles):
-        call()
-        self.timed.append(self.block)
-        if self.block == FAILING:
-            raise triton.OutOfResources(FAILING, 1024, "shared memory")
-        time_ms = math.ceil(self.size / self.block) * (1 + self.block**0.5)
-        return [time_ms, 0.9 * time_ms, 1.1 * time_ms]
-
-    def grid(self, arguments):
-        self.block = arguments["BLOCK"]
-        return (triton.cdiv(self.size, self.block),)
-
-    def __call__(self, size, dtype="float32"):
-        """Run it, check the result, and return the blocks that were timed."""
-        self.size, self.timed = size, []
-        x = torch.arange(size).to(getattr(torch, dtype))
-        y = torch.zeros_like(x)
-        self.kernel[self.grid](x, y, N=size)
-        assert torch.equal(y, 2 * x)
-        return self.timed
-
-
-@pytest.fixture(scope="module")
-def folder(interpreter, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("triton")
-    double = Doubler(record(folder / "double.csv"))
-    for size in SIZES:
-        double(size)
-    columns = {"problem": ["N", "dtype"], "config": ["BLOCK", "num_warps"], "time": "time_ms"}
-    datasets = read_datasets([folder / "double.csv"], ReadOptions("double", **columns))
-    package = train(Job(Arch("cpu"), "double", settings={"steps": 100}), datasets)
-    save(package, folder)
-    return folder
+    torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
+    tl = triton.language
 
 
 def pruned(folder, top_k=2, solver="double", errata=None, **options):
@@ -93,6 +35,7 @@ def test_the_recorder_writes_each_timing(folder):
         "device": "interpreter",
         "N": 8,
         "dtype": "torch.float32",
+        "dtypes": "x=float32 y=float32",
         "BLOCK": 16,
         "num_warps": 4,
         "num_ctas": 1,
@@ -168,3 +111,55 @@ def test_misuse_is_refused_at_once(tmp_path):
             prune("double", top_k)
     with pytest.raises(hc.InvalidInput, match=r"above @triton\.autotune"):
         record(tmp_path / "t.csv")(lambda: None)
+
+
+def test_runs_that_differ_in_a_later_tensors_type_stay_two_problems(tmp_path, caplog):
+    double = Doubler(record(tmp_path / "t.csv"))
+    double(20, "float16")
+    double(20, "float32")
+
+    def problems(*paths):
+        return read_measurements(paths, ["N", "dtype"], ["BLOCK"], "time_ms").problems
+
+    assert [list(one) for one in problems(tmp_path / "t.csv")] == [["N", "dtype"]] * 2
+    double(20, "float16", out="int8")
+    mixes = ["x=float16 y=float16", "x=float16 y=int8", "x=float32 y=float32"]
+    assert [one["dtypes"] for one in problems(tmp_path / "t.csv")] == mixes
+    assert "added dtypes to --problem" in caplog.text
+    both = problems(tmp_path / "t.csv", OLD_TABLE)
+    assert [one["dtypes"] for one in both] == [*mixes, None]
+
+
+def test_a_table_without_dtypes_still_takes_rows(tmp_path, caplog):
+    path = tmp_path / "old.csv"
+    path.write_text("table_format,device,N,dtype,BLOCK,num_warps,num_ctas,num_stages,time_ms\n")
+    double = Doubler(record(path))
+    double(20, "float16")
+    assert not caplog.text
+    double(20, "float16", out="int8")
+    assert {row["dtype"] for row in read_mappings(path)} == {"torch.float16", "x=float16 y=int8"}
+    assert "Start a new file" in caplog.text
+    with pytest.raises(hc.InvalidInput, match="num_ctas"):
+        Doubler(record(shutil.copy(OLD_TABLE, tmp_path)))(20)
+
+
+def test_other_parameter_names_are_the_cause_given(folder, caplog):
+    keep = prune("double", 1, cache=hc.ModelCache([folder]))["early_config_prune"]
+    configs = [triton.Config({"BLOCK_SIZE": block}) for block in BLOCKS]
+    for _ in range(2):
+        assert keep(configs, {"x": torch.zeros(1), "N": 60}) == configs
+    [warning] = caplog.messages
+    assert "keeping every configuration" in warning
+    assert "'BLOCK_SIZE': 16" in warning and "no value for BLOCK;" in warning
+
+
+def test_a_parameter_new_to_the_model_does_not_fill_every_place_with_one_tile(folder, caplog):
+    def kept(top_k):
+        keep = prune("double", top_k, cache=hc.ModelCache([folder]))["early_config_prune"]
+        configs = [triton.Config({"BLOCK": b, "GROUP_M": g}) for g in (8, 1, 4) for b in BLOCKS]
+        return [tuple(one.kwargs.values()) for one in keep(configs, {"x": torch.ones(1), "N": 60})]
+
+    three = kept(3)
+    assert three[0] == (64, 8) and len({block for block, _ in three}) == 3
+    assert "never saw GROUP_M" in caplog.text
+    assert kept(5)[4] == (64, 1)

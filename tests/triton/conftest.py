@@ -1,0 +1,32 @@
+import pytest
+
+from heurcache.devices.names import Arch
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import read_datasets
+from heurcache.model.build import save
+from heurcache.training.learners.base import Job
+from heurcache.training.pipeline import train
+from heurcache.triton import record
+from tests.triton.doubler import SIZES, Doubler
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("HEURCACHE_TRITON_DIR", str(tmp_path / "tuned"))
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A recorded table of `Doubler`, and a model trained on it."""
+    folder = tmp_path_factory.mktemp("triton")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        double = Doubler(record(folder / "double.csv"))
+        for size in SIZES:
+            double(size)
+    columns = {"problem": ["N", "dtype"], "config": ["BLOCK", "num_warps"], "time": "time_ms"}
+    datasets = read_datasets([folder / "double.csv"], ReadOptions("double", **columns))
+    package = train(Job(Arch("cpu"), "double", settings={"steps": 100}), datasets)
+    save(package, folder)
+    return folder
