@@ -125,3 +125,8 @@ def test_the_best_device_there_is_computes_under_autocast(callers):
 
     y = callers.submit(work).result(HANG_S)
     assert (y.device.type, y.dtype) == (device, torch.bfloat16) and (y == 2).all()
+
+
+def test_int8_tensors_get_what_torch_gives():
+    x, w = (torch.full(shape, 3, dtype=torch.int8) for shape in ((1, 2, 4, 4), (2, 2, 3, 3)))
+    assert torch.equal(Dispatcher().conv(x, w), torch.nn.functional.conv2d(x, w))

@@ -26,7 +26,7 @@ def builtin_kernels(*, gpu: bool = False, torch: bool = True) -> list[Kernel]:
     """
     pytorch = _pytorch() if torch else None
     if gpu:
-        return _both_layouts("gpu", pytorch.on_tensors, _is_float) if pytorch else []
+        return _both_layouts("gpu", pytorch.on_tensors, _is_forward) if pytorch else []
     from heurcache.dispatch.kernels import direct, winograd  # They import onnx.
 
     def tiled(tile: int) -> Kernel:
@@ -71,9 +71,8 @@ def _is_plain_and(rule: Callable[[ConvProblem], bool], problem: ConvProblem) -> 
     return _is_plain(problem) and rule(problem)
 
 
-def _is_float(problem: ConvProblem) -> bool:
-    """torch's int8 sums wrap around on a CPU, and it has none on a GPU."""
-    return problem.direction == "forward" and problem.dtype != "int8"
+def _is_forward(problem: ConvProblem) -> bool:
+    return problem.direction == "forward"
 
 
 def _is_plain(problem: ConvProblem) -> bool:
