@@ -16,6 +16,7 @@ from pathlib import Path
 import simulate_table
 from heurcache.devices.names import Arch
 from heurcache.evaluation.judging import Outcome
+from heurcache.evaluation.nearest import judge_nearest
 from heurcache.evaluation.scoring import judge_held_out, summarise
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
@@ -31,7 +32,7 @@ MOE_PROBLEM = (
 )
 
 
-def quality(folder: Path, seed: int) -> None:
+def quality(folder: Path, seed: int, tables: Sequence[str]) -> None:
     moe = read_measurements(
         [folder / "profile_fmoe.csv.bz2"],
         MOE_PROBLEM.split(","),
@@ -39,29 +40,35 @@ def quality(folder: Path, seed: int) -> None:
         "us",
         where=["err<5%"],
     )
-    folds = [held_out(moe, number, seed) for number in range(FOLDS)]
-    ours, fixed = ([one for part in side for one in part] for side in zip(*folds, strict=True))
-    show("profile_fmoe, all folds", ours, fixed)
-    show("profile_fmoe, fold 0", *folds[0])
+    folds = [held_out(moe, number, seed) for number in range(FOLDS * ("fmoe" in tables))]
+    if folds:
+        joined = ([one for part in side for one in part] for side in zip(*folds, strict=True))
+        show("profile_fmoe, all folds", *joined)
+        show("profile_fmoe, fold 0", *folds[0])
     gemm = read_measurements(
         [folder / "a8w8_blockscale_tuned_gemm.csv"],
         ["gfx", "cu_num", "M", "N", "K"],
         ["libtype", "kernelId", "splitK", "kernelName"],
     )
-    show("a8w8_blockscale_tuned_gemm, fold 0", *held_out(gemm, 0, seed))
+    for by in [(), ("N", "K")] * ("gemm" in tables):
+        title = f"a8w8_blockscale_tuned_gemm, fold 0 of the {' and '.join(by) or 'problems'}"
+        show(title, *held_out(gemm, 0, seed, by))
 
 
-def held_out(data: Measurements, number: int, seed: int) -> tuple[list[Outcome], list[Outcome]]:
+def held_out(
+    data: Measurements, number: int, seed: int, by: Sequence[str] = ()
+) -> tuple[list[Outcome], ...]:
     """Fit as `heurcache train` does to all folds but one, and judge on that one."""
-    kept, [test] = split([Dataset(TABLE, (), "bench", data.records())], number)
+    kept, [test] = split([Dataset(TABLE, (), "bench", data.records(), hold_out_by=by)], number)
     learner = TableLearner(Job(Arch("gfx950"), "bench", seed), kept, ())
     model = open_package(learner.fit(kept, (), lambda: None, final=True))
-    return judge_held_out(model, kept[0].records, test.records)
+    nearest = judge_nearest(TABLE, kept[0].records, test.records)
+    return *judge_held_out(model, kept[0].records, test.records), nearest
 
 
-def show(title: str, ours: Sequence[Outcome], fixed: Sequence[Outcome]) -> None:
-    print(f"{title}: {len(ours)} problems")
-    for name, outcomes in (("model", ours), ("fixed order", fixed)):
+def show(title: str, *judged: Sequence[Outcome]) -> None:
+    print(f"{title}: {len(judged[0])} problems")
+    for name, outcomes in zip(("model", "fixed order", "nearest"), judged, strict=True):
         found = summarise(outcomes)
         line = f"  {name:12} top-1 {found.top1:.1%}  top-3 {found.top3:.1%}  top-5 {found.top5:.1%}"
         if found.speed is not None:
@@ -96,6 +103,7 @@ if __name__ == "__main__":
     first, second = commands.add_parser("quality"), commands.add_parser("cost")
     first.add_argument("folder", type=Path)
     first.add_argument("--seed", type=int, default=0)
+    first.add_argument("--tables", nargs="+", default=["fmoe", "gemm"], choices=["fmoe", "gemm"])
     first.set_defaults(run=quality)
     second.add_argument("--problems", type=int, default=1000)
     second.add_argument("--configs", type=int, default=30)

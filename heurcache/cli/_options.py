@@ -17,6 +17,7 @@ from heurcache.cli._output import complain
 from heurcache.devices import detection
 from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.formats.base import Dataset
 from heurcache.model.model import Model
 
 ArchOption = Annotated[
@@ -53,6 +54,14 @@ MaxWorkspaceOption = Annotated[
         "--max-workspace", metavar="SIZE", help="Pick only what fits, as in 0, 512MiB or 2GB."
     ),
 ]
+HoldOutOption = Annotated[
+    str | None,
+    typer.Option(
+        "--hold-out-by",
+        metavar="COLS",
+        help="Hold out together the problems that agree in these columns, such as n,k.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 
@@ -77,6 +86,12 @@ def open_cache(folders: list[Path] | None, errata: Path | None = None) -> ModelC
     return ModelCache(
         [*(folders or ()), *default_cache().folders], errata=errata or errata_by_default()
     )
+
+
+def held_out_by(datasets: list[Dataset], columns: str | None) -> list[Dataset]:
+    if columns is None:
+        return datasets
+    return [one.held_out_by([name.strip() for name in columns.split(",")]) for one in datasets]
 
 
 def choose_arch(arch: str | None, cache: ModelCache) -> str:

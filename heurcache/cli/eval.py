@@ -13,8 +13,9 @@ from heurcache.cli import _options, _problems
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
 from heurcache.devices.names import ANY, Arch, arch_of_database
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.comparison import Evaluation
+from heurcache.evaluation.comparison import ALL, Evaluation
 from heurcache.evaluation.judging import is_usable
+from heurcache.evaluation.nearest import NEAREST
 from heurcache.evaluation.page import require_matplotlib
 from heurcache.evaluation.report import render_report
 from heurcache.families.table import TABLE
@@ -39,6 +40,7 @@ def command(
         typer.Option(metavar="FILE", help="Score this model, ours or MIOpen's. May be repeated."),
     ] = None,
     where: _options.WhereOption = None,
+    hold_out_by: _options.HoldOutOption = None,
     device: _options.DeviceOption = None,
     worst: Annotated[int, typer.Option(min=0, metavar="N", help="List the N worst picks.")] = 10,
     report: Annotated[
@@ -90,9 +92,12 @@ def command(
         kinds = sorted({f"--solver {one.solver}" if one.solver else "no --solver" for one in found})
         hint = f"there are records for {', '.join(kinds)}" if kinds else "one needs two times"
         raise InvalidInput(f"no record to score {scored[0].path.name} on: {hint}")
-    evaluation = Evaluation(scored, records)
+    first = next(one for one in found if one.solver == scored[0].solver)
+    evaluation = Evaluation(scored, records, _options.held_out_by([first], hold_out_by)[0].group)
     files = [source for one in datasets for source in one.sources]
     notes = [note for one in scored for note in _notes(one, files, measured)]
+    if (near := evaluation.figures[ALL].get(NEAREST)) and evaluation.overall.loses_to(near):
+        notes.append(f"{evaluation.names[0]} loses to copying the nearest other problem's winner.")
     for note in notes:
         complain(f"note: {note}")
     (_say_json if as_json else _say_tables)(evaluation, worst)

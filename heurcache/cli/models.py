@@ -11,6 +11,7 @@ from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
 from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, ModelNotFound
+from heurcache.formats.serving.tuned import KEPT
 from heurcache.model.model import metadata_of
 
 
@@ -57,7 +58,7 @@ def _describe(cache: ModelCache, key: Key) -> dict[str, Any]:
         "bytes": sum(path.stat().st_size for path in locate(cache.folders, key)),
         "digest": model.digest,
         "candidates": len(model.candidates),
-        "provenance": metadata.provenance,
+        "provenance": {k: v for k, v in metadata.provenance.items() if k != KEPT},
         "held_out": metadata.held_out,
     }
 

@@ -63,6 +63,7 @@ def command(
     time_unit: Annotated[
         str | None, _text("--time-unit", "UNIT", "s, ms, us or ns. Default: by its name, or ms.")
     ] = None,
+    hold_out_by: _options.HoldOutOption = None,
     where: _options.WhereOption = None,
     models: _options.ModelsOption = None,
 ) -> None:
@@ -98,6 +99,7 @@ def command(
     target = _target(arch, {one.sources[0]: one.device for one in datasets if one.device})
     if arch is not None:  # A product's name says what the files were measured on.
         datasets = [one._replace(device=one.device or parse_arch(arch)) for one in datasets]
+    datasets = _options.held_out_by(datasets, hold_out_by)
     present = {one.solver for one in datasets}
     if solver is not None and solver not in present:
         tuned = ", ".join(sorted(filter(None, present))) or "none, since only perf-dbs hold any"
@@ -129,9 +131,9 @@ def _model_arch(arch: str) -> Arch:
 def _target(arch: str | None, devices: dict[str, Arch]) -> Arch:
     if arch is None:
         names = {device.name for device in devices.values()}
-        if len(names) != 1:
+        if len(names) != 1 and ANY.name not in names:
             raise InvalidInput("the files do not name one arch, so give --arch")
-        first, *others = set(devices.values())
+        first, *others = {ANY} if ANY.name in names else set(devices.values())
         return first if first.product and not others else Arch(first.name)
     target = _model_arch(arch)
     for path, device in devices.items():
@@ -186,3 +188,5 @@ def _save(package: Package, output: Path) -> None:
         say(f"    {entry['summary']}")
         if not entry["beats_fixed_order"]:
             say("    The model is no better than the best fixed order on these held-out records.")
+        if entry.get("loses_to_nearest"):
+            say("    The model loses to copying the nearest measured problem's winner.")

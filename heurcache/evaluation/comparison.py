@@ -1,11 +1,12 @@
 """Several models judged on the same records, broken down for people to read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from heurcache.evaluation.judging import Outcome, best_fixed_order, judge, judge_order
+from heurcache.evaluation.nearest import NEAREST, judge_nearest
 from heurcache.evaluation.scoring import Figures, summarise
-from heurcache.families.base import Record, candidate_text
+from heurcache.families.base import Problem, Record, candidate_text
 from heurcache.model.model import Model, network_of
 
 FIXED_ORDER = "fixed order"
@@ -38,22 +39,35 @@ class TextTable(NamedTuple):
 
 
 class Evaluation:
-    """`outcomes` by the name of who picked, and `figures` by group of records and that name."""
+    """`outcomes` by the name of who picked, and `figures` by group of records and that name.
 
-    def __init__(self, models: Sequence[Model], records: Sequence[Record]) -> None:
+    With `group`, a table's problem may also copy the winner of the nearest one in another group.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        records: Sequence[Record],
+        group: Callable[[Problem], str] | None = None,
+    ) -> None:
         names = [model.path.name for model in models]
         if len(set(names)) < len(names):
             names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
         self.names, self._family = names, network_of(models[0]).family
         self.outcomes = {n: judge(model, records) for n, model in zip(names, models, strict=True)}
         self.outcomes[FIXED_ORDER] = judge_order(best_fixed_order(records), models[0], records)
+        groups = (
+            [group(one.problem) for one in records] if group and self._family.is_tabular else []
+        )
+        if len(set(groups)) > 1:
+            self.outcomes[NEAREST] = judge_nearest(self._family, records, records, groups)
         self.figures: dict[str, dict[str, Figures]] = {
-            group: {
+            label: {
                 name: summarise([outcomes[index] for index in indexes])
                 for name, outcomes in self.outcomes.items()
-                if group == ALL or name != FIXED_ORDER
+                if label == ALL or name in names
             }
-            for group, indexes in self._groups().items()
+            for label, indexes in self._groups().items()
         }
 
     @property
@@ -67,7 +81,7 @@ class Evaluation:
         rows = []
         for group, by_name in self.figures.items():
             for name, figures in by_name.items():
-                values = figures._asdict() | ({"in_domain": None} if name == FIXED_ORDER else {})
+                values = figures._asdict() | ({} if name in self.names else {"in_domain": None})
                 cells = [
                     "-" if values[field] is None else format(values[field], spec)
                     for field, (_, spec) in columns.items()

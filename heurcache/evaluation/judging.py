@@ -55,8 +55,9 @@ def outcome(
 ) -> Outcome:
     """Judge one ranking: of the recorded candidates, or of all where only the winner is known."""
     if record.times_ms is None:
-        winner = record.candidates[0]
-        place = ranked.index(winner) + 1 if winner in ranked else math.inf
+        winners = set(map(candidate_key, record.candidates))
+        found = (i for i, one in enumerate(ranked, 1) if candidate_key(one) in winners)
+        winner, place = record.candidates[0], next(found, math.inf)
         return Outcome(record, ranked[0] if ranked else None, winner, place, in_domain=in_domain)
     times = times_of(record)
     in_order = [times[candidate_key(candidate)] for candidate in ranked]
@@ -141,7 +142,7 @@ def best_fixed_order(records: Iterable[Record]) -> list[Candidate]:
         names.update(zip(keys, record.candidates, strict=True))
         times = record.times_ms or (1.0,)
         best, slowest = min(times), _slowest(times)
-        wins[keys[times.index(best)]] += 1
+        wins.update(keys if record.times_ms is None else [keys[times.index(best)]])
         if record.times_ms is not None:
             for key, time in zip(keys, times, strict=True):
                 losses[key][len(covers)] = math.log(min(time, slowest) / best)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.judging import Outcome, best_fixed_order, judge, judge_order
+from heurcache.evaluation.nearest import NEAREST
 from heurcache.families.base import Record
 from heurcache.model.model import Model
 
@@ -32,6 +34,12 @@ class Figures(NamedTuple):
     def loss(self) -> float:
         """One number to compare by, lower being better: the slowdown, or the share of misses."""
         return 1 - (self.top1 + self.top5) / 2 if self.slowdown is None else self.slowdown
+
+    def loses_to(self, other: "Figures") -> bool:
+        """Say whether its first picks are the worse."""
+        if self.slowdown is None or other.slowdown is None:
+            return self.top1 < other.top1
+        return self.slowdown > other.slowdown
 
 
 def summarise(outcomes: Sequence[Outcome]) -> Figures:
@@ -80,27 +88,29 @@ def held_out_entry(
     outcomes: Sequence[Outcome],
     fixed_outcomes: Sequence[Outcome],
     method: str = "a fifth of the layers held out",
+    nearest_outcomes: Sequence[Outcome] = (),
 ) -> dict[str, Any]:
     """Return an item of `Metadata.held_out`. To cross-validate, join the folds' outcomes."""
     ours, fixed = summarise(outcomes), summarise(fixed_outcomes)
-    if ours.slowdown is None or fixed.slowdown is None:
-        summary = (
-            f"top-1 {ours.top1:.0%}, top-5 {ours.top5:.0%} "
-            f"(fixed order {fixed.top1:.0%}, {fixed.top5:.0%})"
-        )
-    else:
-        summary = (
-            f"slowdown {ours.slowdown:.1%}, open {ours.open:.3f} "
-            f"(fixed order {fixed.slowdown:.1%}, {fixed.open:.3f})"
-        )
-    return {
+    rivals = {"fixed order": fixed}
+    if nearest_outcomes:
+        rivals[NEAREST] = summarise(nearest_outcomes)
+    is_timed = ours.slowdown is not None and fixed.slowdown is not None
+    ours_text = "slowdown {:.1%}, open {:.3f}" if is_timed else "top-1 {:.1%}, top-5 {:.1%}"
+    rival_text = "{} {:.1%}, {:.3f}" if is_timed else "{} {:.1%}, {:.1%}"
+    pair = attrgetter("slowdown", "open") if is_timed else attrgetter("top1", "top5")
+    others = "; ".join(rival_text.format(name, *pair(one)) for name, one in rivals.items())
+    entry = {
         "data": data,
         "method": method,
-        "summary": summary,
+        "summary": f"{ours_text.format(*pair(ours))} ({others})",
         "beats_fixed_order": ours.loss < fixed.loss,
         "model": _rounded(ours),
         "fixed_order": _rounded(fixed),
     }
+    if near := rivals.get(NEAREST):
+        entry |= {"loses_to_nearest": ours.loses_to(near), "nearest": _rounded(near)}
+    return entry
 
 
 def _rounded(figures: Figures) -> dict[str, float]:

@@ -4,9 +4,10 @@ from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.base import Family
 from heurcache.families.conv import CONV
+from heurcache.families.serving import SERVING
 from heurcache.families.table import TABLE
 
-FAMILIES: tuple[Family, ...] = (CONV, TABLE)
+FAMILIES: tuple[Family, ...] = (CONV, TABLE, SERVING)
 
 
 def family_named(name: str) -> Family:

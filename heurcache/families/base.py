@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from heurcache._runtime.files import StrPath
+from heurcache.devices.names import Arch
 from heurcache.families.conditions import Facts
 
 Problem = Any  # Whatever its family accepts.
@@ -17,7 +18,7 @@ class Record(NamedTuple):
     """One problem and its measured candidates.
 
     `times_ms` runs parallel to `candidates`, with `inf` for a run that failed. It is `None` where
-    only the winner is known, which is then the one candidate.
+    only the winner is known, which is then the one candidate, or the first of several that tied.
     """
 
     problem: Problem
@@ -52,6 +53,8 @@ class Family(ABC):
     errata_key = "when_fields"  # Where an erratum states its conditions on such problems.
     headings: tuple[str, ...] = ()  # Facts by which scores are always broken down.
     packing: Packing | None = None
+    misfit_features: tuple[str, ...] = ()  # All that `misfit` reads; without any it is not asked.
+    is_tabular = False  # Whether problems with like facts are near, so that one can copy another.
 
     @abstractmethod
     def accept(self, given: object) -> Problem:
@@ -68,6 +71,18 @@ class Family(ABC):
     @abstractmethod
     def facts(self, problem: Problem) -> Facts:
         """Return the named values that conditions test, and that any learner can learn from."""
+
+    def features(self, problem: Problem) -> Facts:
+        """Return what a table model reads: the facts, or more telling ones derived from them."""
+        return self.facts(problem)
+
+    def on(self, device: Arch, given: object) -> object:
+        """Complete what a caller gave with the device, if problems name theirs."""
+        return given
+
+    def misfit(self, features: Facts, candidate: Candidate) -> str | None:
+        """Say why a configuration's own values keep it from running such a problem."""
+        return None
 
     def scan(self, path: StrPath) -> tuple[Sequence[Problem], Sequence[str]] | None:
         """Read a workload, with notes on what was passed over; `None` if workloads are tables."""

@@ -5,16 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from heurcache._runtime.sharing import FrozenDict
-from heurcache._runtime.text import some_of
+from heurcache._runtime.text import brief, some_of
 from heurcache.devices.names import Arch
-from heurcache.families.base import Family, Record
+from heurcache.errors import InvalidInput
+from heurcache.families.base import Family, Problem, Record
+from heurcache.families.table import TABLE
 
 
 class Dataset(NamedTuple):
     """The records of one device and one solver; `solver` is `None` where they rank solvers.
 
     `skipped` counts, by cause, what was left out of `sources`, and `summary` tells the user what
-    was read. A model that learns from the dataset keeps its `provenance`.
+    was read. A model that learns from the dataset keeps its `provenance`. Problems that agree in
+    the facts `hold_out_by` are held out together; without any, the family says which are.
     """
 
     family: Family
@@ -25,6 +28,31 @@ class Dataset(NamedTuple):
     skipped: Mapping[str, int] = FrozenDict()
     summary: str = ""
     provenance: Mapping[str, Any] = FrozenDict()
+    hold_out_by: Sequence[str] = ()
+
+    @property
+    def group_noun(self) -> str:
+        named = f"({', '.join(self.hold_out_by)}) group"
+        return named if self.hold_out_by else self.family.group_noun
+
+    def group(self, problem: Problem) -> str:
+        """Name what is held out together."""
+        if not self.hold_out_by:
+            return self.family.group(problem)
+        facts = self.family.facts(problem)
+        return TABLE.group({name: facts.get(name) for name in self.hold_out_by})
+
+    def held_out_by(self, columns: Sequence[str]) -> "Dataset":
+        """Group by these facts, in any letter case. Raises `InvalidInput` for one that it lacks."""
+        facts = self.family.facts(self.records[0].problem) if self.records else columns
+        spelt = {name.casefold(): name for name in facts} | {name: name for name in facts}
+        names = [spelt.get(name) or spelt.get(name.casefold(), "") for name in columns]
+        if "" in names:
+            raise InvalidInput(
+                f"--hold-out-by: {brief(columns[names.index('')])} is not part of the problem, "
+                f"which has {', '.join(facts)}"
+            )
+        return self._replace(hold_out_by=tuple(dict.fromkeys(names)))
 
     @property
     def file_names(self) -> list[str]:

@@ -57,6 +57,6 @@ def _runs_of(dataset: Dataset) -> Iterator[Run]:
     device = str(dataset.provenance.get("device") or dataset.device or "")
     for problem, candidates, times_ms in dataset.records:
         facts = {name: plain(value) for name, value in dataset.family.facts(problem).items()}
-        for one, time in zip(candidates, times_ms or [None], strict=False):
+        for one, time in zip(candidates, times_ms or [None] * len(candidates), strict=True):
             config = {"name": one} if isinstance(one, str) else one
             yield Run(dataset.solver or "", facts, config, time, device, winner=times_ms is None)

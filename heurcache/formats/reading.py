@@ -9,9 +9,12 @@ from heurcache._runtime.files import StrPath, open_text
 from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Family, Problem, candidate_key
+from heurcache.families.serving import SERVING
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.miopen.databases import DATABASES
+from heurcache.formats.serving.pipeweave import SWEEPS
+from heurcache.formats.serving.tuned import TUNED_FILES
 from heurcache.formats.tables.measurements import TABLES
 from heurcache.formats.tables.rows import read_rows
 from heurcache.formats.tables.table import read_mappings
@@ -21,7 +24,7 @@ from heurcache.formats.tuners.gathering import tuner_of
 from heurcache.model.model import Model, network_of
 from heurcache.model.recipes.base import ConfigRecipe
 
-FORMATS: tuple[Format, ...] = (TIMINGS, DATABASES, TUNERS_FILES, TABLES)
+FORMATS: tuple[Format, ...] = (TIMINGS, DATABASES, TUNED_FILES, SWEEPS, TUNERS_FILES, TABLES)
 
 MAX_FOLDER_FILES = 1_000_000
 
@@ -66,7 +69,7 @@ def files_by_format(paths: Sequence[StrPath], options: ReadOptions) -> dict[Form
             is_table = about_tables or options.where or (is_named_table and os.path.exists(given))
             found = {given: claimant(given) or (TABLES if is_table else DATABASES)}
         for path, one in found.items():
-            is_own = one is TUNERS_FILES and _is_own_table(path, options)
+            is_own = one in (TUNERS_FILES, SWEEPS) and _is_own_table(path, options)
             formats[os.path.realpath(path)] = (path, TABLES if is_own else one)
     by_format: dict[Format, list[str]] = {}
     for path, one in formats.values():
@@ -125,7 +128,8 @@ def _suffixes(path: StrPath) -> list[str]:
 def read_for(model: Model, paths: Sequence[StrPath], options: ReadOptions) -> list[Dataset]:
     """Read files to judge `model` on: a table by the columns that it learnt from."""
     network = network_of(model)
-    if network.input.family is TABLE:
+    options = options._replace(solver=model.solver) if network.family is SERVING else options
+    if network.family is not SERVING and network.input.family is TABLE:
         time, unit = map(network.metadata.provenance.get, ("time", "time_unit"))
         if not all(isinstance(text, str | None) for text in (time, unit)):
             raise InvalidInput(f"{model.path}: its provenance does not name a column of times")

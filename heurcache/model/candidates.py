@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from heurcache._runtime.sharing import remember
-from heurcache.devices.names import Arch
+from heurcache.devices.names import ANY, Arch, gpu_of
 from heurcache.errors import NothingToRank
 from heurcache.families.base import Candidate, Test, candidate_key
 from heurcache.model.catalog import Catalog
@@ -23,6 +23,8 @@ from heurcache.model.regions import Regions
 # Taken off the score of a candidate that the caller passed though it cannot run the problem.
 # Far beyond the spread of any model's scores, so it follows every candidate that fits.
 MISFIT_PENALTY = 1000.0
+# And off that of one outside the measured ranges, whose score is a guess: it goes between the two.
+_OUTSIDE_PENALTY = MISFIT_PENALTY / 2
 
 # Up to this many scores, Python's `max` beats numpy's `argmax`, and does not drop the GIL.
 _MOST_UNPACKED = 96
@@ -53,7 +55,7 @@ class Offer:
         *("kernels", "marks_tell", "penalties"),
         *("barred", "device", "is_own", "last_resorts", "names", "network", "offset_bytes"),
         *("offsets", "positions", "reasons", "shown", "contenders", "tests", "unknown"),
-        *("unpack", "wary"),
+        *("outside", "unpack", "wary"),
     )
 
     def __init__(
@@ -64,6 +66,7 @@ class Offer:
         ruled_out: Mapping[int, str],
         tests: Mapping[int, Test],
         unknown: Sequence[int],
+        too_large: Mapping[int, str],
     ) -> None:
         # No reference to `owner`: without a cycle, a dropped model is freed at once.
         self.network, self.device, self.is_own = owner.network, owner.device, owner.is_own
@@ -71,8 +74,9 @@ class Offer:
         self.barred: Mapping[int, str] = {}
         if self.is_own:
             self.barred, misfits = misfits, {}
-        self.shown = list(shown)
-        self.reasons = {**misfits, **ruled_out}
+        misfits = {**{i: too_large[i] for i in shown if i in too_large}, **misfits}
+        self.shown, self.outside = list(shown), owner.outside
+        self.reasons = {**self.outside, **misfits, **ruled_out}
         self.tests, self.unknown, self.last_resorts = tests, unknown, owner.last_resorts
         self.wary = frozenset([*tests, *self.last_resorts, *self.reasons])
         self.kernels, self.marks_tell = owner.kernels, owner.marks_tell
@@ -81,6 +85,7 @@ class Offer:
         self.contenders: list[int] = []
         self.unpack: Any = None  # Reads just the contenders' scores out of a row of values.
         if self.reasons:
+            offsets[list(self.outside)] = -_OUTSIDE_PENALTY
             offsets[list(misfits)] = -MISFIT_PENALTY
             offsets[list(ruled_out)] = -np.inf
         self.penalties = [(index, float(offsets[index])) for index in self.reasons]
@@ -102,9 +107,9 @@ class Offer:
     def winner(self, problem: Any) -> int | None:
         """Return the position of the problem's measured winner, if it has one here."""
         network, arch = self.network, self.device.arch
-        if network.winners is None or arch.name != network.metadata.arch:
+        if network.winners is None or network.metadata.arch not in (arch.name, ANY.name):
             return None
-        index = network.winners.find(network.input.family.address(problem), arch.compute_units)
+        index = network.winners.find(network.address(problem), arch.compute_units)
         return index if self.is_own or index is None else self.positions.get(index)
 
 
@@ -127,10 +132,16 @@ class CandidateList:
         self.network, self.device, self._errata = network, device, errata
         self.is_own = passed is None
         self.positions: dict[int, int] = {}  # Where each of the model's candidates was passed.
+        self.outside: dict[int, str] = {}  # Those passed that lie beyond what was measured.
         self._unencodable: dict[int, str] = {}
         self._columns: Any = None  # Where the graph's own output has these candidates' values.
         self._encodings, self._has_novel = network.known, False
         self.catalog = network.catalog if passed is None else self._take(passed)
+        self._gpu, self._rows = gpu_of(device.arch), np.zeros((0, 0), np.float32)
+        self._tested = [*self.catalog.tested, *network.family.misfit_features]
+        if network.edge and network.edge.limits.slack and self._gpu:
+            self._tested += filter(None, [network.edge.limits.bits])
+            self._rows = np.array(list(map(self._row_or_zeros, self.catalog.names)), np.float32)
         self.offers: dict[Hashable, Offer] = {}
         budget = _OWN_BUDGET if passed is None else _PASSED_BUDGET
         self._most_offers = min(_MOST_OFFERS, budget // max(1, len(self.catalog.names)))
@@ -206,7 +217,7 @@ class CandidateList:
         applies = [erratum.applies(network.family, facts) for erratum in self._errata]
         if key is None:
             kind = self._packing.kind(problem) & self._rule_bits if self._packing else 0
-            key = (kind, *map(facts.get, catalog.tested), *applies)
+            key = (kind, *map(facts.get, self._tested), *applies)
             key += (*map(facts.get, self._own_tested),)
             if offer := self.offers.get(key):
                 return offer
@@ -215,6 +226,12 @@ class CandidateList:
         screen, arch = network.input.family.screen, self.device.arch.name
         found = {index: screen(arch, kernel, problem) for index, kernel in self._ruled.items()}
         barred = {index: why for index, why in found.items() if isinstance(why, str)}
+        if network.family.misfit_features:
+            whys = (network.family.misfit(facts, name) for name in catalog.names)
+            barred |= {index: why for index, why in enumerate(whys) if why}
+        too_large: dict[int, str] = {}  # By an estimate, so they are never left out.
+        if network.edge and self._gpu and len(self._rows):
+            too_large = network.edge.too_large(self._gpu, self._rows, facts)
         tests = {index: test for index, test in found.items() if callable(test)}
         if self.is_own:
             shown = catalog.offered(facts, barred, self.last_resorts)
@@ -222,7 +239,7 @@ class CandidateList:
                 why = catalog.why_none(facts, barred)
                 raise NothingToRank(f"nothing to rank for {problem}: {why}")
             tests = {index: tests[index] for index in shown if index in tests}
-            offer = Offer(self, shown, barred, forbids, tests, ())
+            offer = Offer(self, shown, barred, forbids, tests, (), too_large)
         else:
             unread = {index: barred.get(index, why) for index, why in self._unencodable.items()}
             may_run = self._ruled.keys() - barred.keys() - forbids.keys()
@@ -233,6 +250,7 @@ class CandidateList:
                 unread | forbids,
                 tests,
                 [index for index in unread if index in may_run],
+                too_large,
             )
             offer.marks_tell = self._is_within_own(offer, problem)
         return remember(self.offers, key, offer, self._most_offers)
@@ -244,6 +262,12 @@ class CandidateList:
             return False
         scored = {index for index, place in self.positions.items() if place not in offer.reasons}
         return self._own is not None and scored.issubset(shown)
+
+    def _row_or_zeros(self, candidate: Candidate) -> Sequence[float]:
+        try:
+            return self.network.config.row(candidate)
+        except Unencodable:
+            return [0] * len(self.network.config.params)
 
     def _take(self, passed: Sequence[Candidate]) -> Catalog:
         """Encode a caller's candidates, and return their rules."""
@@ -263,6 +287,8 @@ class CandidateList:
                 try:
                     novel[position] = network.config.row(candidate)
                     entry = entry._replace(requires=network.config.requires(candidate))
+                    if network.edge and (why := network.edge.outside(novel[position])):
+                        self.outside[position] = why
                 except Unencodable as error:
                     self._unencodable[position] = f"cannot be encoded: {error}"
             entries.append(entry)

@@ -61,6 +61,20 @@ class Doubt(NamedTuple):
     lent_loss: float = 0.0
 
 
+class Limits(NamedTuple):
+    """The edge of a table's measurements.
+
+    `ranges` are of the config params that ran. `roles` names those that are a tile's `m`, `n` and
+    `k`, the `stages` and the `warps`; `bits` the problem's column that gives its elements' width.
+    A tile is taken to need 1/`slack` of Triton's shared memory; with `None`, nothing is known.
+    """
+
+    ranges: Conditions
+    roles: Mapping[str, str]
+    bits: str | None = None
+    slack: float | None = None
+
+
 class Metadata(NamedTuple):
     """A problem is in the model's domain if it meets all conditions of any one of `domain`."""
 
@@ -80,6 +94,7 @@ class Metadata(NamedTuple):
     format: int = 1  # What follows needs 2.
     rules: Rules | None = None
     doubt: Doubt | None = None
+    limits: Limits | None = None
 
     @property
     def device(self) -> Arch:
@@ -88,7 +103,7 @@ class Metadata(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         stated = {"format": self.format, **self._asdict()}
-        for field in ("family", "product", "rules", "doubt"):
+        for field in ("family", "product", "rules", "doubt", "limits"):
             value = stated.pop(field)
             if value is not None:
                 stated[field] = value if isinstance(value, str) else value._asdict()
@@ -122,6 +137,7 @@ def metadata_from_json(document: object) -> Metadata:
         format=_expect("format", top.get("format", 1), int),
         rules=_rules(_expect("rules", top["rules"], dict)) if "rules" in top else None,
         doubt=_doubt(_expect("doubt", top["doubt"], dict)) if "doubt" in top else None,
+        limits=_limits(_expect("limits", top["limits"], dict), top) if "limits" in top else None,
     )
 
 
@@ -130,6 +146,20 @@ def _rules(stated: dict[str, Any]) -> Rules:
     return Rules(
         _list(stated, "overruled", str), [_conditions("last_resort_wins", one) for one in regions]
     )
+
+
+def _limits(stated: dict[str, Any], top: dict[str, Any]) -> Limits:
+    limits = Limits(
+        _conditions("ranges", stated.get("ranges")),
+        FrozenDict(_expect("roles", stated.get("roles"), dict)),
+        _expect("bits", stated.get("bits"), str, type(None)),
+        _expect("slack", stated.get("slack"), float, type(None)),
+    )
+    params = _side("config", top.get("config")).params
+    is_sound = limits.slack is None or limits.slack >= 1
+    if not (is_sound and all(param in params for param in limits.roles.values())):
+        raise ModelCorrupt("metadata: limits need roles among the params, and a slack of 1 or more")
+    return limits
 
 
 def _doubt(stated: dict[str, Any]) -> Doubt:

@@ -12,6 +12,7 @@ from heurcache.families.base import Candidate, candidate_text
 from heurcache.families.conditions import violations
 from heurcache.model.catalog import Catalog
 from heurcache.model.graph import Floats, vet, with_head
+from heurcache.model.limits import Edge
 from heurcache.model.measured import Winners
 from heurcache.model.package import (
     CONFIG_ENCODER,
@@ -66,6 +67,8 @@ class Network:
         rules = self.metadata.rules
         self._domain = Regions(self.metadata.domain, self.input)
         self._last_resort_wins = Regions(rules.last_resort_wins if rules else (), self.input)
+        limits = self.metadata.limits
+        self.edge = Edge(limits, self.config.params) if limits else None
         self.winners: Winners | None = None
         if MEASURED in members:
             self.winners = Winners(members[MEASURED], len(self.catalog.names), path)
@@ -105,8 +108,12 @@ class Network:
     def accept(self, problem: object) -> Any:
         """Return the problem as its recipe reads it, or raise `InvalidProblem`."""
         if self.family is not self.input.family:
-            problem = self.family.facts(self.family.accept(problem))
+            problem = self.family.features(self.family.accept(problem))
         return self.input.accept(problem)
+
+    def address(self, accepted: Any) -> tuple[str, str]:
+        """Return where the problem's measured winner is kept."""
+        return (self.family if self.family.is_tabular else self.input.family).address(accepted)
 
     def features(self, accepted: Sequence[Any]) -> Floats:
         return self.input.features(self.input.rows(accepted))

@@ -135,7 +135,7 @@ class Ranker:
         return listed
 
     def _accept(self, problem: object) -> Any:
-        return self._network.accept(problem)
+        return self._network.accept(self._network.family.on(self._own.device.arch, problem))
 
     def _listing(self, candidates: Any) -> _Listing:
         """Find a list by its objects' identities, which a listing keeps from being reused."""

@@ -194,6 +194,8 @@ class Ranking:
         found = [*self._offer.device.caveats]
         if self._offer.unknown and (unknown := self._unknown_rivals()):
             found.append(f"the model does not know {', '.join(unknown[:3])}, which may be faster")
+        if self._offer.outside and (why := self._offer.outside.get(self.order[0])):
+            found.append(f"the first pick is {why}")
         return found
 
     @property

@@ -5,8 +5,9 @@ Best first, the places go to:
 1. the measured winner;
 2. those that can run, by score, with any that the model does not know ahead of the last resort;
 3. the last resort, unless it is known to win on such problems and so counts among the others;
-4. those that were passed though they cannot run, or need too much workspace;
-5. those that errata forbid or that cannot be encoded.
+4. those that were passed though they lie outside what a table measured;
+5. those that were passed though they cannot run, or need too much workspace;
+6. those that errata forbid or that cannot be encoded.
 """
 
 from array import array

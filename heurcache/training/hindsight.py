@@ -45,7 +45,7 @@ def with_winners(package: Package, own: Sequence[Dataset]) -> Package:
                 if ranking is None or winner is None or winner not in (order := ranking.order):
                     continue
                 problem = network.accept(record.problem)
-                stem, variant = address = family.address(problem)
+                stem, variant = address = network.address(problem)
                 first = first_units.setdefault(address, units)
                 if winners.setdefault(address, winner) != winner and units not in (first, None):
                     winners.setdefault((stem, on_device(variant, units)), winner)

@@ -116,6 +116,8 @@ def objections(new: Metadata, size: int, old: Metadata | None) -> list[str]:
     found = [f"its {size:,} bytes exceed {MAX_BYTES:,}"] if size > MAX_BYTES else []
     if not any(entry["beats_fixed_order"] for entry in new.held_out):
         found.append("it is no better than the best fixed order")
+    if any(entry.get("loses_to_nearest") for entry in new.held_out):
+        found.append("it loses to the nearest measured problem")
     scores = {entry["data"]: Figures(**entry["model"]) for entry in new.held_out}
     for entry in old.held_out if old else ():
         data, before = entry["data"], Figures(**entry["model"])

@@ -11,9 +11,11 @@ from typing import Any
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.judging import Outcome, is_usable, rank_each
+from heurcache.evaluation.nearest import judge_nearest
 from heurcache.evaluation.scoring import held_out_entry, judge_held_out
 from heurcache.families.base import Family, Problem
 from heurcache.formats.base import Dataset
+from heurcache.formats.tables.shortlists import shortlisted
 from heurcache.model.build import open_package, with_checks
 from heurcache.model.model import metadata_of, network_of
 from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
@@ -26,6 +28,7 @@ from heurcache.training.learners.base import Job, Learner, TooFewRecords
 Progress = Callable[[int, int], None]  # Called with the steps done and the steps in all.
 
 FOLDS = 5
+_FEW_GROUPS = 100
 _CHECKS = 3
 
 _log = logging.getLogger(__name__)
@@ -43,7 +46,7 @@ def train(
     order, and the same job give the same package.
     """
     check_solver_name(job.solver)
-    datasets = [one._replace(device=_device(one, job.arch)) for one in datasets]
+    datasets = [shortlisted(one)._replace(device=_device(one, job.arch)) for one in datasets]
     own = [one for one in datasets if one.solver == job.solver]
     family = _family_of(job, own)
     kind = next(one for one in learners.LEARNERS if one.takes(family, job.solver))
@@ -62,14 +65,13 @@ def train(
         if progress is not None:
             progress(next(steps), total)
 
+    noun = own[0].group_noun
     judged = _cross_validate(learner, own, others, folds, on_step)
     if not judged:
-        _log.warning(
-            "too few %ss to hold any out, so the model's quality is unknown", family.group_noun
-        )
-    method = f"a fifth of the {family.group_noun}s held out"
+        _log.warning("too few %ss to hold any out, so the model's quality is unknown", noun)
+    method = f"a fifth of the {noun}s held out"
     if len(folds) > 1:
-        method = f"each fifth of the {family.group_noun}s held out in turn"
+        method = f"each fifth of the {noun}s held out in turn"
     if job.start is not None:
         method += f"; {job.start.path.name}, the starting point, may have seen them"
     package = _current(learner.fit(own, others, on_step, final=True))
@@ -78,8 +80,11 @@ def train(
         product=job.arch.product,
         trained_compute_units=sorted(filter(None, units)) or package.metadata.trained_compute_units,
         provenance=_provenance(job, own, related),
-        held_out=[held_out_entry(name, *both, method) for name, both in judged.items()],
-        doubt=learner.doubt(doubt_of([one for ours, _ in judged.values() for one in ours])),
+        held_out=[
+            held_out_entry(name, ours, fixed, method, near)
+            for name, (ours, fixed, near) in judged.items()
+        ],
+        doubt=learner.doubt(doubt_of([one for ours, *_ in judged.values() for one in ours])),
     )
     package = with_checks(package._replace(metadata=metadata), _to_check(package, own))
     return with_winners(package, own)
@@ -94,7 +99,7 @@ def split(datasets: Sequence[Dataset], held: int) -> tuple[list[Dataset], list[D
     """Return each dataset without the fold `held`, and each with only that fold."""
     kept, tests = [], []
     for dataset in datasets:
-        is_held = [fold(dataset.family, record.problem) == held for record in dataset.records]
+        is_held = [_hash(dataset.group(one.problem)) % FOLDS == held for one in dataset.records]
         rest = [not one for one in is_held]
         kept.append(dataset._replace(records=list(itertools.compress(dataset.records, rest))))
         tests.append(dataset._replace(records=list(itertools.compress(dataset.records, is_held))))
@@ -103,8 +108,8 @@ def split(datasets: Sequence[Dataset], held: int) -> tuple[list[Dataset], list[D
 
 def folds_for(job: Job, own: Sequence[Dataset], kind: type[Learner]) -> list[int]:
     """Return the folds to hold out, one after another, or raise `TooFewRecords`."""
-    family, noun = own[0].family, own[0].family.group_noun
-    groups = Counter(family.group(r.problem) for one in own for r in one.records if is_usable(r))
+    noun = own[0].group_noun
+    groups = Counter(one.group(r.problem) for one in own for r in one.records if is_usable(r))
     folds = sorted({_hash(group) % FOLDS for group in groups})
     what = "a solver model" if job.solver is None else f"a model of {job.solver}"
     if groups.total() < kind.least_records or len(groups) < kind.least_groups:
@@ -120,7 +125,10 @@ def folds_for(job: Job, own: Sequence[Dataset], kind: type[Learner]) -> list[int
         )
     if len(folds) < 2:
         return []
-    return folds if groups.total() < kind.cross_validate_below else folds[:1]
+    # Winners alone are quick to learn, and a fifth of a few groups is mostly chance.
+    is_cheap = own[0].family.is_tabular and all(r.times_ms is None for r in own[0].records)
+    is_few = groups.total() < kind.cross_validate_below or (is_cheap and len(groups) < _FEW_GROUPS)
+    return folds if is_few else folds[:1]
 
 
 def _cross_validate(
@@ -129,9 +137,9 @@ def _cross_validate(
     others: Sequence[Dataset],
     folds: Sequence[int],
     on_step: Callable[[], None],
-) -> dict[str, tuple[list[Outcome], list[Outcome]]]:
-    """Return the model's outcomes and the best fixed order's, by the dataset's name."""
-    judged: dict[str, tuple[list[Outcome], list[Outcome]]] = {one.name: ([], []) for one in own}
+) -> dict[str, tuple[list[Outcome], ...]]:
+    """Return each dataset's outcomes: the model's, a fixed order's and the nearest problem's."""
+    judged: dict[str, tuple[list[Outcome], ...]] = {one.name: ([], [], []) for one in own}
     for held in folds:
         kept, tests = split(own, held)
         try:
@@ -141,10 +149,10 @@ def _cross_validate(
         model = open_package(_current(package))
         for part, test in zip(kept, tests, strict=True):
             learnt = part.records or [record for one in kept for record in one.records]
-            scored = (learner.affordable(some, model) for some in (learnt, test.records))
-            for outcomes, more in zip(
-                judged[test.name], judge_held_out(model, *scored), strict=True
-            ):
+            sample, scored = (learner.affordable(some, model) for some in (learnt, test.records))
+            near = judge_nearest(part.family, learnt, scored) if part.family.is_tabular else []
+            found = (*judge_held_out(model, sample, scored), near)
+            for outcomes, more in zip(judged[test.name], found, strict=True):
                 outcomes += more
     return {name: both for name, both in judged.items() if both[0]}
 

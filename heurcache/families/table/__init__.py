@@ -14,6 +14,7 @@ class TableFamily(Family):
     """Only a model knows which values a problem needs, so it is the model that checks them."""
 
     name = "table"
+    is_tabular = True
 
     def accept(self, given: object) -> Any:
         return given

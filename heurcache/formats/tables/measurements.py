@@ -55,13 +55,15 @@ class Measurements(NamedTuple):
         return np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
 
     def records(self) -> list[Record]:
-        """Return a record for each problem; or for each winner, where there are no times."""
+        """Return a record for each problem."""
         configs = [self.configs[index] for index in self.config_of.tolist()]
-        if self.times_ms is None:
-            pairs = zip(self.problem_of.tolist(), configs, strict=True)
-            return [Record(self.problems[index], (config,), None) for index, config in pairs]
+        times = self.times_ms
         return [
-            Record(problem, tuple(configs[start:stop]), tuple(self.times_ms[start:stop].tolist()))
+            Record(
+                problem,
+                tuple(configs[start:stop]),
+                None if times is None else tuple(times[start:stop].tolist()),
+            )
             for problem, (start, stop) in zip(self.problems, pairwise(self.starts()), strict=True)
         ]
 

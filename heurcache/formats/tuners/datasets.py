@@ -23,6 +23,7 @@ from heurcache.formats.tuners.base import FAILED, Run
 from heurcache.formats.tuners.gathering import Gathered, gather, tuner_in
 
 _KERNEL = "kernel"
+_LEAST_WEIGHTS = 5
 
 
 class _Tuners:
@@ -159,7 +160,19 @@ def _dataset(found: Gathered, runs: list[Run], solver: str, options: ReadOptions
         _arch(devices[0]) if devices else None,
         Counter(+found.skipped),
         provenance=provenance,
+        hold_out_by=_weight_columns(problems),
     )
+
+
+def _weight_columns(problems: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+    """A GEMM is mostly tuned for many batch sizes of one weight, which are held out together."""
+    names = {name.lower(): name for name in problems[0]}
+    if not names.keys() >= set("mnk"):
+        return ()
+    # Which of m and n is the batch depends on whether the library is column-major.
+    choices = [(names[side], names["k"]) for side in "nm"]
+    counts = [len({(one[a], one[b]) for one in problems}) for a, b in choices]
+    return choices[counts.index(min(counts))] if min(counts) >= _LEAST_WEIGHTS else ()
 
 
 def _side(

@@ -167,7 +167,10 @@ def test_a_wrong_result_is_no_timing_under_column_flags_either(tmp_path, filler)
         (inf,),
     ]
     winners = one("cutlass.csv", problem=["m"], config=["cta_m"]).records
-    assert [record.candidates for record in winners] == [({"cta_m": 32},), ({"cta_m": 96},)]
+    assert [one for record in winners for one in record.candidates] == [
+        {"cta_m": 32},
+        {"cta_m": 96},
+    ]
 
 
 def test_a_table_of_one_s_own_is_read_by_its_flags_whatever_its_cells_hold(tmp_path):

@@ -103,6 +103,31 @@ def test_strange_candidates(rank):
     assert np.isfinite(ranking.scores).tolist() == [True, True, False, False, False]
 
 
+def test_a_tile_past_the_edge_does_not_lead_unmarked(rank):
+    problem = PROBLEM | {"m": 8192, "n": 8192}
+    usual = rank(problem, SEEN).names[len(SEEN) // 2]
+    spills = {"block_m": 256, "block_n": 256, "block_k": 16, "num_stages": 2, "num_warps": 2}
+    too_large = usual | {"block_m": 128, "block_n": 128, "block_k": 128, "num_stages": 5}
+    ranking = rank(problem, [too_large, spills, usual])
+    assert (ranking.order, ranking.in_domain) == ([2, 1, 0], True)
+    assert "outside what was measured" in ranking.reasons[1] and "area" in ranking.reasons[1]
+    assert "needs about 321 KiB of shared memory, of 227" in ranking.reasons[2]
+    assert "first pick is outside" in rank(problem, [too_large, spills]).caveats[0]
+
+
+def test_a_table_overrules_the_rule_of_shared_memory(tmp_path):
+    rows = [(m, 256, 256, 128, stages, stages) for m in range(1, 9) for stages in (2, 4)]
+    path = write(tmp_path / "t.csv", [("m", "bm", "bn", "bk", "stages", "ms"), *rows])
+    package = trained(path, problem=["m"], config=["bm", "bn", "bk", "stages"], time="ms")
+    assert Ranker(open_package(package)).rank({"m": 3}).reasons == [None, None]
+
+
+def test_other_compute_units_are_said(folder):
+    cache = hc.ModelCache([folder])
+    assert cache.rank("H200", PROBLEM, "mm").in_domain
+    assert "the device has 78 compute units" in cache.rank("H20", PROBLEM, "mm").caveats[0]
+
+
 def test_the_commands_take_a_table_model(cli, folder, tmp_path):
     model, table = folder / "sm90.mm.hcm", folder / "mm.csv"
     assert cli("verify", model)[0] == 0
@@ -162,6 +187,32 @@ def test_winners_alone(tmp_path):
     assert (large.best["kernel"], large.times_ms) == ("wide_v2", None)
     path.write_text(path.read_text().upper())
     assert read_for(model, [path], ReadOptions())[0].records[0] == ({"n": 8}, (small.best,), None)
+
+
+def test_runs_that_are_all_close_to_the_best_are_winners(tmp_path, caplog):
+    rows = [(n, n // 8 * 2 + odd, 1 + odd / 200) for n in range(40) for odd in (0, 1)]
+    path = write(tmp_path / "t.csv", [("n", "kind", "ms"), *rows])
+    package = trained(path, steps=60, problem=["n"], config=["kind"], time="ms")
+    ranking = Ranker(open_package(package)).rank({"n": 19.5})
+    assert (ranking.best["kind"] // 2, ranking.times_ms) == (2, None)
+    assert "all count as winners" in caplog.text
+
+
+def test_holding_out_by_columns_shows_what_whole_problems_hide(cli, tmp_path):
+    """Each n has a winner of its own, which only its other rows tell."""
+    pytest.importorskip("torch")
+    rows = [(m, n, f"k{n}") for m in range(1, 9) for n in range(1, 13)]
+    path = write(tmp_path / "t.csv", [("m", "n", "kernel"), *rows])
+    [table] = read_datasets([path], ReadOptions("mm", problem=["m", "n"], config=["kernel"]))
+    job = Job(Arch("sm90"), "mm", settings={"steps": 40})
+    mixed, apart = (
+        pipeline.train(job, [one]).metadata.held_out[0] for one in (table, table.held_out_by(["N"]))
+    )
+    assert (mixed["model"]["top1"], apart["model"]["top1"], apart["nearest"]["top1"]) == (1, 0, 0)
+    assert "(n) groups" in apart["method"] and "nearest problem 0.0%" in apart["summary"]
+    columns = "--problem", "m,n", "--config", "kernel", "--hold-out-by", "kernel"
+    error = cli("train", path, "--arch", "sm90", "--solver", "mm", "-o", tmp_path, *columns)[2]
+    assert "'kernel' is not part of the problem, which has m, n" in error
 
 
 def test_a_kernel_is_offered_only_where_the_tuner_offered_it(tmp_path):

@@ -13,6 +13,7 @@ from heurcache.formats.tables.measurements import Measurements
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Known, Side
 from heurcache.model.recipes.table import RECIPE, Field, fact_of, parts_of
+from heurcache.training.learners.table.lists import FOREIGN
 
 # Beyond this many values, a flag for each would only let the network learn them by heart.
 _MOST_FLAGGED_TEXTS = 32
@@ -25,7 +26,9 @@ Mappings = Sequence[Mapping[str, Value]]
 def describe(mappings: Mappings) -> Side:
     """Return the recipe for these problems, or these configurations."""
     columns = [
-        _column(name, list(dict.fromkeys(one[name] for one in mappings))) for name in mappings[0]
+        _column(name, list(dict.fromkeys(one.get(name) for one in mappings)))
+        for name in dict.fromkeys(name for one in mappings for name in one)
+        if name != FOREIGN
     ]
     params = [param for column in columns for param in Field(**column).params]
     return Side(RECIPE, params, {"columns": columns})
@@ -40,7 +43,7 @@ def rows_of(side: Side, mappings: Mappings) -> Floats:
     blocks = []
     for field in fields_of(side):
         codes: dict[Value, int] = {}
-        places = [codes.setdefault(one[field.name], len(codes)) for one in mappings]
+        places = [codes.setdefault(one.get(field.name), len(codes)) for one in mappings]
         blocks.append(np.array([field.row(value) for value in codes], np.float32)[places])
     return np.concatenate(blocks, axis=1)
 
@@ -124,5 +127,5 @@ def _withheld(data: Measurements, kind_of: Any) -> Any:
     cells = data.config_of * len(sizes) + kind_of[data.problem_of]
     runs = np.bincount(cells, minlength=len(data.configs) * len(sizes)).reshape(-1, len(sizes))
     # One success and one failure are imagined, so that a single run proves nothing.
-    rates = (runs.sum(axis=1) + 1) / (((runs > 0) @ sizes) + 2)
+    rates = (np.minimum(runs, sizes).sum(axis=1) + 1) / (((runs > 0) @ sizes) + 2)
     return (runs == 0) & (np.outer(np.log1p(-rates), sizes) < math.log(_CHANCE))

@@ -32,7 +32,11 @@ _UNIT_COUNTS = (*range(2, 161, 2), 170, 188, 228, 256, 304)
 
 _SIZE_WORDS = "size|dim|len|problem|shape"
 _TILE_WORDS = "block|tile|blk|cta|threadblock|tb|size|shape|macro|per|config|cfg"
-_UNITS_NAME = "(num|n)?(cu|sm|computeunit)s?(num|count)?"
+_BATCH = "b|l|batch(es|count)?"
+STAGES, WARPS = "(num|n|pipeline)?stages?", "(num|n)?warps?"
+# One of the numbers in a tile that is text: 128x64x32, or 128,64.
+_TILE_NUMBER = r"tile.*:(#x#(x#)?\.\d|#(@[23])?\.0)$"
+UNITS = "(num|n)?(cu|sm|computeunit)s?(num|count)?"
 
 
 class Half(NamedTuple):
@@ -63,9 +67,8 @@ def discover(
     problem: Half, config: Half, owners: NDArray[np.intp], losses: Floats, arch: Arch
 ) -> Tiling:
     """Pair i is of problem `owners[i]`, and falls short of that problem's best by `losses[i]`."""
-    gpu = usual_gpu(arch.name)
-    units, shared_bytes = (gpu.compute_units, gpu.shared_bytes) if gpu else _OTHER_DEVICE
-    stated = problem.named(_UNITS_NAME)
+    units, shared_bytes = limits_of_arch(arch)
+    stated = problem.named(UNITS)
     if stated is not None:
         units = int(np.median(problem.positive(stated)))
     units = arch.compute_units or units
@@ -84,13 +87,13 @@ def discover(
 
     matmul = None
     if "m" in named and "n" in named and named["m"] != named["n"]:
-        batch = problem.named("b|l|batch(es|count)?", _SIZE_WORDS)
+        batch = problem.named(_BATCH, _SIZE_WORDS)
         matmul = Matmul(
             Grid((named["m"], named["n"]), units, batch, split),
             named.get("k"),
             bits=problem.named(".+bits"),
-            stages=config.named("(num|n|pipeline)?stages?"),
-            warps=config.named("(num|n)?warps?"),
+            stages=config.named(STAGES),
+            warps=config.named(WARPS),
             pingpong=[p for p, name in enumerate(config.params) if _is_pingpong(name)][:1],
             shared_bytes=shared_bytes,
         )
@@ -107,22 +110,44 @@ def discover(
     return Tiling(list(dict.fromkeys(chain(cuts, *(one.cuts for one in grids)))), grids, matmul)
 
 
+def limits_of_arch(arch: Arch) -> tuple[int, int]:
+    """Return the compute units and the shared memory of the arch's commonest GPU."""
+    gpu = usual_gpu(arch.name)
+    return (gpu.compute_units, gpu.shared_bytes) if gpu else _OTHER_DEVICE
+
+
 def _is_pingpong(param: str) -> bool:
     return "pingpong" in param.lower() and "=" not in param
 
 
-def _cuts_by_name(problem: Half, config: Half) -> Iterator[tuple[str, Cut]]:
+def size_params(problem: Half) -> dict[str, int]:
+    """Return the params that are a GEMM's m, n, k and batch. `gemm_m` comes before `m`."""
+    patterns = {"m": "m", "n": "n", "k": "k", "batch": _BATCH}
+    places = {role: problem.named(one, _SIZE_WORDS) for role, one in patterns.items()}
+    stated = {role: problem.named(f"gemm(?:{one})") for role, one in patterns.items()}
+    return {role: p for found in (places, stated) for role, p in found.items() if p is not None}
+
+
+def tile_params(config: Half) -> dict[str, int]:
+    """Return the params that their names show to be a tile's m, n and k."""
+    found = {axis: _tile_of(config, axis) for axis in "mnk"}
+    return {axis: place for axis, place in found.items() if place is not None}
+
+
+def _tile_of(config: Half, axis: str) -> int | None:
     """Match `m` with `BLOCK_SIZE_M`, `tile_m`, `bm`, `MPerBlock` or `tile` holding 128x64x32."""
-    triple = [
-        p for p in config.amounts if re.search(r"tile.*:#x#(x#)?\.\d$", config.params[p].lower())
-    ]
+    triple = [p for p in config.amounts if re.search(_TILE_NUMBER, config.params[p].lower())]
+    tile = config.named(f"[bt]?{re.escape(axis)}", _TILE_WORDS)
+    if tile is None and axis in ("m", "n", "k")[: len(triple)]:
+        return triple["mnk".index(axis)]
+    return tile
+
+
+def _cuts_by_name(problem: Half, config: Half) -> Iterator[tuple[str, Cut]]:
     for size in problem.amounts:
         name = re.sub(r"[\W_]", "", problem.params[size].lower())
         axis = re.sub(f"^(?:{_SIZE_WORDS})|(?:{_SIZE_WORDS})$", "", name) or name
-        tile = config.named(f"[bt]?{re.escape(axis)}", _TILE_WORDS)
-        if tile is None and axis in ("m", "n", "k")[: len(triple)]:
-            tile = triple["mnk".index(axis)]
-        if tile is not None:
+        if (tile := _tile_of(config, axis)) is not None:
             yield axis, Cut(size, tile)
 
 

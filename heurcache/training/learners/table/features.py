@@ -12,14 +12,18 @@ _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)
 # A column with few values gets a ramp between each two; any other gets a few between quantiles.
 _FEW_VALUES = 32
 _RAMPS = 8
+_COMMON_SHARE = 0.03
 _SAMPLED_ROWS = 20_000
 
 
-def side_features(rows: Floats, amounts: Sequence[int], *, sizes: bool) -> Scaled:
+def side_features(
+    rows: Floats, amounts: Sequence[int], *, sizes: bool, common: bool = False
+) -> Scaled:
     """Give flags as they are, and each quantity as its logarithm and as ramps between its values.
 
     Ramps let the network treat each value that it saw on its own, and still put a new value
-    between its neighbours. `sizes` adds divisibility.
+    between its neighbours. `sizes` adds divisibility. With `common`, ramps follow where the rows
+    are dense, and each value that many rows have gets a flag.
     """
     varied = [place for place in amounts if np.ptp(rows[:, place]) > 0]
     flags = sorted(set(range(rows.shape[1])).difference(amounts))
@@ -29,10 +33,16 @@ def side_features(rows: Floats, amounts: Sequence[int], *, sizes: bool) -> Scale
     ramps = [
         (place, low, high - low)
         for place, column in enumerate(logs.T)
-        for knots in [_knots(column)]
+        for knots in [_knots(column, common)]
         for low, high in pairwise(knots)
     ]
     whole = [place for place in varied if sizes and _has_remainders(rows[:, place])]
+    usual = [
+        (place, value)
+        for place in varied * common
+        for value, count in zip(*np.unique(rows[:, place], return_counts=True), strict=True)
+        if count > _COMMON_SHARE * len(rows)
+    ]
 
     def derive(row: Term) -> Term:
         terms = [row[flags] if flags else row[0] * 0]
@@ -46,6 +56,9 @@ def side_features(rows: Floats, amounts: Sequence[int], *, sizes: bool) -> Scale
         if whole:
             parts = row[np.repeat(whole, len(_DIVISORS)).tolist()] / np.tile(_DIVISORS, len(whole))
             terms.append(parts.exceeds(parts.floor()))
+        if usual:
+            flagged, equals = zip(*usual, strict=True)
+            terms.append((row[flagged] - equals).apply("Abs").apply("Sign"))
         return join(terms)
 
     if len(rows) > _SAMPLED_ROWS:
@@ -59,9 +72,11 @@ def _has_remainders(column: Floats) -> bool:
     return bool((column % 1 == 0).all() and (np.frexp(column)[0] > 0.5).any())
 
 
-def _knots(column: Floats) -> list[float]:
+def _knots(column: Floats, by_rows: bool) -> list[float]:
     distinct = np.unique(column)
-    if len(distinct) > _FEW_VALUES:
+    if by_rows and len(distinct) > _RAMPS + 1:
+        distinct = np.unique(np.quantile(column, np.linspace(0, 1, _RAMPS + 1)))
+    elif len(distinct) > _FEW_VALUES:
         distinct = distinct[np.linspace(0, len(distinct) - 1, _RAMPS + 1).round().astype(int)]
     knots: list[float] = distinct.tolist()
     return knots

@@ -1,4 +1,4 @@
-"""Fitting an ensemble to measurements, and writing it as a model's graphs."""
+"""Fitting an ensemble to timings, and writing it as a model's graphs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -58,7 +58,7 @@ class Fit:
         self._config = side_features(self._config_rows, columns.amounts(self.config), sizes=False)
         self._pair = Scaled(partial(pair_features, self._tiling), *rows)
         widths = self._problem.width + 1, self._config.width, self._pair.width
-        mean_log_time = float(np.nanmean(sample.log_times)) if lists.is_timed else 0.0
+        mean_log_time = float(np.nanmean(sample.log_times))
         self._network = Ensemble(members, widths, mean_log_time)
 
     def train(self, steps: int, on_step: Callable[[], object]) -> None:
@@ -82,7 +82,7 @@ class Fit:
                 configs[distinct],
                 *map(torch.from_numpy, (pairs(batch), batch.owners, picks)),
             )
-            return _loss(outputs, batch, lists.is_timed)
+            return _loss(outputs, batch)
 
         descend(
             self._network.parameters(), next_loss, on_step, steps=steps, rate=_RATE, decay=_DECAY
@@ -97,7 +97,7 @@ class Fit:
             ours = problem.span(network.problem_width, network.problem_width + inputs)
             theirs = config.span(network.config_width, network.config_width + configs)
             features = self._pair(ours, theirs)
-            return network.emit_pair(problem, config, features, self._lists.is_timed)
+            return network.emit_pair(problem, config, features)
 
         def problem(row: Term) -> list[Term]:
             return [join([network.emit_problem(join([self._problem(row), row[0] * 0])), row])]
@@ -107,6 +107,11 @@ class Fit:
             write_graph(lambda r: [join([network.emit_config(self._config(r)), r])], row=configs),
             write_graph(scorer, problem=network.problem_width + inputs, config=self.encoding_width),
         )
+
+    @property
+    def compute_units(self) -> set[int]:
+        """The counts that it reckons waves over."""
+        return {grid.units for grid in self._tiling.grids}
 
     @property
     def encoding_width(self) -> int:
@@ -136,7 +141,7 @@ def _half(side: Side, rows: Floats) -> Half:
     return Half(side.params, columns.amounts(side), rows)
 
 
-def _loss(outputs: Outputs, batch: Batch, is_timed: bool) -> Tensor:
+def _loss(outputs: Outputs, batch: Batch) -> Tensor:
     """Sum the members' losses, so that each learns as it would alone. Every problem counts once."""
     count, longest = len(batch.problems), int(batch.places.max()) + 1
     cells = torch.from_numpy(batch.owners * longest + batch.places)
@@ -149,8 +154,6 @@ def _loss(outputs: Outputs, batch: Batch, is_timed: bool) -> Tensor:
     gaps = listed(losses, _ABSENT)
     chances = listed(outputs.preference, -_ABSENT).log_softmax(-1)
     total = -_CHOICE_WEIGHT * ((-_SHARPNESS * gaps).softmax(-1) * chances).sum()
-    if not is_timed:
-        return total / count
     total += _REGRET_WEIGHT * (chances.exp() * -(-gaps).expm1()).sum()
     weights = (-_FOCUS * gaps).exp() + _LEAST_WEIGHT * (gaps < _ABSENT)
     weights /= weights.sum(-1, keepdim=True)

@@ -12,7 +12,7 @@ from heurcache.model.graph import Floats
 LONGEST_LIST = 64
 # Among a problem's values, marks it as another device's or a starting model's.
 FOREIGN = ""
-# In log time. A failed run, or a candidate that did not win, is this much behind the slowest.
+# In log time. A failed run is this much behind the slowest.
 _FAILURE_LOSS = 1.0
 
 
@@ -29,21 +29,13 @@ class Batch(NamedTuple):
 
 
 class Lists:
-    """Each problem's pairs, fastest first. With winners alone, all other candidates lost."""
+    """Each problem's pairs, fastest first."""
 
     def __init__(self, data: Measurements) -> None:
-        self.is_timed = data.times_ms is not None
+        assert data.times_ms is not None
         self.foreign = np.array([FOREIGN in problem for problem in data.problems])
-        self._config_count = len(data.configs)
         starts = data.starts()
         self._starts, self._lengths = starts[:-1], np.diff(starts)
-        self._keys = data.problem_of * len(data.configs) + data.config_of
-        if data.times_ms is None:
-            self._configs = data.config_of
-            self.pair_count = len(data.problems) * len(data.configs)
-            self.usable = self._balanced(np.arange(len(data.problems)))
-            self.mean_length = float(min(LONGEST_LIST, len(data.configs)))
-            return
         self.pair_count = len(data.config_of)
         order = np.lexsort((data.times_ms, data.problem_of))
         self._configs = data.config_of[order]
@@ -60,8 +52,6 @@ class Lists:
 
     def batch(self, problems: Indexes, random: np.random.Generator) -> Batch:
         """Return these problems' lists. A long one is sampled, most densely near its best."""
-        if not self.is_timed:
-            return self._winner_batch(problems, random)
         whole = self._lengths[problems]
         lengths = np.minimum(whole, LONGEST_LIST)
         owners, places = _unrolled(lengths)
@@ -76,17 +66,6 @@ class Lists:
         is_foreign = self.foreign[problems]
         repeats = max(1, is_foreign.sum() // max(1, (~is_foreign).sum()))
         return np.repeat(problems, np.where(is_foreign, 1, repeats))
-
-    def _winner_batch(self, problems: Indexes, random: np.random.Generator) -> Batch:
-        count, length = self._config_count, int(self.mean_length)
-        owners, places = _unrolled(np.full(len(problems), length))
-        winners = self._configs[self._starts[problems] + random.integers(self._lengths[problems])]
-        steps = np.concatenate([[0], 1 + random.choice(count - 1, length - 1, replace=False)])
-        configs = (winners[owners] + steps[places]) % count
-        keys = problems[owners] * count + configs
-        won = self._keys[np.searchsorted(self._keys, keys) % len(self._keys)] == keys
-        losses = np.where(won, 0, _FAILURE_LOSS).astype(np.float32)
-        return Batch(problems, owners, places, keys, configs, losses, np.full_like(losses, np.nan))
 
 
 def _unrolled(lengths: NDArray[np.intp]) -> tuple[Indexes, Indexes]:

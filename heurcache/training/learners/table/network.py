@@ -32,7 +32,7 @@ class Outputs(NamedTuple):
     base: Tensor
 
 
-class _Dense(nn.Module):
+class Dense(nn.Module):
     """One layer of every member: (members, rows, inputs) to (members, rows, outputs)."""
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
@@ -70,9 +70,9 @@ class _Dense(nn.Module):
 class _Tower(nn.Module):
     def __init__(self, members: int, inputs: int) -> None:
         super().__init__()
-        self.first = _Dense(members, inputs, WIDTH)
-        self.addend = _Dense(members, WIDTH, WIDTH)
-        self.factor = _Dense(members, WIDTH, WIDTH)
+        self.first = Dense(members, inputs, WIDTH)
+        self.addend = Dense(members, WIDTH, WIDTH)
+        self.factor = Dense(members, WIDTH, WIDTH)
 
     def forward(self, rows: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden = silu(self.first(rows))
@@ -80,7 +80,7 @@ class _Tower(nn.Module):
         return addend.index_select(1, picks), factor.index_select(1, picks), hidden
 
     def emit(self, rows: Term) -> tuple[Term, Term, Term]:
-        hidden = _silu(self.first.shared(rows))
+        hidden = swish(self.first.shared(rows))
         return self.addend.apart(hidden), self.factor.apart(hidden), hidden
 
 
@@ -93,10 +93,10 @@ class Ensemble(nn.Module):
         self._mean_log_time = mean_log_time
         self.problem = _Tower(members, widths[0])
         self.config = _Tower(members, widths[1])
-        self.base = _Dense(members, WIDTH, 1)
-        self.pair = _Dense(members, widths[2], WIDTH)
-        self.deep = _Dense(members, WIDTH, WIDTH)
-        self.head = _Dense(members, WIDTH, 2)
+        self.base = Dense(members, WIDTH, 1)
+        self.pair = Dense(members, widths[2], WIDTH)
+        self.deep = Dense(members, WIDTH, WIDTH)
+        self.head = Dense(members, WIDTH, 2)
         # What `emit_problem` and `emit_config` give, before the callers' own columns.
         self.problem_width, self.config_width = 2 * self._span + 1, 2 * self._span
 
@@ -119,18 +119,16 @@ class Ensemble(nn.Module):
     def emit_config(self, features: Term) -> Term:
         return join(self.config.emit(features)[:2])
 
-    def emit_pair(self, problem: Term, config: Term, features: Term, is_timed: bool) -> list[Term]:
-        """Return the score, and with `is_timed` the log of the time."""
+    def emit_pair(self, problem: Term, config: Term, features: Term) -> list[Term]:
+        """Return the score, and the log of the time."""
         span = self._span
         product = problem.span(span, 2 * span) * config.span(span, 2 * span)
         total = self.pair.shared(features) + problem.span(0, span) + config.span(0, span)
-        hidden = _silu(total + product)
-        heads = self.head.averaged(hidden + _silu(self.deep.apart(hidden)))
-        if not is_timed:
-            return [heads[0] * _PREFERENCE_GAIN]
+        hidden = swish(total + product)
+        heads = self.head.averaged(hidden + swish(self.deep.apart(hidden)))
         score = heads.dense([[_PREFERENCE_GAIN / _TIME_WEIGHT], [-1]], [0])
         return [score, heads[1] + problem[2 * span]]
 
 
-def _silu(term: Term) -> Term:
+def swish(term: Term) -> Term:
     return term * term.apply("Sigmoid")

@@ -26,7 +26,7 @@ def rehearsal(start: Model, family: Family, own: Sequence[Record], seed: int) ->
     network, choices = network_of(start), random.Random(seed)
     if not start.candidates:
         raise InvalidInput(f"{start.path.name} holds no configurations to start from")
-    ours = set(family.facts(own[0].problem))
+    ours = set(family.features(own[0].problem))
     if ours != set(network.input.columns):
         raise InvalidInput(
             f"cannot start from {start.path}: it reads {', '.join(network.input.columns)}, "
