@@ -225,6 +225,7 @@ def test_a_triton_that_lists_before_it_times_is_refused(monkeypatch):
         Replayed()(64)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_torch_compile_leaves_the_search_alone():
     tiled = Replayed(budget=8, restore_value=["out"])
 
