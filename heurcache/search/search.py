@@ -17,9 +17,9 @@ _Candidate = TypeVar("_Candidate", bound=Mapping[str, Any])
 
 # Results before a surrogate chooses: with no prior, and with one.
 _COLD_OPENING, _WARM_OPENING = 6, 3
-# Priors are followed for this many asks. After that, one ask in `_DOUBT_EVERY` ignores them, and
-# every ask does while the results are likelier without them by `_DOUBT_MARGIN`, as a log.
-_FOLLOWED, _DOUBT_EVERY, _DOUBT_MARGIN = 12, 4, 2.0
+# Priors are followed for this many asks. After that they get every other ask, and only while they
+# make the results likelier by this much, as a log: what they miss is found by ignoring them.
+_FOLLOWED, _LEAST_SUPPORT = 12, 3.0
 # An ask weighs a shortlist, so its cost hardly grows with the space: the runners-up of the last
 # ask, the neighbours of the best, and a fresh sample.
 _RUNNERS_UP, _NEIGHBOURS, _SAMPLED = 200, 300, 500
@@ -124,9 +124,8 @@ class Search(Generic[_Candidate]):
         asked = len(self._times) + len(self._pending)
         if self._warm is None:
             return self._cold
-        is_misled = self._cold.evidence - self._warm.evidence > _DOUBT_MARGIN
-        doubts = asked >= _FOLLOWED and (is_misled or asked % _DOUBT_EVERY == 0)
-        return self._cold if doubts else self._warm
+        is_supported = self._warm.evidence - self._cold.evidence >= _LEAST_SUPPORT
+        return self._warm if asked < _FOLLOWED or (is_supported and asked % 2) else self._cold
 
     def _shortlist(self, surrogate: Surrogate) -> Indexes:
         free = np.flatnonzero(self._free)
