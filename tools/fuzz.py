@@ -18,9 +18,11 @@ import logging
 import random
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import traceback
 import zipfile
@@ -62,6 +64,9 @@ _TABLES = [
     "sep=;\nm;dtype;tile;ms\n;;;ms\n4.096;half;64;1,5\n4.096;half;32;1.200,5\nTotal;;;3\n",
     '{"m": 1, "dtype": "fp16", "c": {"tile": 2}, "ms": 0.5}\n{"m": 2, "tile": 4, "ms": null}\n',
 ]
+_ENGINE_FILE = "E=8,N=512,device_name=NVIDIA_H200.json"
+_ENGINE_ROWS = b"""{"triton_version": "3.4.0", "16": {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64,
+"BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3, "kpack": 2}}"""
 _ERRATA = """[[erratum]]
 arch = "gfx942"
 kernel = "Fwd*"
@@ -127,6 +132,7 @@ def _tuners(path: Path) -> None:
     from heurcache.formats.tuners.converted import write_runs
 
     table = path.with_name("converted.csv")
+    path = Path(shutil.copy(path, path.with_name(_ENGINE_FILE)))  # The others' names do not count.
     _each(
         lambda: read_datasets([path], ReadOptions("mm")),
         lambda: write_runs(table, read_runs([str(path)], ReadOptions(), table)[0]),
@@ -177,6 +183,14 @@ def _model_seeds() -> Iterable[bytes]:
             yield _BREAK.join([" ".join(names).encode(), *map(archive.read, names)])
 
 
+def _tuner_seeds() -> list[bytes | str]:
+    buffer, member = io.BytesIO(), tarfile.TarInfo(f"configs/{_ENGINE_FILE}")
+    member.size = len(_ENGINE_ROWS)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(_ENGINE_ROWS))
+    return [*_files("tuners/*"), _ENGINE_ROWS, buffer.getvalue()[:2048]]
+
+
 def _files(*patterns: str) -> list[bytes | str]:
     return [path.read_bytes() for one in patterns for path in sorted(FIXTURES.glob(one))]
 
@@ -186,7 +200,7 @@ TARGETS = {
     "models": Target(_models, _model_seeds, ("model",)),
     "logs": Target(_logs, lambda: [_LOG, *_files("timings-1.jsonl")], ("families/conv",)),
     "keys": Target(_keys, lambda: [*_KEYS, "m=1,n=fp16", '{"m": 1}'], ("families/conv",)),
-    "tuners": Target(_tuners, lambda: _files("tuners/*"), ("formats/tuners",)),
+    "tuners": Target(_tuners, _tuner_seeds, ("formats/tuners", "formats/serving")),
     "errata": Target(_errata, lambda: [_ERRATA], ("model/errata.py", "families")),
 }
 

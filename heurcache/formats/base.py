@@ -60,7 +60,7 @@ class Dataset(NamedTuple):
 
     @property
     def name(self) -> str:
-        return some_of(self.file_names, 8)
+        return some_of(self.file_names, 4)
 
 
 def device_of(datasets: Sequence[Dataset]) -> Arch | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from heurcache._runtime.files import StrPath, label
 from heurcache.errors import InvalidInput
+from heurcache.families.serving import SERVING
 from heurcache.families.table.values import plain
 from heurcache.formats.base import Dataset, ReadOptions
 from heurcache.formats.reading import claimant, files_by_format
@@ -54,9 +55,12 @@ def _why_unknown(path: str) -> str:
 
 
 def _runs_of(dataset: Dataset) -> Iterator[Run]:
-    device = str(dataset.provenance.get("device") or dataset.device or "")
+    # These problems are their own facts, device included, so the table can give them back.
+    family = SERVING.name if dataset.family is SERVING else ""
+    device = "" if family else str(dataset.provenance.get("device") or dataset.device or "")
     for problem, candidates, times_ms in dataset.records:
         facts = {name: plain(value) for name, value in dataset.family.facts(problem).items()}
         for one, time in zip(candidates, times_ms or [None] * len(candidates), strict=True):
             config = {"name": one} if isinstance(one, str) else one
-            yield Run(dataset.solver or "", facts, config, time, device, winner=times_ms is None)
+            kernel = dataset.solver or ""
+            yield Run(kernel, facts, config, time, device, times_ms is None, family=family)

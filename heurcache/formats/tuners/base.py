@@ -26,7 +26,8 @@ class Run(NamedTuple):
     """One configuration tried on one problem. A value of `None` is the same as none at all.
 
     `time_ms` is `FAILED` for a failure or a wrong result. A `winner` is all that the file kept of
-    a search, and may lack a time. `cells` is what else options may name.
+    a search, and may lack a time. `cells` is what else options may name. `family` names the
+    problem's family, where that is not a plain table's.
     """
 
     kernel: str
@@ -36,6 +37,7 @@ class Run(NamedTuple):
     device: str = ""
     winner: bool = False
     cells: Mapping[str, Any] = FrozenDict()
+    family: str = ""
 
 
 class Source:

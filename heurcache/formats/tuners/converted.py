@@ -19,14 +19,17 @@ from heurcache.formats.tables.times import times_ms
 from heurcache.formats.tuners.base import FAILED, Run, Source, Tuner
 
 _PROBLEM, _CONFIG, _TIME, _WINNER = "problem", "configuration", "time_ms", "winner"
-_AFTER = (_TIME, _WINNER, "kernel", "device", FORMAT_COLUMN)
 
 
 def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
     """Write the table whole or not at all. Raises `InvalidInput`."""
     problem = list(dict.fromkeys(name for run in runs for name in run.problem))
     config = list(dict.fromkeys(name for run in runs for name in run.config))
-    taken = {_PROBLEM, _CONFIG, *_AFTER}
+    labels = ["kernel", "device", *(["family"] if any(run.family for run in runs) else [])]
+    if "device" in problem and not any(run.device for run in runs):
+        labels.remove("device")
+    after = [_TIME, _WINNER, *labels, FORMAT_COLUMN]
+    taken = {_PROBLEM, _CONFIG, *after}
 
     def free(name: str) -> str:
         while name in taken:
@@ -34,7 +37,7 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
         taken.add(name)
         return name
 
-    header = [_PROBLEM, *map(free, problem), _CONFIG, *map(free, config), *_AFTER]
+    header = [_PROBLEM, *map(free, problem), _CONFIG, *map(free, config), *after]
     problems: dict[tuple[str, ...], int] = {}
     configs: dict[tuple[str, ...], int] = {}
     with atomic_writer(path) as stream:
@@ -42,7 +45,7 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(map(as_cell, header))
         for run in runs:
-            whose = as_cell(run.kernel), as_cell(run.device)
+            whose = [as_cell(getattr(run, label)) for label in labels]
             what, how = _cells(run.problem, problem), _cells(run.config, config)
             writer.writerow(
                 [
@@ -76,18 +79,21 @@ def _runs(source: Source) -> Iterator[Run]:
         {_unclashed(name, names): name for name in names[start + 1 : stop]}
         for start, stop in pairwise(places)
     )
+    labels = [one if one in names[places[2] :] else "" for one in ("kernel", "device", "family")]
     for row, time in zip(table.mappings(), times_ms(table, _TIME, "ms").tolist(), strict=True):
         winner = row.get(_WINNER)
+        kernel, device, family = (str(row[name] or "") if name else "" for name in labels)
         if winner is not None:
             time = FAILED if not winner else None if time == FAILED else time
         yield Run(
-            str(row.get("kernel") or ""),
+            kernel,
             {ours: row[name] for ours, name in problem.items()},
             {ours: row[name] for ours, name in config.items()},
             time,
-            str(row.get("device") or ""),
+            device,
             winner is not None,
             row,
+            family,
         )
 
 

@@ -13,8 +13,10 @@ from heurcache._runtime.text import brief, some_of
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.families.base import Record
+from heurcache.families.serving import SERVING
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.serving.tuned import device_among
 from heurcache.formats.tables.measurements import MAX_SIDE_COLUMNS, measurements_of_runs
 from heurcache.formats.tables.rows import Rows
 from heurcache.formats.tables.table import Table
@@ -23,7 +25,7 @@ from heurcache.formats.tuners.base import FAILED, Run
 from heurcache.formats.tuners.gathering import Gathered, gather, tuner_in
 
 _KERNEL = "kernel"
-_LEAST_WEIGHTS = 5
+_LEAST_GROUPS = 5  # With fewer, problems are held out one by one.
 
 
 class _Tuners:
@@ -138,41 +140,62 @@ def _dataset(found: Gathered, runs: list[Run], solver: str, options: ReadOptions
     problems, problem_of = _side(runs, "problem", options, found, len(kernels) > 1)
     configs, config_of = _side(runs, "config", options, found, False)
     if runs[0].winner:
-        pairs = zip(runs, problem_of, config_of, strict=True)
-        won = dict.fromkeys((p, c) for run, p, c in pairs if run.time_ms != FAILED)
-        records = [Record(problems[p], (configs[c],), None) for p, c in won]
-        counts = f"{len({c for _, c in won})} configurations, {len(won)} winners"
+        won = np.array([run.time_ms != FAILED for run in runs])
+        places = np.array(problem_of)[won], np.array(config_of)[won]
+        data = measurements_of_runs(problems, configs, *places, None)
+        data = data.of_pairs(np.ones(len(data.config_of), np.bool_))
     else:
         times = np.array([run.time_ms for run in runs], np.float64)
         data = measurements_of_runs(problems, configs, problem_of, config_of, times)
-        records, counts = data.records(), data.summary()
     if repeats := len(runs) - len(set(zip(problem_of, config_of, strict=True))):
         found.notes.append(f"{solver}: {repeats} runs repeat a problem and a configuration")
-    provenance: dict[str, Any] = {"summary": counts, "kernels": kernels}
+    provenance: dict[str, Any] = {"summary": data.summary(), "kernels": kernels}
     provenance |= {} if runs[0].winner else {"time": "time_ms"}
     provenance |= {"device": devices[0]} if devices else {}
     provenance |= {"where": list(options.where)} if options.where else {}
-    return Dataset(
+    dataset = Dataset(
         TABLE,
         found.sources,
         solver,
-        records,
+        data.records(),
         _arch(devices[0]) if devices else None,
         Counter(+found.skipped),
         provenance=provenance,
-        hold_out_by=_weight_columns(problems),
+        hold_out_by=_held_together(problems),
     )
+    is_serving = options.problem is None and {run.family for run in runs} == {SERVING.name}
+    return _as_serving(dataset) if is_serving else dataset
 
 
-def _weight_columns(problems: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
-    """A GEMM is mostly tuned for many batch sizes of one weight, which are held out together."""
+def _as_serving(dataset: Dataset) -> Dataset:
+    """Make a table of the engines' files what those files are read as."""
+    known: dict[int, dict[str, Any]] = {}
+
+    def stated(values: Any) -> dict[str, Any]:
+        return known.setdefault(id(values), {k: v for k, v in values.items() if v is not None})
+
+    records = [
+        Record(SERVING.accept(stated(problem)), tuple(map(stated, candidates)), times_ms)
+        for problem, candidates, times_ms in dataset.records
+    ]
+    device = device_among(records) if records else None
+    return dataset._replace(family=SERVING, records=records, device=device, hold_out_by=())
+
+
+def _held_together(problems: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+    """A kernel is mostly tuned for many batch sizes of one layer, which are held out together."""
     names = {name.lower(): name for name in problems[0]}
-    if not names.keys() >= set("mnk"):
-        return ()
-    # Which of m and n is the batch depends on whether the library is column-major.
-    choices = [(names[side], names["k"]) for side in "nm"]
-    counts = [len({(one[a], one[b]) for one in problems}) for a, b in choices]
-    return choices[counts.index(min(counts))] if min(counts) >= _LEAST_WEIGHTS else ()
+    choices: list[tuple[str, ...]]
+    if names.keys() >= set("mnk"):  # Either may be the batch: some libraries are column-major.
+        choices = [(names[side], names["k"]) for side in "nm"]
+    elif "conv_kind" in names:
+        choices = [tuple(name for name in "ckrs" if name in problems[0])]
+    else:  # Any one size may be, and the likeliest is that with the most values.
+        sizes = [name for name in problems[0] if re.fullmatch(r"(key|size[0-9]*)_\w+", name)]
+        choices = [tuple(other for other in sizes if other != name) for name in sizes]
+    counts = {one: len({tuple(map(p.get, one)) for p in problems}) for one in choices}
+    fewest = min(counts, key=counts.__getitem__, default=())
+    return fewest if counts.get(fewest, 0) >= _LEAST_GROUPS else ()
 
 
 def _side(

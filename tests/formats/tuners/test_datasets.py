@@ -137,9 +137,39 @@ def test_a_kernel_with_nothing_to_rank_is_named(tmp_path):
     (tmp_path / "log").write_text("AUTOTUNE mm(2x3, 3x4)\n  mm 1.0 ms 100.0%\n")
     with pytest.raises(InvalidInput, match="No problem has two configurations"):
         one(tmp_path / "log")
+    (tmp_path / "lost").write_text("GemmTunableOp_Half_TN,tn_1_2_3,Default,inf\n")
+    with pytest.raises(InvalidInput, match="1 failed or wrong run\nNo problem"):
+        one(tmp_path / "lost")
     datasets = read_datasets([FIXTURES / "inductor.log", tmp_path / "log"])
     assert [dataset.solver for dataset in datasets] == ["addmm", "bmm"]
     assert datasets[0].summary.endswith("two configurations: mm")
+
+
+@pytest.mark.parametrize(
+    ("line", "held"),
+    [
+        ("GemmTunableOp_Half_TN,tn_{layer}_{batch}_64,Default,1\n", ("m", "k")),
+        ("AUTOTUNE mm({batch}x64, 64x{layer})\n a 1 ms 100%\n b 2 ms 50%\n", ("n", "k")),
+        ("AUTOTUNE scan({batch}x{layer})\n a 1 ms 100%\n b 2 ms 50%\n", ("size0_1",)),
+        ("AUTOTUNE mm({batch}x64, 64x64)\n a 1 ms 100%\n b 2 ms 50%\n", ()),
+    ],
+)
+def test_the_batch_sizes_of_a_layer_are_held_out_together(tmp_path, line, held):
+    lines = [line.format(layer=8 * i, batch=j) for i in range(1, 7) for j in range(1, 10)]
+    (tmp_path / "log").write_text("".join(lines))
+    assert one(tmp_path / "log").hold_out_by == held
+
+
+def test_a_folder_of_the_engines_files_converts_and_reads_back_as_it_was(cli, tmp_path):
+    tile = {f"BLOCK_SIZE_{axis}": 64 for axis in "MNK"} | {"GROUP_SIZE_M": 1, "num_stages": 2}
+    for device, more in (("NVIDIA_H200", {}), ("AMD_Instinct_MI300X", {"waves_per_eu": 2})):
+        rows = {m: tile | {"num_warps": m * (2 + 2 * len(more))} | more for m in (1, 2)}
+        (tmp_path / f"E=8,N=512,device_name={device}.json").write_text(json.dumps(rows))
+    direct = one(tmp_path)
+    assert "(4 rows)" in cli("convert", tmp_path, "-o", tmp_path / "t.csv")[1]
+    converted = one(tmp_path / "t.csv")
+    assert (converted.family, converted.device) == (direct.family, direct.device)
+    assert converted.records == direct.records
 
 
 def test_devices_and_kinds_are_not_mixed():
