@@ -175,10 +175,9 @@ class GuidedKernel:
         history = self._history(problem)
         trials = _Trials(self._template.do_bench)
         trials.steps = self._steps(trials, history, problem, arguments, allowed)
-        pruning = {"early_config_prune": lambda *_, **__: trials}
-        tuner = triton.autotune(allowed, self.keys, pruning, do_bench=trials.bench, **self._hooks)(
-            self.fn
-        )
+        pruning, bench = {"early_config_prune": lambda *_, **__: trials}, trials.bench
+        tuner = triton.autotune(allowed, self.keys, pruning, do_bench=bench, **self._hooks)(self.fn)
+        tuner.do_bench = bench  # Triton 3.2 drops the argument.
         tuner.cache_results = False  # Triton's own cache would read the list before any timing.
         try:
             result = tuner.run(*positional, **keywords)
