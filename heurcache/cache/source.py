@@ -19,6 +19,7 @@ from heurcache.model.ranker import Ranker
 # A file written this shortly before we looked can be written again with the same timestamps.
 _TIMESTAMP_GRAIN_NS = 2 * 10**9
 _MOST_RANKERS = 8
+_MOST_LISTED = 3
 
 _Stamp = tuple[tuple[int, ...], ...]
 
@@ -70,10 +71,11 @@ class Source:
             return [f"{device} has no model of its own, and borrows that of {arch}"]
         trained = metadata_of(self.model).trained_compute_units
         if trained and device.compute_units not in (None, arch.compute_units, *trained):
-            return [
-                f"the device has {device.compute_units} compute units, and the model learnt from "
-                f"{' and '.join(map(str, trained))}"
-            ]
+            counts = " and ".join(map(str, trained))
+            if len(trained) > _MOST_LISTED:
+                counts = f"{len(trained)} other counts, {min(trained)} to {max(trained)}"
+            units = f"{device.compute_units} compute units"
+            return [f"the device has {units}, and the model learnt from {counts}"]
         if arch.product and device.product not in (None, arch.product):
             return [f"the device is {device}, and the model learnt from {arch}"]
         return []

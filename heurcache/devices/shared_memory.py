@@ -21,7 +21,7 @@ def tile_bytes(arch: str, tile: tuple[Any, Any, Any], stages: Any, bits: tuple[A
         return stage * stages * (1 + _GFX950_PADDING)
     # On sm90 the engines swap 8-bit operands, to make the longer side the rows.
     rows = np.where((arch == "sm90") & (a_bytes == 1), np.maximum(m, n), m)
-    widened = n * k * a_bytes * (a_bytes != b_bytes)
+    widened = n * k * (a_bytes - b_bytes)
     return np.where(
         (arch in _ASYNCHRONOUS) & (rows >= _LEAST_ASYNCHRONOUS_ROWS),
         stage * stages + widened + _BARRIER_BYTES,

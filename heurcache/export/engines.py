@@ -22,11 +22,9 @@ _VLLM_ROCM_NAMES = {
 }
 _MAKERS = re.compile(r"(?:NVIDIA|AMD|Tesla|Quadro|Radeon|Intel)(?![A-Za-z])")
 _LONGEST_NAME = 100
-_NEVER_NAMED = {VLLM: "int8_w8a8", SGLANG: "fp8_w8a16"}
 _DENSE_FOLDERS = {
-    (VLLM, "fp8_w8a8"): "vllm/model_executor/layers/quantization/utils/configs",
-    (SGLANG, "fp8_w8a8"): "sglang/kernels/ops/gemm/configs",
-    (SGLANG, "int8_w8a8"): "sglang/kernels/ops/gemm/configs",
+    VLLM: "vllm/model_executor/layers/quantization/utils/configs",
+    SGLANG: "sglang/kernels/ops/gemm/configs",
 }
 _WITHOUT_FP8 = ("sm70", "sm75", "sm80", "sm86", "gfx906", "gfx908", "gfx90a", "gfx1030")
 _USUAL_TRITON = "3.8.0"
@@ -66,10 +64,11 @@ def device_in_names(engine: str, device: str, is_moe: bool, is_described: bool) 
 def check_read(name: Name) -> None:
     """Refuse a file that the engine would never look for."""
     title, has_block = TITLES[name.engine], bool(name.block_n and name.block_k)
-    if name.solver != FUSED_MOE and not (has_block and (name.engine, name.dtype) in _DENSE_FOLDERS):
-        types = " or ".join(dtype for engine, dtype in _DENSE_FOLDERS if engine == name.engine)
-        raise InvalidInput(f"{title} reads a dense GEMM's file only for {types} with a block shape")
-    if name.dtype == _NEVER_NAMED[name.engine]:
+    if name.solver != FUSED_MOE and not (has_block and name.dtype.endswith("a8")):
+        raise InvalidInput(
+            f"{title} reads a dense GEMM's file only for fp8_w8a8 or int8_w8a8 blocks"
+        )
+    if (name.engine, name.dtype) == (SGLANG, "fp8_w8a16"):
         raise InvalidInput(f"{title} looks for no file of the dtype {name.dtype}")
     if has_block and not name.dtype.endswith("a8"):
         raise InvalidInput("--block-shape needs --dtype fp8_w8a8 or int8_w8a8")
@@ -78,6 +77,8 @@ def check_read(name: Name) -> None:
 def doubts(name: Name, gpu: Gpu) -> list[str]:
     """Say why the engine may never come to use the file."""
     found = []
+    if (name.engine, name.dtype) == (VLLM, "int8_w8a8"):
+        found.append("vLLM 0.35 ships files of this dtype, but no longer looks for any.")
     if name.dtype == "fp8_w8a8" and gpu.arch in _WITHOUT_FP8:
         found.append(f"{gpu.arch} has no FP8 arithmetic, so the engine may use another kernel.")
     if name.experts and name.block_n and name.n % name.block_n:
@@ -89,7 +90,7 @@ def place(name: Name, folder: Path) -> tuple[Path, str]:
     """Return where in `folder` the file goes, and what makes the engine read it."""
     title, spelt = TITLES[name.engine], shlex.quote(str(folder.absolute()))
     if name.solver != FUSED_MOE:
-        inside = _DENSE_FOLDERS[name.engine, name.dtype]
+        inside = _DENSE_FOLDERS[name.engine]
         return folder / str(name), (
             f"No variable makes {title} read it: copy it into the installed package's folder\n"
             f"  {inside}/"

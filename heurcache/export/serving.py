@@ -11,7 +11,7 @@ from heurcache.devices.names import arch_of
 from heurcache.errors import InvalidInput
 from heurcache.export.engines import TITLES
 from heurcache.families.serving import SERVING
-from heurcache.families.serving.launch import AMD_KEYS, KEYS, misfit
+from heurcache.families.serving.launch import AMD_KEYS, KEYS, misfit, with_defaults
 from heurcache.families.serving.layer import VLLM, Layer, gpu_for
 from heurcache.formats.serving.files import Name, Rows
 from heurcache.formats.serving.tuned import kept_files
@@ -19,6 +19,7 @@ from heurcache.model.model import network_of
 
 # Those that the engines' own tuners search.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+_MOST_STAGES = 16
 
 
 class Export(NamedTuple):
@@ -45,7 +46,9 @@ def rows_for(name: Name, gpu: Gpu, cache: ModelCache) -> Export:
     notes = []
     if nearest and rows:
         notes.append(f"{len(rows)} rows are tuned ones, from {_told(nearest)}.")
-        if changed := [str(m) for m in rows if any(rows[m][k] != tuned[m][k] for k in KEYS)]:
+        if changed := [
+            str(m) for m in rows if any(rows[m].get(k) != tuned[m].get(k) for k in KEYS)
+        ]:
             notes.append(
                 f"Those of {some_of(changed, 6)} tokens were cut down to the scales' block or to "
                 "the shared memory."
@@ -75,10 +78,13 @@ def _fitted(row: Mapping[str, Any], layer: Layer, is_own: bool) -> dict[str, Any
     config = {key: value for key, value in row.items() if is_own or key in KEYS + AMD_KEYS}
     config["BLOCK_SIZE_K"] = min(row["BLOCK_SIZE_K"], layer["block_k"] or row["BLOCK_SIZE_K"])
     features = SERVING.features(layer)
-    for stages in range(min(row["num_stages"], 16), 0, -1):
-        if misfit(features, config | {"num_stages": stages}) is None:
-            return config | {"num_stages": stages}
-    return None
+    whole = with_defaults(config, features["is_amd"])
+    if misfit(features, whole) is None:
+        return config
+    fewer = (
+        whole | {"num_stages": n} for n in range(min(whole["num_stages"], _MOST_STAGES), 0, -1)
+    )
+    return next((one for one in fewer if misfit(features, one) is None), None)
 
 
 def _sizes(name: Name) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Which configurations launch, and give right numbers."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from heurcache.devices.shared_memory import tile_bytes
@@ -18,6 +19,12 @@ FEATURES = (
 _LEAST_TILE, _LEAST_8_BIT_DEPTH = 16, 32
 _MOST_THREADS = 1024
 _MOST_INT4_ROWS = 64
+
+
+def with_defaults(row: Mapping[str, Any], is_amd: bool) -> dict[str, Any]:
+    """Add the warps and stages that Triton takes where a row leaves them out."""
+    usual = {"num_warps": 4, "num_stages": 2 if is_amd else 3}
+    return {**row, **{key: value for key, value in usual.items() if key not in row}}
 
 
 def int4_depth(n: int) -> int:

@@ -13,7 +13,7 @@ from heurcache.devices.names import ANY, Arch, arch_of
 from heurcache.errors import InvalidInput, InvalidProblem, ModelCorrupt
 from heurcache.families.base import Record, candidate_key
 from heurcache.families.serving import BLOCK_GEMM, FUSED_MOE, SERVING
-from heurcache.families.serving.launch import AMD_KEYS, KEYS
+from heurcache.families.serving.launch import AMD_KEYS, KEYS, with_defaults
 from heurcache.families.serving.layer import BITS, MAX_SIZE, VLLM, gpu_for
 from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.serving.files import MAX_CHARS, Name, Rows, read_name, read_rows
@@ -132,14 +132,14 @@ def _usable(
         return None
     entries = read_rows(text, path)
     rows = {m: row for m, row in entries.items() if 0 < m <= MAX_SIZE and _is_whole(row)}
-    skipped["incomplete rows"] += len(entries) - len(rows)
+    skipped["rows that lack a key, or a whole number for one"] += len(entries) - len(rows)
     return (name, rows) if rows else None
 
 
 def _is_whole(row: object) -> bool:
     return (
         isinstance(row, dict)
-        and all(type(row.get(key)) is int for key in KEYS)
+        and all(type(with_defaults(row, False).get(key)) is int for key in KEYS)
         and all(isinstance(one, int) and 0 <= one <= MAX_SIZE for one in row.values())
     )
 
@@ -177,6 +177,7 @@ def _dataset(files: list[_File], skipped: Counter[str]) -> Dataset:
 
 def _as_run(name: Name, row: Mapping[str, Any]) -> dict[str, int]:
     """Keep what any launch takes. vLLM's experts run no deeper a tile than the scales' block."""
+    row = with_defaults(row, gpu_for(name.device).is_amd)
     config = {key: row[key] for key in (*KEYS, *AMD_KEYS) if key in row}
     if name.engine == VLLM and name.experts and name.block_k:
         config["BLOCK_SIZE_K"] = min(row["BLOCK_SIZE_K"], name.block_k)

@@ -70,6 +70,12 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, name, cut, message):
         read_datasets([path])
 
 
+def test_a_row_without_stages_has_tritons(tmp_path):
+    rows = {"1": {key: row()[key] for key in KEYS[:4]}}
+    path = write(tmp_path, f"N=8,K=64,device_name=AMD_Instinct_MI300X,{BLOCK}=[128,128]", rows)
+    assert read_datasets([path])[0].records[0].candidates == (row(num_stages=2),)
+
+
 def test_a_sweeps_rows_all_won_unless_its_columns_are_named(tmp_path):
     header = ["weight_type", "M", "E", "topk", "H", "N", *KEYS, "avg_duration"]
     rows = [["w13", 4, 8, 2, 64, 32, *row(m).values(), us] for m, us in ((16, 7.05), (32, 7))]
