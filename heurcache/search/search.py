@@ -17,7 +17,7 @@ _Candidate = TypeVar("_Candidate", bound=Mapping[str, Any])
 
 # Results before a surrogate chooses: with no prior, and with one.
 _COLD_OPENING, _WARM_OPENING = 6, 3
-# Priors are followed for this many asks. After that they get every other ask, and only while they
+# Priors are followed for this many asks. After that they get three in four, and only while they
 # make the results likelier by this much, as a log: what they miss is found by ignoring them.
 _FOLLOWED, _LEAST_SUPPORT = 12, 3.0
 # An ask weighs a shortlist, so its cost hardly grows with the space: the runners-up of the last
@@ -125,7 +125,7 @@ class Search(Generic[_Candidate]):
         if self._warm is None:
             return self._cold
         is_supported = self._warm.evidence - self._cold.evidence >= _LEAST_SUPPORT
-        return self._warm if asked < _FOLLOWED or (is_supported and asked % 2) else self._cold
+        return self._warm if asked < _FOLLOWED or (is_supported and asked % 4) else self._cold
 
     def _shortlist(self, surrogate: Surrogate) -> Indexes:
         free = np.flatnonzero(self._free)
