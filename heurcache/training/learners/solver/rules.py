@@ -47,8 +47,8 @@ _LEAST_EXPECTED = 8
 # One of MIOpen's that hides a large test is not offered for a type or layout on which it had this
 # many chances, and was never listed.
 _LEAST_CHANCES = 30
-# The naive solver may lead where it wins this many, and this share, of the records of like work.
-_LEAST_WINS, _LEAST_SHARE = 3, 0.05
+# The naive solver may lead up to the most work, within a factor of two, at which it won this often.
+_LEAST_WINS = 2
 _NARROW = 8  # Channels in a group that leave a matrix kernel's tiles mostly empty.
 
 KIND_MASK = solvers.RULE_BITS
@@ -107,25 +107,22 @@ class Screen:
 
 def last_resort_wins(records: Iterable[Record]) -> list[Conditions]:
     """Describe the problems on which the naive solver wins: by their kind, and up to what work."""
-    # By kind and power of two of the work: how many records there are, and how many it wins.
-    counts: Counter[tuple[tuple[Any, ...], int]] = Counter()
-    wins: Counter[tuple[tuple[Any, ...], int]] = Counter()
-    for record in filter(is_usable, records):
-        p = solvers.Conv(record.problem)
-        narrow = min(p.cg, p.kg) <= _NARROW
-        side = narrow and ("in_per_group" if p.cg <= p.kg else "out_per_group")
-        kind = (p.direction, p.form.layouts[0], p.g > 1, side)
-        key = (kind, CONV.flops(record.problem).bit_length())
-        counts[key] += 1
-        wins[key] += solvers.is_naive(str(winner_of(record)))
+    wins: Counter[tuple[tuple[Any, ...], int]] = Counter()  # By kind and power of two of the work.
+    for record in records:
+        if solvers.is_naive(str(winner_of(record))) and is_usable(record):
+            p = solvers.Conv(record.problem)
+            narrow = min(p.cg, p.kg) <= _NARROW
+            side = narrow and ("in_per_group" if p.cg <= p.kg else "out_per_group")
+            kind = (p.form.layouts[0], p.f == 1, p.g > 1, side)
+            wins[kind, CONV.flops(record.problem).bit_length()] += 1
     most: dict[tuple[Any, ...], int] = {}
     for (kind, bits), won in wins.items():
-        if won >= max(_LEAST_WINS, _LEAST_SHARE * counts[kind, bits]):
+        if won >= _LEAST_WINS:
             most[kind] = max(most.get(kind, 0), bits)
     return [
-        {"direction": direction, "layout": layout, "grouped": grouped, "flops": {"max": 2**bits}}
+        {"layout": layout, "filter_1x1": pointwise, "grouped": grouped, "flops": {"max": 2**bits}}
         | ({side: {"max": _NARROW}} if side else {})
-        for (direction, layout, grouped, side), bits in most.items()
+        for (layout, pointwise, grouped, side), bits in most.items()
     ]
 
 
