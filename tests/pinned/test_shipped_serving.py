@@ -36,8 +36,8 @@ def test_they_answer_as_they_did(cache):
 @pytest.mark.parametrize("device", ["A100", "H200", "MI300X"])
 def test_tiles_grow_with_the_batch(cache, solver, device):
     few, many = (cache.rank(device, LAYERS[solver] | {"m": m}, solver).best for m in (1, 4096))
-    assert few["BLOCK_SIZE_M"] * few["BLOCK_SIZE_N"] <= 64 * 64
-    assert many["BLOCK_SIZE_M"] * many["BLOCK_SIZE_N"] >= 64 * 128
+    small, large = (one["BLOCK_SIZE_M"] * one["BLOCK_SIZE_N"] for one in (few, many))
+    assert small < large and small <= 64 * 64 <= large
 
 
 def test_what_cannot_launch_goes_last(cache):

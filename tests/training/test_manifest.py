@@ -71,7 +71,7 @@ def test_each_objection():
 
 def test_the_manifest_lists_every_shipped_gpu_model():
     listed = {entry.name for entry in read_manifest(ROOT / "tools" / "models.toml", Path())}
-    assert listed == {path.name for path in (ROOT / "models").glob("gfx*.hcm")}
+    assert listed == {path.name for path in (ROOT / "models").glob("*.hcm")} - {"cpu.hcm"}
 
 
 @pytest.mark.parametrize(
