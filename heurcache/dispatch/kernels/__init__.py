@@ -26,7 +26,7 @@ def builtin_kernels(*, gpu: bool = False, torch: bool = True) -> list[Kernel]:
     """
     pytorch = _pytorch() if torch else None
     if gpu:
-        return _both_layouts("gpu", pytorch.on_tensors, _is_forward) if pytorch else []
+        return _both_layouts("gpu", pytorch.on_tensors, _torch_has) if pytorch else []
     from heurcache.dispatch.kernels import direct, winograd  # They import onnx.
 
     def tiled(tile: int) -> Kernel:
@@ -71,8 +71,10 @@ def _is_plain_and(rule: Callable[[ConvProblem], bool], problem: ConvProblem) -> 
     return _is_plain(problem) and rule(problem)
 
 
-def _is_forward(problem: ConvProblem) -> bool:
-    return problem.direction == "forward"
+def _torch_has(problem: ConvProblem) -> bool:
+    """torch has no dilated int8 convolution, and asking for one must not count against a kernel."""
+    is_dilated_int8 = problem.dtype == "int8" and max(problem.dilation) > 1
+    return problem.direction == "forward" and not is_dilated_int8
 
 
 def _is_plain(problem: ConvProblem) -> bool:
