@@ -240,3 +240,14 @@ def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
     for command in (["eval", model], ["diff", model, model], ["train", *naming]):
         status, _, err = cli(*command, FIXTURES / "triton.log")
         assert (status, "holds no times" in err) == (2, True)
+
+
+def test_a_weights_batch_sizes_are_held_out_together(tmp_path):
+    sizes = [(64 * weight, tokens) for weight in range(1, 6) for tokens in range(1, 8)]
+    rows = "".join(f"GemmTunableOp_Half_TN,tn_{m}_{n}_32,Default,0.1\n" for m, n in sizes)
+    (path := tmp_path / "results.csv").write_text(f"Validator,PT_VERSION,2.4.0\n{rows}")
+    [dataset] = read_datasets([path])
+    assert (len(dataset.records), len({dataset.group(r.problem) for r in dataset.records})) == (
+        35,
+        5,
+    )
