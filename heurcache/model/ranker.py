@@ -1,5 +1,6 @@
 """Ranking with one model. All per-call state is in locals."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import islice, repeat
 from typing import Any
@@ -17,7 +18,7 @@ from heurcache.model.graph import Floats
 from heurcache.model.metadata import MAX_CANDIDATES
 from heurcache.model.model import Model, network_of
 from heurcache.model.ranking import Ranking
-from heurcache.model.standing import Standing, leads, settle
+from heurcache.model.standing import Standing, first_of, settle
 
 # A batch's activations then stay within the processor's second-level cache.
 _BATCH = 256
@@ -84,20 +85,20 @@ class Ranker:
         if not is_packed:
             problem = self._accept(problem)
         offer, values = listed.offer_for(problem), listed.values_for(problem)
-        scores = offer.unpack(values) if offer.unpack else ()
+        scores, top = offer.unpack(values) if offer.unpack and max_workspace is None else (), None
         if scores and not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
-            top, standing = offer.contenders[scores.index(max(scores))], None
-            if (
-                max_workspace is not None
-                or (top in offer.wary and not leads(offer, problem, top))
-                or offer.may_hide_winner(problem)
-            ):
-                standing = settle(offer, problem, values, max_workspace)
-                top = standing.order[0]
-            ranking = Ranking(names[top], problem, names, offer, values, None, standing)
+            top, hides = offer.contenders[scores.index(max(scores))], offer.may_hide_winner(problem)
+            if hides or top in offer.wary:
+                top = first_of(offer, problem, top, hides)
+        if top is not None:
+            ranking = Ranking(names[top], problem, names, offer, values, None, None)
+        elif math.isfinite(sum(memoryview(values).cast("f"))):
+            standing = settle(offer, problem, values, max_workspace)
+            ranking = Ranking(
+                names[standing.order[0]], problem, names, offer, values, None, standing
+            )
         else:
-            matrix = np.frombuffer(values, np.float32)[None]
-            [ranking] = self._choose([problem], names, [offer], matrix, max_workspace)
+            raise self._not_finite(problem)
         if key is not None:
             fields = 0 if is_packed else _BYTES_A_VALUE * len(problem)
             self._remember(key, ranking, _BYTES_A_RANKING + _BYTES_A_SCORE * len(names) + fields)
@@ -171,28 +172,31 @@ class Ranker:
     ) -> list[Ranking]:
         """Do for a matrix of values what `rank` does for a row."""
         if not np.isfinite(values).all():
-            problem = problems[int(np.isfinite(values).all(axis=1).argmin())]
-            raise ModelCorrupt(f"{self.model.path}: its scores for {problem} are not finite")
+            raise self._not_finite(problems[int(np.isfinite(values).all(axis=1).argmin())])
         offsets = np.frombuffer(b"".join([offer.offset_bytes for offer in offers]), np.float32)
         scores = values[:, : len(names)] + offsets.reshape(len(offers), -1)
         tops, rows = scores.argmax(axis=1).tolist(), range(len(problems))
         winners, packing = self._network.winners, self._network.input.family.packing
-        unsure = {
-            row
-            for row, top, offer in zip(rows, tops, offers, strict=True)
-            if (top in offer.wary and not leads(offer, problems[row], top))
-            or (winners and not offer.marks_tell)
-        }
+        hiding = {row for row in rows if not offers[row].marks_tell} if winners else set()
         if winners and packing:
-            unsure.update(winners.marked(map(packing.row, problems)).tolist())
-        if self.errata:  # They may have ruled out everything that is shown.
-            unsure.update(np.flatnonzero(scores.max(axis=1) == -np.inf).tolist())
+            hiding.update(winners.marked(map(packing.row, problems)).tolist())
+        # Errata may have ruled out everything that is shown, and then no top score tells.
+        unsure = (row for row in rows if tops[row] in offers[row].wary)
         standings: list[Standing | None] = [None] * len(rows)
-        for row in unsure if max_workspace is None else rows:
-            standing = settle(offers[row], problems[row], values[row].tobytes(), max_workspace)
-            standings[row], tops[row] = standing, standing.order[0]
+        for row in rows if self.errata or max_workspace is not None else hiding.union(unsure):
+            offer, problem = offers[row], problems[row]
+            first = first_of(offer, problem, tops[row], row in hiding)
+            if first is None or max_workspace is not None:
+                standings[row] = standing = settle(
+                    offer, problem, values[row].tobytes(), max_workspace
+                )
+                first = standing.order[0]
+            tops[row] = first
         bests, shared = map(names.__getitem__, tops), (repeat(names), offers, repeat(values), rows)
         return list(map(Ranking, bests, problems, *shared, standings))
+
+    def _not_finite(self, problem: object) -> ModelCorrupt:
+        return ModelCorrupt(f"{self.model.path}: its scores for {problem} are not finite")
 
 
 def _contents_of(problem: object) -> Hashable:

@@ -38,13 +38,15 @@ class Standing(NamedTuple):
     lifted: bool
 
 
-def leads(offer: Offer, problem: Any, top: int) -> bool:
-    """Say whether the wary candidate with the top score is sure to be first, measurements aside."""
-    if top in offer.reasons or ((test := offer.tests.get(top)) and test(problem)):
-        return False
-    return top not in offer.last_resorts or (
-        not offer.unknown and offer.network.last_resort_may_lead(problem)
-    )
+def first_of(offer: Offer, problem: Any, top: int, may_hide_winner: bool) -> int | None:
+    """Return the first place of `settle`, given the top score; `None` if that needs the others."""
+    winner = offer.winner(problem) if may_hide_winner else None
+    first = top if winner is None else winner
+    if offer.offsets[first] or ((test := offer.tests.get(first)) and test(problem)):
+        return None
+    if winner is None and first in offer.last_resorts:
+        return None if offer.unknown or not offer.network.last_resort_may_lead(problem) else first
+    return first
 
 
 def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | None) -> Standing:
