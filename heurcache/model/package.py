@@ -172,14 +172,14 @@ def _unzip(data: bytes) -> dict[str, bytes]:
         raise ModelCorrupt("it is empty")
     if data.startswith(b"version https://git-lfs"):
         raise ModelCorrupt("it is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if not zipfile.is_zipfile(io.BytesIO(data)):
-        raise ModelCorrupt("it is truncated, or not a zip file")
     # zipfile lists every member before they can be counted, which for millions takes seconds.
     too_many = ModelCorrupt("its zip directory is damaged or lists too many members")
     if len(data) > 2**20 and data.count(b"PK\x01\x02") > 2**10:
         raise too_many
     members: dict[str, bytes] = {}
     try:
+        if not zipfile.is_zipfile(io.BytesIO(data)):
+            raise ModelCorrupt("it is truncated, or not a zip file")
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             entries = archive.infolist()
             if len(entries) > _MOST_MEMBERS:

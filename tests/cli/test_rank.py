@@ -221,8 +221,6 @@ def test_a_long_kernel_name_is_no_candidate(rank):
 
 def test_commands_from_public_reports(cli, data, tmp_path):
     for case in json.loads((data.parent / "failing-inputs.json").read_text()):
-        if case["kind"] == "cannot-run":  # That is for the solvers' rules.
-            continue
         (tmp_path / "FILE").write_text(case["file"] or "")
         status, out, err = cli(*(tmp_path / one if one == "FILE" else one for one in case["args"]))
         found, expected = documents(out), case["expect"]

@@ -55,7 +55,7 @@ def test_ranking_and_training_make_the_same_rows():
         ({"m": "big"}, "m must be a finite number, not 'big'"),
         ({"m": float("nan")}, "m must be a finite number"),
         ({"m": None}, "m must be a finite number"),
-        ({"m": 10**5000}, "m is a very large number, beyond"),
+        ({"m": 10**5000}, "m is .{,80}, beyond the limit"),
     ],
     ids=["text", "nan", "none", "huge"],
 )
