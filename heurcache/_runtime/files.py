@@ -2,7 +2,6 @@
 
 import io
 import os
-import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 import webencodings
-from xopen import xopen
 
 from heurcache.errors import InvalidInput
 
@@ -45,6 +43,8 @@ def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
 
     A failure to open or read, also inside the `with` block, raises `InvalidInput`.
     """
+    from xopen import xopen  # It loads four decompressors, which a pick does not need.
+
     try:
         with ExitStack() as stack:
             if os.fspath(path) == "-":
@@ -87,7 +87,7 @@ def atomic_writer(path: StrPath, *, replace: bool = True) -> Iterator[IO[bytes]]
     Missing folders are made. With `replace=False` an existing file is an error.
     """
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         if target.exists() and not target.is_file():  # A rename would replace /dev/null too.
             raise InvalidInput(f"{path}: cannot write it: it is not a regular file")

@@ -1,8 +1,10 @@
 """Showing users' text without letting it act on a terminal."""
 
 import math
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any, cast
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 160
@@ -48,3 +50,17 @@ def aligned(
         ).rstrip()
         for row in cells
     )
+
+
+class _Pattern:
+    def __init__(self, text: str, flags: int) -> None:
+        self.pattern, self._flags = text, flags
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, value := getattr(re.compile(self.pattern, self._flags), name))
+        return value
+
+
+def pattern(text: str, flags: int = 0) -> re.Pattern[str]:
+    """Like `re.compile`, but on first use: compiling them all costs as much as a model's load."""
+    return cast(re.Pattern[str], _Pattern(text, flags))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 from heurcache.errors import HeurcacheError
@@ -57,6 +55,9 @@ class Watcher:
 
 async def in_own_thread(call: Callable[[], _T]) -> _T:
     """Await `call`. In the loop's small pool, waiters for one model would delay the others."""
+    import asyncio  # Whoever awaits this has both already, and others need neither.
+    from concurrent.futures import Future
+
     future: Future[_T] = Future()
 
     def run() -> None:

@@ -1,10 +1,12 @@
 """A cache's errata: keeping them current, and reporting those that would protect nobody."""
 
 import contextlib
+import importlib
 import logging
 import re
 from collections.abc import Iterable, Iterator
 
+from heurcache._runtime import gate
 from heurcache._runtime.text import brief
 from heurcache.cache.load_once import LoadOnce
 from heurcache.cache.locate import Key, available, locate
@@ -80,6 +82,8 @@ class ErrataFile:
         return errata
 
     def _read(self) -> tuple[Erratum, ...]:
+        with gate.Pass():  # A fork must not catch the reader's import half-way.
+            importlib.import_module("xopen")
         path = self._settings.errata()
         return () if path is None else read_errata(path, may_be_empty=not self._latest)
 

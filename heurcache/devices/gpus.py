@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from heurcache._runtime.text import pattern
+
 # The most shared memory that one block may ask for, in KiB.
 _SHARED_KIB = {
     "sm70": 96,
@@ -118,11 +120,11 @@ _FASTEST = {
     for name in ("mi355x", "mi300x", "mi250x", "mi100", "mi50", "6800xt")
 }
 # Words around a product's name that never change the GPU, and those that do only for some.
-_TRIMMING = re.compile(
+_TRIMMING = pattern(
     "amd|instinct|radeon|pro|rx|nvidia|tesla|geforce|rtx|accelerator|gpu|graphics|series|tm|r|oam"
     "|vf|hf|apu|ac|sxm[0-9]?|hbm[0-9]?e?|generation|server|workstation|max|q|edition"
 )
-_VARIANT = re.compile("pcie|nvl|[0-9]+gb?")
+_VARIANT = pattern("pcie|nvl|[0-9]+gb?")
 
 
 def gpu_named(text: str) -> Gpu | None:

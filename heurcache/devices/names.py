@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.devices.gpus import Gpu, gpu_named, usual_gpu
 from heurcache.devices.products import PRODUCTS
 from heurcache.errors import ModelNotFound
@@ -35,14 +35,14 @@ class Arch(NamedTuple):
 ANY = Arch("any")
 
 # Words around a product's name that do not change the GPU.
-_TRIMMING = re.compile(
+_TRIMMING = pattern(
     r"amd|ati|instinct|radeon|pro|rx|ryzen|ai|nvidia|tesla|accelerator|gpu|graphics|series|tm|r"
     r"|oam|vf|hf|mxgpu|apu|pcie|nvl|sxm[0-9]?|hbm[0-9]e?|[0-9]+gb|edition|duo|dual|slot|lp"
 )
-_MAKER = re.compile("amd|radeon|ryzen|tm")
-_FUSED_RANGE = re.compile(r"\b(amd|instinct|radeon|rx|pro)(?=mi[0-9]|rx|pro|vega|vii|[rvw]?[0-9])")
+_MAKER = pattern("amd|radeon|ryzen|tm")
+_FUSED_RANGE = pattern(r"\b(amd|instinct|radeon|rx|pro)(?=mi[0-9]|rx|pro|vega|vii|[rvw]?[0-9])")
 # Processors, older Radeons and other makers' GPUs whose numbers are those of a newer Radeon.
-_NAMESAKE = re.compile(
+_NAMESAKE = pattern(
     r"\b(?:ryzen\W*(?:tm\W*)?[3579] (?:pro )?|hd ?|i[3579]-"
     r"|(?:gtx?|geforce|quadro|firepro) \D{0,8})[0-9]{3,4}(?: ?xt|m)?\b"
 )

@@ -2,6 +2,8 @@
 
 import re
 
+from heurcache._runtime.text import pattern
+
 # `name:N` has N compute units, as AMD counts them, in each GPU that the driver shows. Chips' code
 # names, series and NVIDIA's products come in several sizes, so they have no count.
 _LISTED = {
@@ -57,4 +59,4 @@ PRODUCTS = {
 }
 
 # Those that are part of a processor. The MI300A is too, but it is never the lesser GPU.
-INTEGRATED = re.compile("gfx(?:90[29c]|1013|103[3567]|1103|115.)")
+INTEGRATED = pattern("gfx(?:90[29c]|1013|103[3567]|1103|115.)")

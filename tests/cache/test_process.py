@@ -246,7 +246,7 @@ def test_exit_waits_only_so_long(cache):
 def test_a_first_pick_imports_no_heavy_package_and_warns_on_standard_error(cache):
     script = """
 import sys
-slow = {"onnx", "torch", "typer", "rich", "matplotlib"}
+slow = {"asyncio", "xopen", "onnx", "torch", "typer", "rich", "matplotlib"}
 import heurcache as hc
 hc.ModelCache(sys.argv[1], max_bytes=1).rank("gfx942", hc.ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)))
 hc.rank("gfx942", hc.ConvProblem((1, 1, 1, 1), (1, 1, 1, 1)))

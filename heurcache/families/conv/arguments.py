@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.families.conv.driver import RUN_FLAGS, SHAPE_FLAGS
 
 # Each long and short name, without its dashes, to the long name.
@@ -15,26 +15,26 @@ LONG_NAMES = {
 } | {"h": "help", "help": "help"}
 
 # What a shell, cmd, `printf` or a format string would have replaced.
-VARIABLE = re.compile(
+VARIABLE = pattern(
     r"\$\{\{[^{}]{0,80}\}\}|\$\{[^{}]{0,80}\}|\$\(\(?[^()]{0,80}\)\)?|\$(?:env:)?[\w@*]+"
     r"|\{\{[\w .]{0,80}\}\}|\{[\w.\[\]*/+]{0,80}\}|%\w{1,80}%|%%?[A-Za-z0-9]\b|![A-Za-z_]\w{0,80}!"
 )
 # A quoted word, or a plain one up to whatever ends a command in a shell, in Markdown or in JSON.
 # A variable, an aside in brackets and the star of `2*28` end nothing: the flags after them must not
 # be lost.
-_WORD = re.compile(
+_WORD = pattern(
     r""",? (?:(\\?["'])((?:(?!\1).){0,1024})\1|(?![12]>|#)("""
     rf"(?:{VARIABLE.pattern}|"
     r"""\([^()]{0,80}\)|\[[^][]{0,80}\]|\*[0-9]|[^ "'`|;&<>()\]}*\\])++))"""
 )
 # These would end a command anywhere else: `-n <N>`, `-n 1"$N"`, a value in backquotes, `<options>`.
-_STAND_IN = re.compile(
+_STAND_IN = pattern(
     r"(?<= -[A-Za-z] )(?:`[^`]{1,80}`|<[A-Za-z][\w -]{0,40}>)|(?<=[0-9])\"\$[^\"]{1,80}\""
     r"|(?<= )<[a-z_ ]{0,20}(?:arg|flag|option|param)[a-z_ ]{0,20}>"
 )
-_FLAG = re.compile(r"--?((?:[A-Za-z_][\w-]*)|\$|[!@#^%][0-9]*)(?:=(.*))?", re.ASCII)
-_FUSED = re.compile("[A-Za-z][0-9]+")
-_OMISSION = re.compile(r"\.{3,}|\N{HORIZONTAL ELLIPSIS}|\[(?:\.{3}|\N{HORIZONTAL ELLIPSIS}|trunc)")
+_FLAG = pattern(r"--?((?:[A-Za-z_][\w-]*)|\$|[!@#^%][0-9]*)(?:=(.*))?", re.ASCII)
+_FUSED = pattern("[A-Za-z][0-9]+")
+_OMISSION = pattern(r"\.{3,}|\N{HORIZONTAL ELLIPSIS}|\[(?:\.{3}|\N{HORIZONTAL ELLIPSIS}|trunc)")
 _OMITTED = "..."
 _IS_VARIABLE = "holds a shell variable or placeholder; paste its value instead"
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TypeVar
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.convolution import Convolution, form_of
 from heurcache.families.conv.form import DTYPES
@@ -18,13 +18,13 @@ _N = "[0-9]{1,12}"
 _TENSOR = f"{_N}(?:-{_N}){{2,3}}"
 _AXES = f"{_N}(?:x{_N}){{1,2}}"
 _DTYPE = "|".join(DTYPES)
-_FIND_KEY = re.compile(
+_FIND_KEY = pattern(
     f"({_TENSOR})-({_AXES})-({_TENSOR})-({_N})-({_AXES})-({_AXES})-({_AXES})-([01])"
     f"-([a-z]+(?:-[a-z]+-[a-z]+)?)-([a-z0-9]+)-([FBW])(?:_g({_N}))?"
     "(?:_ci([a-z0-9]+))?(?:_cw([a-z0-9]+))?(?:_co([a-z0-9]+))?(_cxTF32)?",
     re.IGNORECASE | re.ASCII,
 )
-_DTYPE_TRIPLE = re.compile(f"({_DTYPE})" * 3, re.IGNORECASE)
+_DTYPE_TRIPLE = pattern(f"({_DTYPE})" * 3, re.IGNORECASE)
 
 
 def format_find_key(problem: Convolution) -> str:
@@ -122,7 +122,7 @@ PERF_FIELDS = (
     *("bias", "group_count", "layout", "data_type", "direction"),
 )
 
-_PERF_KEY = re.compile(
+_PERF_KEY = pattern(
     r"([23](?:x[0-9]{1,12}){18}x[01]x[0-9]{1,12})x([a-wyz]+)x([a-wyz0-9]+)x([FBW])(xTF32)?",
     re.IGNORECASE | re.ASCII,
 )
@@ -208,7 +208,7 @@ def parse_perf_key(key: str) -> Convolution:
 
 # What MIOpen's log calls a problem or a network config. The type is followed by TF32 and casts, and
 # the direction by how the output is scaled, which a find-db key does not record.
-_INVOKER_KEY = re.compile(
+_INVOKER_KEY = pattern(
     rf"(?P<sizes>(?:{_N}x){{9}}(?P<deep>(?:{_N}x){{3}})?)(?P<layout>[a-wyz]+(?:x[a-wyz]+x[a-wyz]+)?)"
     rf"x(?P<dtype>(?:{_DTYPE}){{1,3}})(?P<tf32>xTF32x??)?(?:x(?P<casts>(?:c[iwo](?:{_DTYPE})){{1,3}}))?"
     rf"x(?P<steps>(?:{_N}x){{6}}(?(deep)(?:{_N}x){{3}}))(?P<groups>{_N})x(?P<direction>[FBW])"
@@ -216,7 +216,7 @@ _INVOKER_KEY = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 # The strides of each tensor that is not packed, which end a find-db key.
-_STRIDES = re.compile(r"(?:_s[iow]_[0-9]{1,20}(?:[-x][0-9]{1,20}){3,4}){1,3}(?=_|$)", re.IGNORECASE)
+_STRIDES = pattern(r"(?:_s[iow]_[0-9]{1,20}(?:[-x][0-9]{1,20}){3,4}){1,3}(?=_|$)", re.IGNORECASE)
 
 
 def without_strides(key: str) -> str:

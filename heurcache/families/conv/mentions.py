@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.arguments import VARIABLE, Arguments, read_arguments, variable_fault
 from heurcache.families.conv.convolution import Convolution
@@ -20,11 +20,11 @@ _LOOKALIKES = {
     **dict.fromkeys("\u201c\u201d", '"'),
     **dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", ""),
 }
-_LOOKALIKE = re.compile(f"[{''.join(_LOOKALIKES)}]")
+_LOOKALIKE = pattern(f"[{''.join(_LOOKALIKES)}]")
 # Colour codes; a backslash that protects a flag from a shell or Markdown, or whose line break a web
 # page has dropped; the break in a number that goes on in the next line.
-_INVISIBLE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\\(?=[_!$#@^% ])|\r(?<=[0-9]\r)(?=[0-9])")
-_SPACE = re.compile(r"\s*\r[ \t]*(?:(?:>+|#)[ \t]*)*|\s{2,}|[^\S ]")
+_INVISIBLE = pattern(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\\(?=[_!$#@^% ])|\r(?<=[0-9]\r)(?=[0-9])")
+_SPACE = pattern(r"\s*\r[ \t]*(?:(?:>+|#)[ \t]*)*|\s{2,}|[^\S ]")
 
 _OTHER_OPERATIONS = (
     "activ|adam|adamw|addlayernorm|ampadam|argmax|bnorm|cat|CBAInfer|ctc|dropout|gemm|getitem|glu|"
@@ -32,43 +32,43 @@ _OTHER_OPERATIONS = (
     "rnn_seq|rope|softmax|sum|t5layernorm|tensorop"
 )
 # `cat -n` is more likely the shell's.
-_OTHER = re.compile(
+_OTHER = pattern(
     rf"(?:[$>] )?(?!cat |sum )((?:{_OTHER_OPERATIONS})(?:b?fp[0-9]+|int8)?(?= +-)"
     r"|aten::(?!\w{0,20}conv(?!ert))\w{1,60})"
 )
 # The program and its sub-command, or a sub-command alone. Matching the first letter outside the
 # alternatives lets `re` skip to it.
-_COMMAND = re.compile(
+_COMMAND = pattern(
     rf"[Mmc](?:(?<!c)(?i:{PROGRAM[1:]})[\w.-]{{0,32}}[\"'`*]{{0,2}},? "
     rf"(?:([\"']?)(?P<named>[A-Za-z]\w{{0,59}})\1|[\"']?(?P<variable>{VARIABLE.pattern}))"
     r"|onv(?<=conv)(?<![\w./\\-]conv)(?<!-m conv)(?<!mode[ =]conv)(?:b?fp[0-9]+|int[0-9]+)?"
     rf"(?= ['\"]?-\S|$|(?:b?fp)? ?\"?(?:{VARIABLE.pattern})))"
 )
-_GLUED = re.compile(rf"(?:b?fp)?[\"']?(?:{VARIABLE.pattern})")
+_GLUED = pattern(rf"(?:b?fp)?[\"']?(?:{VARIABLE.pattern})")
 # What MIOpen writes before a command: `MIOpen(HIP): Command [LogCmdConvolution]`, or part of it.
-_LOG_TAG = re.compile(r"LogCmd|MIOpen(?:\(\w+\)[ 0-9.]*:|[ 0-9.]*: Command)")
+_LOG_TAG = pattern(r"LogCmd|MIOpen(?:\(\w+\)[ 0-9.]*:|[ 0-9.]*: Command)")
 _LONGEST_PREFIX = 120
 # A line that has lost its start looks like more flags for the line above.
-_TWO_ENDS = re.compile(r"((?>.*? -F [0-9] -t 1(?: -[MS] [0-9]+)*)) .*-t 1")
+_TWO_ENDS = pattern(r"((?>.*? -F [0-9] -t 1(?: -[MS] [0-9]+)*)) .*-t 1")
 _LOGGED_ORDER = (
     *("batchsize", "in_channels", "in_h", "in_w", "out_channels", "fil_h", "fil_w", "pad_h"),
     *("pad_w", "conv_stride_h", "conv_stride_w", "dilation_h", "dilation_w", "mode"),
     *("group_count", "forw"),
 )
-_FIRST_FLAG = re.compile(r""",? ['"]?--?[A-Za-z!@$#^%_]""")
-_SIZE_FLAG = re.compile(r" (?:-[nckHWyxF]|--(?:batchsize|forw|(?:in|out|fil)_\w+)) [0-9$%{]")
-_PROMPT = re.compile(r"[$#>%:\]][^A-Za-z]*$")
-_KEY_HINT = re.compile("[xX][0-9]+[-xX\u2010-\u2013\u2212]")
-_TOKEN = re.compile(r"[A-Za-z0-9-][\w-]*(?:\.[0-9][\w-]*)*", re.ASCII)
+_FIRST_FLAG = pattern(r""",? ['"]?--?[A-Za-z!@$#^%_]""")
+_SIZE_FLAG = pattern(r" (?:-[nckHWyxF]|--(?:batchsize|forw|(?:in|out|fil)_\w+)) [0-9$%{]")
+_PROMPT = pattern(r"[$#>%:\]][^A-Za-z]*$")
+_KEY_HINT = pattern("[xX][0-9]+[-xX\u2010-\u2013\u2212]")
+_TOKEN = pattern(r"[A-Za-z0-9-][\w-]*(?:\.[0-9][\w-]*)*", re.ASCII)
 # Enough of a key that it can be nothing else. MIOpen logs other x-joined names of 12 numbers.
-_LIKE_A_KEY = re.compile(
+_LIKE_A_KEY = pattern(
     r"-?[0-9]+(?:-[0-9]+){2,3}-[0-9]+(?:x[0-9]+){1,2}-[0-9]|[0-9]+(?:x-?[0-9]+){12}.*"
     r"|[0-9-][\w.-]*-[01]-(?:NC|NH|ND|CH)[\w-]*-[FBW](?:_\w*)?$",
     re.IGNORECASE,
 )
-_CALLS = re.compile(r"(?<!^)# ([1-9][0-9]{0,17}) calls\b")  # After a line of a saved workload.
+_CALLS = pattern(r"(?<!^)# ([1-9][0-9]{0,17}) calls\b")  # After a line of a saved workload.
 # A key that has its end, or a number that no key has, was mistyped and not cut.
-_WHOLE_KEY = re.compile(r"[0-9][-x][FBW](?:_g[0-9]+)?$|\.", re.IGNORECASE)
+_WHOLE_KEY = pattern(r"[0-9][-x][FBW](?:_g[0-9]+)?$|\.", re.IGNORECASE)
 _LONGEST_KEY = 400
 _LONGEST_REMEMBERED = 2048
 

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import TextIO
 
 from heurcache._runtime.files import StrPath, label, open_text
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.conv.arguments import LONG_NAMES
 from heurcache.families.conv.convolution import Convolution
@@ -36,13 +36,13 @@ _FLAGS_OF_A_PROGRAM = 15
 
 # A shell's, PowerShell's and cmd's mark of a continued line.
 _CONTINUED = {
-    "\\": re.compile(r"\\[ \t]*\n"),
-    "`": re.compile(r"`(?<=[ \t]`)[ \t]*\n"),
-    "^": re.compile(r"\^(?<=[ \t]\^)[ \t]*\n"),
+    "\\": pattern(r"\\[ \t]*\n"),
+    "`": pattern(r"`(?<=[ \t]`)[ \t]*\n"),
+    "^": pattern(r"\^(?<=[ \t]\^)[ \t]*\n"),
 }
 # Mail and PowerShell wrap long lines without a mark: the next starts with a flag or its value.
 _FLAGS = "|".join(map(re.escape, LONG_NAMES))
-_WRAPPED = re.compile(
+_WRAPPED = pattern(
     rf"\n(?=[ \t>]{{0,80}}(?:(?:[0-9]{{1,12}}|N[A-Z]{{3,4}}|default|trans) )?"
     rf"[-\u2013\u2014]-?(?:{_FLAGS})\s|(?<= -[A-Za-z]\n)[0-9]+\s|(?:(?<= -m\n)|(?<=-mode\n))conv\s)"
 )
@@ -205,9 +205,9 @@ def _lines(count: int) -> str:
 
 def _join_continued(text: str) -> str:
     """Put `\\r`, which the text cannot otherwise hold, for each line break within a command."""
-    for mark, pattern in _CONTINUED.items():
+    for mark, regex in _CONTINUED.items():
         if mark in text:
-            text = pattern.sub("\r", text)
+            text = regex.sub("\r", text)
     return _WRAPPED.sub(" \r", text)
 
 

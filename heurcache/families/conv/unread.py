@@ -3,34 +3,34 @@
 import re
 from typing import NamedTuple
 
+from heurcache._runtime.text import pattern
+
 _LOG_COMMANDS = "run the program with MIOPEN_ENABLE_LOGGING_CMD=1, which logs a command a call"
 _REWRITE = "give the same sizes as a MIOpenDriver command"
 
 
 class UnreadForm(NamedTuple):
-    """A line is searched for `pattern` only if it holds one of `hints`, which is far quicker."""
+    """A line is searched for `regex` only if it holds one of `hints`, which is far quicker."""
 
     name: str
     hints: tuple[str, ...]
-    pattern: re.Pattern[str]
+    regex: re.Pattern[str]
     instead: str
 
 
-LONG_KERNEL_NAME = re.compile(
-    r"ck(?:_tile)?::.{0,200}?(?:_conv|Conv)|_ZN[0-9]ck.{0,200}?[_d][Cc]onv"
-)
+LONG_KERNEL_NAME = pattern(r"ck(?:_tile)?::.{0,200}?(?:_conv|Conv)|_ZN[0-9]ck.{0,200}?[_d][Cc]onv")
 
 _FORMS = (
     UnreadForm(
         "ckProfiler lines",
         ("ckProfiler", "example_"),
-        re.compile(r"ckProfiler(?:\.exe)?[\"']?\s+\w+\s+[0-9$-]|example_\w{0,40}conv\w*\s+[0-9-]"),
+        pattern(r"ckProfiler(?:\.exe)?[\"']?\s+\w+\s+[0-9$-]|example_\w{0,40}conv\w*\s+[0-9-]"),
         _REWRITE,
     ),
     UnreadForm(
         "test-program lines",
         ("test_", "cmode"),
-        re.compile(
+        pattern(
             r"test_\w{0,40}conv[\w.]{0,40}\s+--(?!gtest)\w|--cmode\s|gtest_filter=\S{0,200}Conv"
         ),
         _LOG_COMMANDS,
@@ -38,35 +38,31 @@ _FORMS = (
     UnreadForm(
         "API-call logs",
         ("miopen", "convDesc"),
-        re.compile(r"miopen\w{0,20}Conv\w{0,60}[({]|\bconvDesc = "),
+        pattern(r"miopen\w{0,20}Conv\w{0,60}[({]|\bconvDesc = "),
         _LOG_COMMANDS,
     ),
     UnreadForm(
         "PyTorch source or operators",
         ("d(", "d (", "aten"),
-        re.compile(r"[Cc]onv(?:Transpose|_transpose)?[123]d ?\(|aten(?:::|\.)\w{0,20}conv(?!ert)"),
+        pattern(r"[Cc]onv(?:Transpose|_transpose)?[123]d ?\(|aten(?:::|\.)\w{0,20}conv(?!ert)"),
         "use heurcache.workload.Workload.from_module, or a profiler trace with shapes",
     ),
     UnreadForm(
         "CK kernel names",
         ("ck::", "ck_tile::", "_ZN", "kernel_", "Device"),
-        re.compile(
-            rf"{LONG_KERNEL_NAME.pattern}|kernel_grouped_conv|Device\w{{0,20}}Conv\w{{0,80}}<"
-        ),
+        pattern(rf"{LONG_KERNEL_NAME.pattern}|kernel_grouped_conv|Device\w{{0,20}}Conv\w{{0,80}}<"),
         f"they hold no problem's sizes, so {_LOG_COMMANDS}",
     ),
     UnreadForm(
         "cuDNN, oneDNN or CUTLASS lines",
         ("cudnn", "_verbose,", "cutlass_profiler"),
-        re.compile(
-            r"cudnnConvolution\w{0,60}\(|_verbose,.{0,80},convolution,|--operation=(?i:conv)"
-        ),
+        pattern(r"cudnnConvolution\w{0,60}\(|_verbose,.{0,80},convolution,|--operation=(?i:conv)"),
         _REWRITE,
     ),
     UnreadForm(
         "commands or invoker keys that are cut short, or from an old MIOpen",
         ("-m ", "LogCmd", "xN"),
-        re.compile(
+        pattern(
             r"-m (?:conv|trans) -g [0-9]+ -F|LogCmd(?:\w*Convolution\])? ?[\w./]{0,24}\s*$"
             r"|(?<!\w)(?:[0-9]+x){9,12}N[CDH]"
         ),
@@ -82,7 +78,7 @@ def unread_form(line: str) -> UnreadForm | None:
     for form in _FORMS:
         for hint in form.hints:
             if hint in line:
-                if form.pattern.search(line):
+                if form.regex.search(line):
                     return form
                 break
     return None

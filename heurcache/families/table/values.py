@@ -4,19 +4,20 @@ The recipe `table-1` reads values through this module, so no result here may cha
 """
 
 import math
-import re
 from numbers import Integral, Real
 
 import numpy as np
 
+from heurcache._runtime.text import pattern
+
 Value = None | bool | int | float | str
 
-_NUMBER = re.compile(r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?")
+_NUMBER = pattern(r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?")
 _BOOLEANS = {"true": True, "false": False}
 _NOTHING = frozenset(["", "none", "null", "nan", "na", "n/a", "#n/a", "<na>"])
 _EXACT = 2**53
 
-_TYPE_WRAPPING = re.compile(r"(?:<class ')?(?:(?:torch|numpy|np|tl|jax\.numpy|jnp)\.)?(\w+)(?:'>)?")
+_TYPE_WRAPPING = pattern(r"(?:<class ')?(?:(?:torch|numpy|np|tl|jax\.numpy|jnp)\.)?(\w+)(?:'>)?")
 _TYPE_SPELLINGS = {
     "fp64": ("float64", "f64", "double"),
     "fp32": ("float32", "f32", "float"),
@@ -29,7 +30,7 @@ _TYPE_SPELLINGS = {
     **{f"uint{bits}": (f"u{bits}",) for bits in (4, 8, 16, 32, 64)},
 }
 _TYPES = {one: name for name, others in _TYPE_SPELLINGS.items() for one in (name, *others)}
-_TYPE_BITS = re.compile(r"(?:fp|bf|tf|b?float|u?int)(4|6|8|16|32|64)(?![0-9])")
+_TYPE_BITS = pattern(r"(?:fp|bf|tf|b?float|u?int)(4|6|8|16|32|64)(?![0-9])")
 
 
 def plain(value: object) -> Value:

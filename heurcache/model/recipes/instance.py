@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.errors import ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
@@ -60,8 +60,8 @@ _ASSEMBLY_LENGTH = 37
 
 _NUMBER = r"-?[0-9]{1,7}"
 _SIZE = r"[1-9][0-9]{0,6}"
-_CK = re.compile(rf"(Device\w+)<(.*)>(\w*)(?:\+({_NUMBER}))?", re.ASCII)
-_ASSEMBLY = re.compile(r"(fwd|bwd|wrw),(\w+),(\w+),([0-9,]+)(?:\[[0-9]+\])?", re.ASCII)
+_CK = pattern(rf"(Device\w+)<(.*)>(\w*)(?:\+({_NUMBER}))?", re.ASCII)
+_ASSEMBLY = pattern(r"(fwd|bwd|wrw),(\w+),(\w+),([0-9,]+)(?:\[[0-9]+\])?", re.ASCII)
 
 
 class Instance(NamedTuple):

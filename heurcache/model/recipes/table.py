@@ -4,14 +4,13 @@ A number is one param. Text is several: a flag for each value and word that trai
 number embedded in it, so that `t32x64_v3` is close to `t32x128_v3`. The graphs derive the rest.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.errors import HeurcacheError, InvalidProblem
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Facts
@@ -24,8 +23,8 @@ RECIPE = "table-1"
 
 _LARGEST = 2**63
 _LONGEST_TEXT = 4096
-_WORD = re.compile(r"[^\W_]+")
-_DIGITS = re.compile(r"[0-9]{1,18}")
+_WORD = pattern(r"[^\W_]+")
+_DIGITS = pattern(r"[0-9]{1,18}")
 
 
 def parts_of(value: Value) -> Iterator[tuple[str, float]]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 
-_LEADING_NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_LEADING_NUMBER = pattern(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DERIVED_WIDTH = 10
 _TINY = np.float32(1e-8)
