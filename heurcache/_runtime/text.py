@@ -3,6 +3,7 @@
 import math
 import re
 import reprlib
+import unicodedata  # noqa: F401 - `re` would import it late, where a fork could catch it half-way.
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, cast
 
