@@ -1,5 +1,6 @@
 import errno
 import gzip
+import importlib.util
 import itertools
 import json
 import os
@@ -219,7 +220,10 @@ def test_guesses_are_never_read_as_measurements(export, db, tmp_path, cli):
         assert "exported predictions" in dataset.summary
     fresh = tmp_path / "fresh"
     export(A, folder=fresh, name=FIND)
-    for command in (["eval", fresh / FIND], ["train", fresh, "--arch", "gfx942", "-o", tmp_path]):
+    commands = [["eval", fresh / FIND]]
+    if importlib.util.find_spec("torch"):
+        commands.append(["train", fresh, "--arch", "gfx942", "-o", tmp_path])
+    for command in commands:
         status, _, err = cli(*command)
         assert (status, "only the guesses" in err) == (2, True)
 
