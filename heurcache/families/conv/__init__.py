@@ -107,15 +107,20 @@ class ConvFamily(Family):
         return 2 * s[0] * s[2] * s[4] * math.prod(s[9:15])
 
     def least_ms(self, arch: str, kernels: Sequence[str], problem: ConvProblem) -> list[float]:
-        p = solvers.Conv(problem)
-        flop_ms, byte_ms = gpus.least_costs_ms(arch, "tf32" if p.form.tf32 else p.form.dtypes[0])
+        s, form = sizes_of(problem), form_of(problem)
+        flop_ms, byte_ms = gpus.least_costs_ms(arch, "tf32" if form.tf32 else form.dtypes[0])
+        read, window, written = s[6] * s[7] * s[8], s[9] * s[10] * s[11], s[12] * s[13] * s[14]
         # A stride wider than the filter skips part of the input, but its gradient is all written.
-        pixels = p.i if p.form.direction == "backward_data" else min(p.i, p.o * p.f)
-        weights = p.k * p.cg * p.f
-        moving = byte_ms * p.e * (p.n * (p.c * pixels + p.k * p.o) + weights)
-        direct = flop_ms * 2 * p.n * p.o * weights
-        costs = [direct / saving for saving in map(solvers.saving, kernels)]
-        return [cost if cost > moving else moving for cost in costs]
+        if written * window < read and form.direction != "backward_data":
+            read = written * window
+        weights = s[2] * s[4] * window
+        elements = s[0] * (s[1] * read + s[2] * written) + weights
+        moving = byte_ms * solvers.ELEMENT_BYTES[form.dtypes[0]] * elements
+        direct = flop_ms * 2 * s[0] * written * weights
+        if direct <= moving:
+            return [moving] * len(kernels)
+        savings = map(solvers.saving, kernels)
+        return [cost if (cost := direct / saving) > moving else moving for saving in savings]
 
 
 CONV = ConvFamily()

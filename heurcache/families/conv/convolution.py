@@ -45,6 +45,9 @@ TRAIT_BITS = {
 }
 # Set where an input or output image holds 2^29 elements or more, which few solvers can index.
 HUGE_IMAGE_BIT = 1 << 19
+# Clear where no size is near a solver's limit: each is under 2^16; the three tensors are under 2^28
+# elements; a group's filters and the output's pixels under 2^22; and there are over 4 channels.
+EXTREME_BIT = 1 << 20
 # The largest power of two, up to 32, that divides a number with these low five bits.
 _ALIGNMENT = [(low | 32) & -(low | 32) for low in range(32)]
 _IN_ALIGNMENT_BITS = [alignment << 7 for alignment in _ALIGNMENT]
@@ -261,8 +264,18 @@ def _measure(
         traits |= 16
     if g != 1:
         traits |= 96 if cg == 1 else 32
-    if (c * d * h * w | k * od * oh * ow) >> 29:
-        traits |= HUGE_IMAGE_BIT
+    pixels, window = od * oh * ow, z * y * x
+    image = c * d * h * w | k * pixels
+    if image >> 29:
+        traits |= HUGE_IMAGE_BIT | EXTREME_BIT
+    elif (
+        bits >> 16
+        or (n * image | k * cg * window) >> 28
+        or (n * pixels | (cg | kg) * window) >> 22
+        or c < 5
+        or k < 5
+    ):
+        traits |= EXTREME_BIT
     sizes = (n, c, k, g, cg, kg, d, h, w, z, y, x, od, oh, ow, pd, ph, pw, sd, sh, sw, dd, dh, dw)
     return spatial_dim, sizes, traits, bits < _EXACT_IN_FLOAT32
 

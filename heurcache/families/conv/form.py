@@ -21,7 +21,7 @@ FLAG_FIELDS = (
 )
 
 # A problem's kind is one integer: its form's number, above this many bits of shape traits.
-SHAPE_BITS = 20
+SHAPE_BITS = 21
 
 _DTYPE_NAMES = {name: name for name in DTYPES} | {
     "float32": "fp32",

@@ -12,6 +12,7 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from heurcache.families.conv.convolution import (
+    EXTREME_BIT,
     HUGE_IMAGE_BIT,
     TRAIT_BITS,
     Convolution,
@@ -23,8 +24,10 @@ from heurcache.families.conv.convolution import (
 F, B, W = "forward", "backward_data", "backward_weights"
 
 # The bits of a problem's kind that `screen` goes by.
-RULE_BITS = HUGE_IMAGE_BIT | reduce(
-    or_, (bits for fact, bits in TRAIT_BITS.items() if "alignment" not in fact)
+RULE_BITS = reduce(
+    or_,
+    (bits for fact, bits in TRAIT_BITS.items() if "alignment" not in fact),
+    HUGE_IMAGE_BIT | EXTREME_BIT,
 )
 
 _FLOATS = ("fp32", "fp16", "bf16")
@@ -61,7 +64,7 @@ class Conv:
         self.sizes = s = sizes_of(problem)
         self.n, self.c, self.k, self.g, self.cg, self.kg = s[:6]
         self.i, self.f, self.o = s[6] * s[7] * s[8], s[9] * s[10] * s[11], s[12] * s[13] * s[14]
-        self.e: int = _ELEMENT_BYTES[form.dtypes[0]]
+        self.e: int = ELEMENT_BYTES[form.dtypes[0]]
 
     # These five are (height, width): every solver that asks for them is 2D.
     image = property(lambda p: p.sizes[7:9])
@@ -85,7 +88,7 @@ class Conv:
     result = property(lambda p: p.k if p.direction == F else p.c)
 
 
-_ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int32": 4, "fp8": 1, "bf8": 1}
+ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int32": 4, "fp8": 1, "bf8": 1}
 
 
 class Need(NamedTuple):
@@ -128,6 +131,10 @@ def _always(_: Conv) -> bool:
 
 def _modest(p: Conv) -> bool:
     return not p.kind & HUGE_IMAGE_BIT
+
+
+def _ordinary(p: Conv) -> bool:
+    return not p.kind & EXTREME_BIT
 
 
 def _divide(sizes: tuple[int, ...], divisors: tuple[int, ...]) -> bool:
@@ -194,7 +201,9 @@ _PAD_INSIDE = Need(
 _INT_IMAGES = Need(
     "under 2^31 elements in an image", lambda p: max(p.c * p.i, p.k * p.o) < 2**31, _modest
 )
-_SMALL_TENSORS = Need("each tensor under 2 GiB", lambda p: p.e * max(p.x, p.w, p.y) < 2**31)
+_SMALL_TENSORS = Need(
+    "each tensor under 2 GiB", lambda p: p.e * max(p.x, p.w, p.y) < 2**31, _ordinary
+)
 _GTC_IMAGES = Need(
     "each image under 4 GiB", lambda p: p.e * max(p.c * p.i, p.k * p.o) < 2**32, _modest
 )
@@ -224,11 +233,12 @@ _ASM_1X1 = (
 _WINOGRAD = (
     _UNDILATED,
     Need("stride 1 for backward weights", lambda p: p.direction != W or not p.strided, _always),
-    Need("sizes within its kernel's index limits", _fits_winograd),
+    Need("sizes within its kernel's index limits", _fits_winograd, _ordinary),
     *(_stride(1, 2), _PAD_INSIDE, _INT_IMAGES),
     Need(
         "more than a tiny tensor",
         lambda p: p.n > 4 or p.source > 4 or max(p.image if p.direction == F else p.out) > 6,
+        _ordinary,
     ),
 )
 _OCL_WRW2 = (
@@ -246,7 +256,7 @@ _LATER_TENSORS = _SMALL_TENSORS._replace(words=f"each tensor under 2 GiB{LATER}"
 _LATER_WINOGRAD = Need(
     f"N*Ho*Wo under 2^22 and K/G*Ho*Wo under 2^28 for backward weights{LATER}",
     lambda p: p.direction != W or (p.n * p.o < 2**22 and p.kg * p.o < 2**28),
-    lambda p: p.direction != W,
+    lambda p: p.direction != W or _ordinary(p),
 )
 
 

@@ -1,12 +1,13 @@
 import importlib.util
 import random
+import re
 
 import pytest
 
 from heurcache import ConvProblem
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import CONV, solvers
-from heurcache.families.conv.convolution import kind_of
+from heurcache.families.conv.convolution import EXTREME_BIT, kind_of
 from tests.pinned.pins import DIRECTIONS
 
 GTC = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
@@ -66,6 +67,20 @@ def test_an_unknown_workspace_fits_only_a_roomy_limit():
     problem = layer(direction="backward_weights")
     assert "may need up to" in solvers.over_workspace(CK_WRW, problem, 2**20)
     assert solvers.over_workspace(CK_WRW, problem, 2**30) is None
+
+
+def test_no_size_limit_is_reached_by_a_problem_that_is_called_ordinary():
+    source, ordinary = random.Random(0), 0
+    needs = {need for row in solvers.SOLVERS.values() for need in row.needs}
+    for _ in range(12_000):
+        n, c, k, h, w = (int(2 ** (18 * source.random() ** 3)) for _ in range(5))
+        side, direction = source.choice((1, 1, 3, 31)), source.choice(DIRECTIONS)
+        problem = ConvProblem((n, c, h, w), (k, c, side, side), 1, side // 2, direction=direction)
+        if not kind_of(problem) & EXTREME_BIT:
+            conv, ordinary = solvers.Conv(problem), ordinary + 1
+            limits = [one for one in needs if re.search(r"2\^|GiB|limits|tiny", one.words)]
+            assert [one.words for one in limits if one.settled(conv) and not one.test(conv)] == []
+    assert ordinary > 500
 
 
 def test_what_is_screened_for_one_problem_holds_for_its_kind():
