@@ -1,12 +1,13 @@
 """The candidates of a ranking, the model's own or the caller's: their values, and their offers."""
 
 import struct
-from collections.abc import Hashable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from heurcache._runtime.sharing import remember
 from heurcache.devices.names import ANY, Arch, gpu_of
@@ -28,6 +29,7 @@ _OUTSIDE_PENALTY = MISFIT_PENALTY / 2
 
 # Up to this many scores, Python's `max` beats numpy's `argmax`, and does not drop the GIL.
 _MOST_UNPACKED = 96
+_FLOAT32 = np.dtype(np.float32)
 # Offers kept for reuse, counted in candidates. Real workloads need a few hundred offers.
 _MOST_OFFERS = 4096
 _OWN_BUDGET, _PASSED_BUDGET = 2**19, 2**16
@@ -77,8 +79,11 @@ class Offer:
         misfits = {**{i: too_large[i] for i in shown if i in too_large}, **misfits}
         self.shown, self.outside = list(shown), owner.outside
         self.reasons = {**self.outside, **misfits, **ruled_out}
-        self.tests, self.unknown, self.last_resorts = tests, unknown, owner.last_resorts
-        self.wary = frozenset([*tests, *self.last_resorts, *self.reasons])
+        self.tests, self.unknown = tests, unknown
+        self.last_resorts = [index for index in owner.last_resorts if index in shown]
+        # The first has the top score, of -inf, where errata rule out all that are shown.
+        first = [0] if ruled_out.keys() >= set(shown) else []
+        self.wary = frozenset([*tests, *self.last_resorts, *self.reasons, *first])
         self.kernels, self.marks_tell = owner.kernels, owner.marks_tell
         offsets = np.full(len(self.names), -np.inf, np.float32)
         offsets[self.shown] = 0
@@ -99,10 +104,10 @@ class Offer:
 
     def may_hide_winner(self, problem: Any) -> bool:
         """Say whether the problem may have a measured winner that lacks the top score."""
-        winners, packing = self.network.winners, self.network.input.family.packing
-        if winners is None or packing is None or not self.marks_tell:
+        winners = self.network.winners
+        if winners is None or not self.marks_tell:
             return winners is not None
-        return winners.is_marked(packing.row(problem))
+        return winners.is_marked(self.network.marked_row(problem))
 
     def winner(self, problem: Any) -> int | None:
         """Return the position of the problem's measured winner, if it has one here."""
@@ -111,6 +116,22 @@ class Offer:
             return None
         index = network.winners.find(network.address(problem), arch.compute_units)
         return index if self.is_own or index is None else self.positions.get(index)
+
+
+class _Selection(NamedTuple):
+    """Where a caller's candidates are among the graph's values, and those that have none."""
+
+    columns: NDArray[np.intp]
+    blank: list[int]
+
+    def of(self, values: Floats) -> Floats:
+        values = values.take(self.columns, -1)
+        if self.blank:
+            values[..., self.blank] = 0
+        return values
+
+    def of_row(self, values_of: Callable[[bytes], bytes], row: bytes) -> bytes:
+        return self.of(np.frombuffer(values_of(row), _FLOAT32)).tobytes()
 
 
 class CandidateList:
@@ -134,8 +155,8 @@ class CandidateList:
         self.positions: dict[int, int] = {}  # Where each of the model's candidates was passed.
         self.outside: dict[int, str] = {}  # Those passed that lie beyond what was measured.
         self._unencodable: dict[int, str] = {}
-        self._columns: Any = None  # Where the graph's own output has these candidates' values.
-        self._encodings, self._has_novel = network.known, False
+        self._selection: _Selection | None = None
+        self._encodings, self._has_novel = network.offered, False
         self.catalog = network.catalog if passed is None else self._take(passed)
         self._gpu, self._rows = gpu_of(device.arch), np.zeros((0, 0), np.float32)
         self._tested = [*self.catalog.tested, *network.family.misfit_features]
@@ -155,8 +176,9 @@ class CandidateList:
         # A problem is marked where the model's own offer hides its winner, so the marks tell of
         # any part of that offer that is scored alike.
         is_alike = network.offered is network.known and not self._has_novel
-        self.marks_tell = packing is not None and (self.is_own or is_alike)
-        self._own = own if self.marks_tell and network.winners else None
+        has_marks = network.winners is not None and network.winners.has_marks
+        self.marks_tell = has_marks and (packing is None or self.is_own or is_alike)
+        self._own = own if self.marks_tell and packing else None
         self._own_tested = own.catalog.tested if self._own and own else []
         self._kind_mask: int | None = None
         tested = {*self.catalog.tested, *self._own_tested}
@@ -167,10 +189,10 @@ class CandidateList:
         self._errata_regions = (
             Regions([one.when for one in errata], network.input) if errata else None
         )
-        in_head = network.has_head and (self.is_own or self._columns is not None)
-        self._reads_rows = in_head and bool(
-            packing and packing.recipe == network.metadata.input.recipe
-        )
+        # From one row of features to its values. A reference to `self` here would be a cycle.
+        self.values_of = network.valuer(self._encodings)
+        if self._selection:
+            self.values_of = partial(self._selection.of_row, self.values_of)
 
     def offer_for(self, problem: Any) -> Offer:
         """Return an accepted problem's offer. Raises `NothingToRank` if it would be empty."""
@@ -189,27 +211,10 @@ class CandidateList:
         found = zip(map(self.offers.get, kinds), problems, strict=True)
         return [offer or self.offer_for(problem) for offer, problem in found]
 
-    def values_for(self, problem: Any) -> bytes:
-        """Return an accepted problem's values, as `Network` defines them, in float32."""
-        network = self.network
-        if not self._reads_rows or self._packing is None:
-            return self.values(network.features([problem])).tobytes()
-        row = network.encoder.run_one(self._packing.row(problem), network.known_width)
-        return row if self.is_own else np.frombuffer(row, np.float32).take(self._columns).tobytes()
-
     def values(self, features: Floats) -> Floats:
-        """Return a row of values for each row of features."""
-        network = self.network
-        if self.is_own:
-            return network.known_values(features)
-        if self._columns is None:
-            values = network.values(features, self._encodings)
-        else:
-            values = network.known_values(features).take(self._columns, axis=1)
-        if self._unencodable:
-            by_candidate = values.reshape(len(values), -1, len(self.catalog.names))
-            by_candidate[..., list(self._unencodable)] = 0
-        return values
+        """Return a row of values, as `Network` defines them, for each row of features."""
+        values = self.network.values(features, self._encodings)
+        return self._selection.of(values) if self._selection else values
 
     def _offer(self, problem: Any, key: Hashable = None) -> Offer:
         network, catalog = self.network, self.catalog
@@ -252,16 +257,17 @@ class CandidateList:
                 [index for index in unread if index in may_run],
                 too_large,
             )
-            offer.marks_tell = self._is_within_own(offer, problem)
+            if self._own:
+                offer.marks_tell = self._is_within(self._own, offer, problem)
         return remember(self.offers, key, offer, self._most_offers)
 
-    def _is_within_own(self, offer: Offer, problem: Any) -> bool:
+    def _is_within(self, own: "CandidateList", offer: Offer, problem: Any) -> bool:
         try:
-            shown = self._own.offer_for(problem).shown if self._own else ()
+            shown = own.offer_for(problem).shown
         except NothingToRank:
             return False
         scored = {index for index, place in self.positions.items() if place not in offer.reasons}
-        return self._own is not None and scored.issubset(shown)
+        return scored.issubset(shown)
 
     def _row_or_zeros(self, candidate: Candidate) -> Sequence[float]:
         try:
@@ -293,13 +299,19 @@ class CandidateList:
                     self._unencodable[position] = f"cannot be encoded: {error}"
             entries.append(entry)
         self._has_novel = bool(novel)
+        count, columns = len(passed), list(range(len(passed)))
         # Known candidates alone can be read out of the head's values, bit for bit the same.
-        if network.has_head and not novel and network.offered is network.known:
-            columns = [held.get(position, 0) for position in range(len(passed))]
-            starts = range(0, network.known_width, len(own.names))
-            self._columns = np.array([start + column for start in starts for column in columns])
+        in_head = network.has_head and not novel and network.offered is network.known
+        if in_head:
+            count, columns = len(own.names), [held.get(position, 0) for position in columns]
         else:
             self._encodings = self._encode(len(passed), held, novel)
+        if in_head or self._unencodable:
+            parts = range(1 + network.has_times)
+            self._selection = _Selection(
+                np.array([part * count + column for part in parts for column in columns]),
+                [part * len(passed) + position for part in parts for position in self._unencodable],
+            )
         return Catalog(entries)
 
     def _encode(

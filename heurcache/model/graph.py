@@ -59,6 +59,17 @@ def stated_widths(model: bytes) -> list[int | None]:
     return list(_read_graph(model).widths.values())
 
 
+def adds_its_inputs(model: bytes) -> bool:
+    """Say whether a vetted graph reads only the sum of its two inputs.
+
+    One row of either may then stand for many.
+    """
+    graph = _read_graph(model)
+    readers = [node for node in graph.nodes if graph.widths.keys() & node.inputs]
+    found = [(node.operator, sorted(node.inputs)) for node in readers]
+    return found == [(b"Add", sorted(graph.widths))] and not graph.widths.keys() & graph.outputs
+
+
 def with_head(model: bytes, products: Sequence[tuple[str, Floats]]) -> bytes:
     """Add a last output: the named outputs times their matrices, side by side.
 

@@ -39,6 +39,13 @@ class GraphBuilder:
         self._nodes.append(helper.make_node(operator, names, [output], **attributes))
         return output
 
+    def split(self, source: str, widths: Sequence[int]) -> list[str]:
+        """Add one node that cuts the columns into runs of these widths."""
+        outputs = [f"v{len(self._nodes)}.{part}" for part in range(len(widths))]
+        inputs = [source, self.constant(widths, dtype=np.int64)]
+        self._nodes.append(helper.make_node("Split", inputs, outputs, axis=1))
+        return outputs
+
     def dense(self, source: str, weight: ArrayLike, bias: ArrayLike, name: str = "") -> str:
         """Add `source @ weight + bias`. With a name, they are `<name>.weight` and `<name>.bias`."""
         return self.node(

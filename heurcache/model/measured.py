@@ -3,7 +3,9 @@
 A problem's address is a stem, which many problems share, and a variant. Stems are sorted and
 deflated in blocks, so a look-up inflates one block, and a match is exact. Even that is too slow
 for every pick, so the problems that the network gets wrong also leave a 32-bit mark: a problem
-whose mark is absent needs no look-up until someone asks whether it was measured.
+whose mark is absent needs no look-up until someone asks whether it was measured. In a table every
+problem leaves one, since callers mostly pass candidates of their own. A member with no marks tells
+nothing.
 
 The member is two little-endian uint32 (the count of marks, the header's length), the sorted marks,
 the header (deflated JSON), and the blocks. A block has a line for each stem: the stem, the steps
@@ -55,7 +57,12 @@ class Winners:
             self._marks = np.frombuffer(member, "<u4", marks, _COUNTS.size).astype(np.uint32)
         except (struct.error, ValueError) as error:
             raise self._damaged(error) from error
-        self._mark_list = self._marks.data
+        self._mark_list, self.has_marks = self._marks.data, marks > 0
+        # Tells most problems that they have no mark with one read of memory.
+        self._shift = 32 - min(max(1, marks).bit_length() + 3, 20)
+        taken = np.zeros(1 << (32 - self._shift), np.uint8)
+        taken[self._marks >> self._shift] = 1
+        self._taken = taken.tobytes()
         rest = memoryview(member)[_COUNTS.size + self._marks.nbytes :]
         self._deflated_header, self._blocks = rest[:header_bytes], rest[header_bytes:]
         self._header: _Header | None = None
@@ -63,15 +70,16 @@ class Winners:
 
     def is_marked(self, row: bytes) -> bool:
         """Say whether the network's pick may not be this problem's measured winner."""
-        marks, mark = self._mark_list, mark_of(row)
+        mark = mark_of(row)
+        if not self._taken[mark >> self._shift]:
+            return False
+        marks = self._mark_list
         place = bisect_left(marks, mark)
         return place < len(marks) and marks[place] == mark
 
     def marked(self, rows: Iterable[bytes]) -> NDArray[np.intp]:
         """Return the positions of the rows that are marked."""
         marks = np.fromiter(map(mark_of, rows), np.uint32)
-        if not len(self._marks):
-            return np.empty(0, np.intp)
         return np.flatnonzero(
             self._marks.take(self._marks.searchsorted(marks), mode="clip") == marks
         )

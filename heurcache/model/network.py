@@ -1,6 +1,6 @@
 """A model's file, opened: its recipes and graphs, checked against each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from heurcache.families import family_named
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.families.conditions import violations
 from heurcache.model.catalog import Catalog
-from heurcache.model.graph import Floats, vet, with_head
+from heurcache.model.cost import ROWS_AT_ONCE
+from heurcache.model.graph import Floats, adds_its_inputs, vet, with_head
 from heurcache.model.limits import Edge
 from heurcache.model.measured import Winners
 from heurcache.model.package import (
@@ -26,7 +27,7 @@ from heurcache.model.package import (
 )
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.regions import Regions
-from heurcache.model.session import Session
+from heurcache.model.session import RowRunner, Session
 
 # Bounds the scorer's input, however many problems and candidates there are.
 _PAIRS_AT_ONCE = 4096
@@ -69,6 +70,8 @@ class Network:
         self._last_resort_wins = Regions(rules.last_resort_wins if rules else (), self.input)
         limits = self.metadata.limits
         self.edge = Edge(limits, self.config.params) if limits else None
+        packing = self.input.family.packing
+        self.marked_row = packing.row if packing else self.input.row  # What a mark is made from.
         self.winners: Winners | None = None
         if MEASURED in members:
             self.winners = Winners(members[MEASURED], len(self.catalog.names), path)
@@ -92,6 +95,7 @@ class Network:
             self.offered = self.known._replace(score=scores)
         self._outputs = _vet(members, INPUT_ENCODER, name, probes[0])
         self._scorer: Session | None = None
+        self._scores_one_row = False  # Whether the scorer takes one problem's row for all pairs.
         # With the known candidates' dot products in the graph, one run gives all their values.
         self.has_head = SCORER not in members and count > 0
         try:
@@ -103,7 +107,8 @@ class Network:
             self.encoder = Session(members[INPUT_ENCODER], f"{name}: {INPUT_ENCODER}")
             self._check_fit(members, probes[0], configs)
             raise
-        self.known_width = count * (1 + self.has_times)
+        width = count * (1 + self.has_times) if self.has_head else self.known.score.shape[1]
+        self._one_row = RowRunner(self.encoder, self.encoder.outputs[-1:], (1, width))
 
     def accept(self, problem: object) -> Any:
         """Return the problem as its recipe reads it, or raise `InvalidProblem`."""
@@ -120,7 +125,7 @@ class Network:
 
     def region_of(self, accepted: Any) -> int | None:
         """Return the first region of the domain that holds the problem."""
-        return next(self._domain.holding(accepted), None)
+        return self._domain.first(accepted)
 
     def caveats(self, accepted: Any) -> list[str]:
         """Say how a problem differs from the nearest region of the domain."""
@@ -133,7 +138,7 @@ class Network:
 
     def last_resort_may_lead(self, accepted: Any) -> bool:
         """Say whether it was seen to win on such problems."""
-        return next(self._last_resort_wins.holding(accepted), None) is not None
+        return self._last_resort_wins.first(accepted) is not None
 
     def kernel(self, candidate: Candidate) -> str:
         """Return the name by which the family knows a candidate, or a configuration's solver."""
@@ -145,14 +150,10 @@ class Network:
     def encode_configs(self, features: Floats) -> Encodings:
         return Encodings(*self._config_encoder.run(features))
 
-    def known_values(self, features: Floats) -> Floats:
-        """Return each problem's values for the known candidates, as offered."""
-        if self.has_head:
-            return self.encoder.run(features, outputs=self.encoder.outputs[-1:])[0]
-        return self.values(features, self.offered)
-
     def values(self, features: Floats, configs: Encodings) -> Floats:
         """Return each problem's values for these candidates."""
+        if self.has_head and configs is self.offered:
+            return self.encoder.run(features, outputs=self.encoder.outputs[-1:])[0]
         inputs = self.encode_inputs(features)
         # numpy's BLAS has locks that a fork must not catch held, too.
         with gate.Pass(), np.errstate(all="ignore"):
@@ -163,6 +164,16 @@ class Network:
             if len(parts) == 1 and configs.time is not None:
                 parts.append(inputs[-1] @ configs.time.T)
         return np.concatenate(parts, axis=1)
+
+    def valuer(self, configs: Encodings) -> Callable[[bytes], bytes]:
+        """Return the quickest way from one row of features to its values. Both are float32."""
+        encode, count = self._one_row.run, len(configs.score)
+        if self.has_head and configs is self.offered:
+            return encode
+        if self._scorer and self._scores_one_row and 0 < count <= ROWS_AT_ONCE:
+            score = RowRunner(self._scorer, self._scorer.outputs, (count, 1), [configs.score]).run
+            return lambda row: score(encode(row))
+        return lambda row: self.values(np.frombuffer(row, np.float32)[None], configs).tobytes()
 
     def _with_head(self, graph: bytes) -> bytes:
         if not self.has_head:
@@ -185,6 +196,8 @@ class Network:
             if any(output.shape[1] != 1 for output in pairs):
                 raise ModelCorrupt(f"{self.path}: {SCORER} must give one value a pair")
             scored = len(pairs)
+            is_alone = len(inputs) == 1 and scored >= len(configs)
+            self._scores_one_row = is_alone and adds_its_inputs(members[SCORER])
         for ours, theirs in list(zip((inputs[0], inputs[-1]), configs, strict=False))[scored:]:
             if ours.shape != theirs.shape:
                 raise ModelCorrupt(

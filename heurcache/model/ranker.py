@@ -60,7 +60,7 @@ class Ranker:
         self._passed: dict[tuple[Hashable, ...], CandidateList] = {}
         self.remembered: dict[Hashable, Any] = {}
         self._remembered_bytes = 0
-        packing = network.input.family.packing
+        self._row, packing = network.input.row, network.input.family.packing
         self.packed_type = packing.type if packing else None
         self.token: Callable[[Any], Hashable] = packing.token if packing else id
 
@@ -84,7 +84,7 @@ class Ranker:
             return ranking
         if not is_packed:
             problem = self._accept(problem)
-        offer, values = listed.offer_for(problem), listed.values_for(problem)
+        offer, values = listed.offer_for(problem), listed.values_of(self._row(problem))
         scores, top = offer.unpack(values) if offer.unpack and max_workspace is None else (), None
         if scores and not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
             top, hides = offer.contenders[scores.index(max(scores))], offer.may_hide_winner(problem)
@@ -176,17 +176,18 @@ class Ranker:
         offsets = np.frombuffer(b"".join([offer.offset_bytes for offer in offers]), np.float32)
         scores = values[:, : len(names)] + offsets.reshape(len(offers), -1)
         tops, rows = scores.argmax(axis=1).tolist(), range(len(problems))
-        winners, packing = self._network.winners, self._network.input.family.packing
-        hiding = {row for row in rows if not offers[row].marks_tell} if winners else set()
-        if winners and packing:
-            hiding.update(winners.marked(map(packing.row, problems)).tolist())
-        # Errata may have ruled out everything that is shown, and then no top score tells.
-        unsure = (row for row in rows if tops[row] in offers[row].wary)
+        winners, hiding = self._network.winners, set()
+        if winners:
+            hiding = {row for row in rows if not offers[row].marks_tell}
+            if len(hiding) < len(rows):
+                hiding.update(winners.marked(map(self._network.marked_row, problems)).tolist())
+        unsure = [row for row in rows if tops[row] in offers[row].wary]
         standings: list[Standing | None] = [None] * len(rows)
-        for row in rows if self.errata or max_workspace is not None else hiding.union(unsure):
-            offer, problem = offers[row], problems[row]
-            first = first_of(offer, problem, tops[row], row in hiding)
-            if first is None or max_workspace is not None:
+        for row in hiding.union(unsure) if max_workspace is None else rows:
+            offer, problem, first = offers[row], problems[row], None
+            if max_workspace is None:
+                first = first_of(offer, problem, tops[row], row in hiding)
+            if first is None:
                 standings[row] = standing = settle(
                     offer, problem, values[row].tobytes(), max_workspace
                 )

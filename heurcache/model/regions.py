@@ -1,8 +1,9 @@
 """Which of several sets of conditions a problem meets, without working out all its facts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
+from itertools import islice
 from operator import or_
 from typing import Any
 
@@ -32,13 +33,18 @@ class Regions:
         self._mask = reduce(or_, (bits.get(fact, 0) for fact in tested), 0)
         self._tests_flops = _FLOPS in tested and self._packing is not None
 
-    def holding(self, problem: Any) -> Iterator[int]:
-        """Yield the number of each region that holds an accepted problem."""
-        packing = self._packing
+    def first(self, problem: Any) -> int | None:
+        """Return the number of the first region that holds an accepted problem."""
+        found = self.holding(problem, 1)
+        return found[0] if found else None
+
+    def holding(self, problem: Any, most: int | None = None) -> list[int]:
+        """Return the numbers of the regions that hold an accepted problem, or the first `most`."""
+        packing, found = self._packing, []
         if packing is None:
             facts = self._recipe.facts(problem)
-            yield from (i for i, region in enumerate(self._regions) if all_hold(region, facts))
-            return
+            held = (i for i, region in enumerate(self._regions) if all_hold(region, facts))
+            return list(islice(held, most))
         kind = packing.kind(problem) & self._mask
         still_open = self._by_kind.get(kind)
         if still_open is None:
@@ -47,12 +53,15 @@ class Regions:
         if self._tests_flops:
             sizes += (self._recipe.family.flops(problem),)
         for number, bounds, rest in still_open:
-            for place, least, most in bounds:
-                if not least <= sizes[place] <= most:
+            for place, low, high in bounds:
+                if not low <= sizes[place] <= high:
                     break
             else:
                 if not rest or all_hold(rest, {**self._recipe.facts(problem), _FLOPS: sizes[-1]}):
-                    yield number
+                    found.append(number)
+                    if len(found) == most:
+                        break
+        return found
 
     def _open_for(self, problem: Any) -> list[_Open]:
         assert self._packing is not None

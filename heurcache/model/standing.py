@@ -55,7 +55,9 @@ def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | Non
     for index, penalty in offer.penalties:
         scores[index] += penalty
     shown, reasons = offer.shown, offer.reasons
-    unfit = _unfit(offer, problem, max_workspace)
+    unfit = (
+        _unfit(offer, problem, max_workspace) if offer.tests or max_workspace is not None else {}
+    )
     dropped = unfit if offer.is_own else {}
     if dropped:
         shown = [index for index in shown if index not in dropped]
@@ -68,7 +70,7 @@ def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | Non
             scores[index] -= MISFIT_PENALTY
         reasons = reasons | unfit
     order = sorted(shown, key=scores.__getitem__, reverse=True)
-    if offer.last_resorts or offer.unknown:
+    if offer.unknown or (offer.last_resorts and not _ends_well(offer, order, scores, reasons)):
         fit = [index for index in order if index not in reasons] if reasons else order
         unknown = [index for index in offer.unknown if index not in unfit]
         if _place_the_doubtful(offer, problem, scores, fit, unknown):
@@ -91,6 +93,15 @@ def _unfit(offer: Offer, problem: Any, max_workspace: float | None) -> dict[int,
                 if why := network.input.family.over_workspace(kernel, problem, max_workspace):
                     unfit[index] = why
     return unfit
+
+
+def _ends_well(
+    offer: Offer, order: list[int], scores: "array[float]", reasons: dict[int, str]
+) -> bool:
+    """Say whether the one last resort that is shown is well behind already, as it mostly is."""
+    if reasons or offer.last_resorts != order[-1:]:
+        return False
+    return len(order) == 1 or scores[order[-1]] <= scores[order[-2]] - _STEP
 
 
 def _place_the_doubtful(

@@ -26,7 +26,8 @@ def with_winners(package: Package, own: Sequence[Dataset]) -> Package:
     """Store each problem's measured winner. Where datasets disagree, the first one counts.
 
     A device with other compute units keeps its own winner too. A winner that the model does not
-    offer for its problem is left out.
+    offer for its problem is left out. A family that derives its rows leaves no marks, since a later
+    release may derive them otherwise.
     """
     model = open_package(package)
     network, ranker = network_of(model), Ranker(model)
@@ -50,8 +51,9 @@ def with_winners(package: Package, own: Sequence[Dataset]) -> Package:
                 if winners.setdefault(address, winner) != winner and units not in (first, None):
                     winners.setdefault((stem, on_device(variant, units)), winner)
                 scores = [*ranking.scores[:2], -math.inf]
-                if family.packing and (order[0] != winner or scores[0] - scores[1] < _SAFE_LEAD):
-                    marks.append(mark_of(family.packing.row(problem)))
+                is_unsure = order[0] != winner or scores[0] - scores[1] < _SAFE_LEAD
+                if is_unsure if family.packing else network.family is family:
+                    marks.append(mark_of(network.marked_row(problem)))
     if not winners:
         return package
     return package._replace(members={**package.members, MEASURED: pack_winners(winners, marks)})

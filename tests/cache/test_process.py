@@ -35,8 +35,8 @@ def fork_waits(monkeypatch):
 def hold_an_encoder(cache, path):
     """Return a hold, and the future of a thread that it has stopped inside the encoder."""
     cache.rank("gfx942", PROBLEM.parse("conv -F 1"))
-    session, held = cache.get_model("gfx942")._network.encoder, Hold()
-    owner = session._lanes[0] if path == "rank" else session._session
+    network, held = cache.get_model("gfx942")._network, Hold()
+    owner = network._one_row._lanes[0] if path == "rank" else network.encoder._session
     run = owner.run
     owner.run = lambda *given: (held(), run(*given))[1]
     inside = spawn(getattr(cache, path), "gfx942", PROBLEM if path == "rank" else [PROBLEM])

@@ -81,7 +81,7 @@ def test_a_slow_inference_delays_no_other_call_and_shares_no_buffer(cache):
     other = PROBLEM.parse("convfp16 -n 2 -c 8 -k 8 -F 1")
     alone = ModelCache(cache.folders)
     cache.rank("gfx942", PROBLEM.parse("conv -F 1"))
-    (lane,) = cache.get_model("gfx942")._network.encoder._lanes
+    (lane,) = cache.get_model("gfx942")._network._one_row._lanes
     held, run = Hold(), lane.run
     lane.run = lambda: (held(), run())
     slow = spawn(cache.rank, "gfx942", PROBLEM)
@@ -160,7 +160,9 @@ def test_an_interrupt_at_any_line_of_a_wait_harms_no_other_thread(cache, hold):
         lines = itertools.count()
 
         def interrupt(frame, event, _):
-            if event == "line" and next(lines) == line:
+            # Not in a finaliser that the collector happens to run, which would swallow it.
+            is_ours = frame.f_globals["__name__"].startswith(("heurcache", "threading"))
+            if is_ours and event == "line" and next(lines) == line:
                 raise KeyboardInterrupt
             return interrupt
 

@@ -62,16 +62,14 @@ def test_an_erratum_for_one_count_of_compute_units(cache_with, device, hit):
     assert (cache.rank("gfx942" + device, conv(20)).best != "FwdB") == hit
 
 
-def test_with_everything_ruled_out_the_best_is_still_one_that_could_serve(cache_with):
-    cache = cache_with('[[erratum]]\narch = "*"\nkernel = "*"\nreason = "all bad"')
-    ranking = cache.rank(
-        "gfx942", ConvProblem((1, 1, 3, 3), (1, 1, 3, 3), direction="backward_data")
-    )
-    assert (ranking.best, ranking.names, ranking.scores) == (
-        "Bwd",
-        ["Bwd", "Wino"],
-        [-math.inf] * 2,
-    )
+@pytest.mark.parametrize("kernels", [["*"], ["Bwd", "Wino"]])
+def test_with_everything_ruled_out_the_best_is_still_one_that_could_serve(cache_with, kernels):
+    entry = '[[erratum]]\narch = "*"\nkernel = "{}"\nreason = "all bad"\n'
+    cache = cache_with("".join(map(entry.format, kernels)))
+    problem = ConvProblem((1, 1, 3, 3), (1, 1, 3, 3), direction="backward_data")
+    for ranking in (cache.rank("gfx942", problem), *cache.rank_many("gfx942", [problem])):
+        assert (ranking.best, ranking.names) == ("Bwd", ["Bwd", "Wino"])
+        assert ranking.scores == [-math.inf] * 2
 
 
 def test_an_erratum_for_a_solver_covers_its_configurations(cache_with):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from heurcache.errors import HeurcacheError
 from heurcache.families.base import Candidate, Family
 from heurcache.families.conditions import Conditions, Facts
@@ -42,6 +44,10 @@ class InputRecipe(Recipe):
     def rows(self, problems: Sequence[Any]) -> Floats:
         """Return one row of `params` for each accepted problem."""
         raise NotImplementedError
+
+    def row(self, problem: Any) -> bytes:
+        """Return an accepted problem's features in float32."""
+        return self.features(self.rows([problem])).astype(np.float32, copy=False).tobytes()
 
     def facts(self, problem: Any) -> Facts:
         """Return the values that conditions can test."""

@@ -11,7 +11,7 @@ from heurcache.errors import HeurcacheError, InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Facts
 from heurcache.families.conv import CONV
-from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
+from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows, row_of
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
@@ -34,6 +34,8 @@ class ConvRecipe(InputRecipe):
 
 class ConvInput(ConvRecipe):
     """A convolution's sizes and form flags."""
+
+    row = staticmethod(row_of)  # type: ignore[assignment]
 
     def __init__(self, side: Side) -> None:
         super().__init__(side)

@@ -4,12 +4,14 @@ A number is one param. Text is several: a flag for each value and word that trai
 number embedded in it, so that `t32x64_v3` is close to `t32x128_v3`. The graphs derive the rest.
 """
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief, pattern
 from heurcache.errors import HeurcacheError, InvalidProblem
 from heurcache.families.base import Candidate
@@ -23,6 +25,7 @@ RECIPE = "table-1"
 
 _LARGEST = 2**63
 _LONGEST_TEXT = 4096
+_SHORT_TEXT, _MOST_TEXTS = 256, 32
 _WORD = pattern(r"[^\W_]+")
 _DIGITS = pattern(r"[0-9]{1,18}")
 
@@ -68,9 +71,21 @@ class Field:
         suffixes = ["", "=None"][: 1 + optional] if parts is None else parts
         self.params = [name + suffix for suffix in suffixes]
         self._spellings = {folded(text): text for text in texts} | {meaning(t): t for t in texts}
+        # Text is slow to take apart, and callers keep passing the same few values.
+        self._read: dict[str, Value] = {}
+        self._rows: dict[str, list[float]] = {}
 
     def read(self, given: object, error: type[HeurcacheError]) -> Value:
         """Return the value as training spelt it, or raise `error`."""
+        if type(given) is int and self.places is None and abs(given) <= _LARGEST:
+            return given
+        if type(given) is not str or len(given) > _SHORT_TEXT:
+            return self._read_anew(given, error)
+        if (value := self._read.get(given)) is None:
+            value = remember(self._read, given, self._read_anew(given, error), _MOST_TEXTS)
+        return value
+
+    def _read_anew(self, given: object, error: type[HeurcacheError]) -> Value:
         value = plain(given)
         if isinstance(value, (int, float)) and abs(value) > _LARGEST:
             raise error(f"{self.name} is {brief(given)}, beyond the limit of 2^63")
@@ -88,10 +103,14 @@ class Field:
     def row(self, value: Any) -> list[float]:
         if self.places is None:
             return [value or 0, value is None] if self.optional else [value]
+        if found := self._rows.get(value):
+            return found
         row = [0.0] * len(self.places)
         for part, amount in parts_of(value):
             if part in self.places:
                 row[self.places[part]] = amount
+        if type(value) is str and len(value) <= _SHORT_TEXT:
+            remember(self._rows, value, row, _MOST_TEXTS)
         return row
 
     def knows(self, value: Value) -> bool:
@@ -117,17 +136,22 @@ class _TableRecipe(Recipe):
         values: dict[str, Value] = {}
         missing = []
         for field in self.fields:
-            keys = [field.name] if field.name in given else self._alike(field, given)
-            if len(keys) == 1 or (field.optional and not keys):
-                values[field.name] = field.read(given[keys[0]] if keys else None, error)
+            name = field.name
+            if name in given:
+                values[name] = field.read(given[name], error)
+            elif len(keys := self._alike(field, given)) == 1 or (field.optional and not keys):
+                values[name] = field.read(given[keys[0]] if keys else None, error)
             else:
-                missing.append(field.name)
+                missing.append(name)
         if missing:
             raise error(f"no value for {', '.join(missing)}; the model reads {self._names()}")
         return values
 
     def row_of(self, values: Mapping[str, Value]) -> list[float]:
-        return [number for field in self.fields for number in field.row(values[field.name])]
+        row: list[float] = []
+        for field in self.fields:
+            row += field.row(values[field.name])
+        return row
 
     def _alike(self, field: Field, given: Mapping[Any, Any]) -> list[Any]:
         taken = {other.name for other in self.fields}
@@ -144,7 +168,12 @@ class TableInput(_TableRecipe, InputRecipe):
     def rows(self, problems: Sequence[Mapping[str, Value]]) -> Floats:
         return np.array([self.row_of(problem) for problem in problems], np.float32)
 
-    def facts(self, problem: Mapping[str, Value]) -> Facts:
+    def row(self, problem: Mapping[str, Value]) -> bytes:
+        return array("f", self.row_of(problem)).tobytes()
+
+    def facts(self, problem: Any) -> Facts:
+        if None not in problem.values():
+            return dict(problem)
         return {name: fact_of(value) for name, value in problem.items()}
 
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from heurcache.formats.reading import read_datasets, read_for
 from heurcache.formats.tables.measurements import read_measurements
 from heurcache.gemm import formulas
 from heurcache.model.build import open_package, save
+from heurcache.model.graph import adds_its_inputs
 from heurcache.model.package import pack
 from heurcache.model.ranker import Ranker
 from heurcache.training import pipeline
@@ -21,7 +23,7 @@ from heurcache.training.learners.base import Job
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.discovery import Half, discover
 from heurcache.training.learners.table.lists import LONGEST_LIST, Lists
-from heurcache.training.learners.table.tiling import Cut, Grid, Tiling, pair_features
+from heurcache.training.learners.table.tiling import Cut, Grid, Pairing, Tiling
 from heurcache.training.terms import compiled
 from tools import simulate_table as simulated
 
@@ -74,6 +76,26 @@ def test_it_beats_any_fixed_pick_on_new_problems(rank, candidates, least):
         errors.append(abs(math.log(ranking.times_ms[0] / times[ranking.order[0]])))
     assert np.mean(picks) > least > np.mean(speeds, axis=0).max()
     assert np.median(errors) < 0.3
+
+
+def test_one_ranking_is_that_of_a_batch(folder, rank):
+    problems, cache = simulated.problems(5, seed=2), hc.ModelCache([folder])
+    assert adds_its_inputs(zipfile.ZipFile(next(folder.glob("*.hcm"))).read("scorer.onnx"))
+    for passed in (None, ["fast", *CONFIGS]):
+        for many, problem in zip(
+            cache.rank_many("sm90", problems, "mm", passed), problems, strict=True
+        ):
+            one = rank(problem, passed)
+            assert one.scores == pytest.approx(many.scores, abs=1e-4)
+            assert one.times_ms[:-1] == pytest.approx(many.times_ms[:-1], rel=1e-3)
+
+
+def test_a_measured_problem_gets_its_winner_from_any_list(rank):
+    for problem in simulated.problems(250)[:60]:
+        winner = rank(problem).best
+        respelt = problem | {"m": str(problem["m"]), "dtype": f"torch.{problem['dtype']}"}
+        ranking = rank(respelt, CONFIGS[::-1])
+        assert (ranking.best, ranking.measured) == (winner, True)
 
 
 def test_candidates_keep_their_types_and_identity(rank):
@@ -321,14 +343,16 @@ def test_tiles_are_found_by_name(config):
     assert [(ours.rows[0, c.size], theirs.rows[0, c.tile]) for c in cuts] == [(7, 16), (9, 32)]
 
 
-def test_tile_and_wave_features():
+def test_tiles_and_waves_are_counted_exactly():
     cuts = (Cut(0, 0), Cut(1, 1))
-    tiling = Tiling(cuts, [Grid(cuts, units=10)])
-    derive = compiled(lambda p, c: pair_features(tiling, p, c), problem=2, config=2)
-    found = derive(np.float32([[100, 256]]), np.float32([[32, 64]]))[0]
-    assert 2 ** found[:4] == pytest.approx([4, 4, 100 / 128, 1])  # Tiles, and how full they are.
-    assert found[6:8].tolist() == [1, 0]  # Which axis is padded.
-    assert (2 ** found[10], found[13] / 4) == pytest.approx((2, 16 / 20))  # Waves, and how full.
+    derive = compiled(Pairing(Tiling(cuts, [Grid(cuts, units=10)]), 2).of_rows, problem=2, config=2)
+    random = np.random.default_rng(0)
+    tiles = random.choice([16, 24, 64, 96, 128, 224], (2000, 2))
+    sizes = tiles * random.integers(1, 200, tiles.shape) + random.integers(-1, 2, tiles.shape)
+    found, counts = 2 ** derive(np.float32(sizes), np.float32(tiles)), -(-sizes // tiles)
+    assert found[:, :2] == pytest.approx(counts, rel=1e-5)
+    assert found[:, 2:4] == pytest.approx(sizes / tiles / counts, rel=1e-5)
+    assert found[:, 4] == pytest.approx(-(-counts.prod(axis=1) // 10), rel=1e-5)
 
 
 def test_the_spill_feature_is_that_of_heurcache_gemm():
@@ -340,7 +364,7 @@ def test_the_spill_feature_is_that_of_heurcache_gemm():
     ]
     tiling, halves = tiling_of([{"m": 4096, "n": 4096}], configs, lambda *_: 0)
     widths = {name: len(half.params) for name, half in zip("pc", halves, strict=True)}
-    found = compiled(lambda p, c: pair_features(tiling, p, c), **widths)(*(h.rows for h in halves))
+    found = compiled(Pairing(tiling, widths["p"]).of_rows, **widths)(*(h.rows for h in halves))
     held = [formulas.accumulators(m, n, s == "pingpong") for m, n, s in map(dict.values, configs)]
     assert (np.array(held) / 128).tolist() in found.T.tolist()
     assert (formulas.spills(np.array(held)) * 2).tolist() in found.T.tolist()

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from heurcache.model.graph import Floats
-from heurcache.training.terms import Scaled, Term, join
+from heurcache.training.terms import Linear, Scaled, Term, clip_each, join_sums
 
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)
 # A column with few values gets a ramp between each two; any other gets a few between quantiles.
@@ -14,6 +14,8 @@ _FEW_VALUES = 32
 _RAMPS = 8
 _COMMON_SHARE = 0.03
 _SAMPLED_ROWS = 20_000
+_STEEP = 2.0**20  # A power of two, so that equal terms cancel exactly.
+_LARGEST = 2.0**100
 
 
 def side_features(
@@ -28,7 +30,7 @@ def side_features(
     varied = [place for place in amounts if np.ptp(rows[:, place]) > 0]
     flags = sorted(set(range(rows.shape[1])).difference(amounts))
     magnitudes = np.abs(rows[:, varied])
-    floors = np.where(magnitudes > 0, magnitudes, np.inf).min(axis=0) / 2
+    floors = np.where(magnitudes > 0, magnitudes, np.inf).min(axis=0).clip(1 / _LARGEST) / 2
     logs = np.sign(rows[:, varied]) * np.log2(np.maximum(magnitudes / floors, 1))
     ramps = [
         (place, low, high - low)
@@ -44,22 +46,28 @@ def side_features(
         if count > _COMMON_SHARE * len(rows)
     ]
 
-    def derive(row: Term) -> Term:
-        terms = [row[flags] if flags else row[0] * 0]
+    def derive(given: Term) -> Term:
+        row = Linear.of(given, rows.shape[1])
+        terms, steps = [row[flags] if flags else row[0] * 0], []
         if varied:
-            values = row[varied]
-            log = (values.apply("Abs") / floors).at_least(1).log2() * values.apply("Sign")
+            values = row[varied] / floors
+            both = join_sums([values, values * -1]).log_within(1, _LARGEST)
+            log = both[range(len(varied))] - both[range(len(varied), len(both))]
             terms.append(log)
         if ramps:
             places, lows, widths = zip(*ramps, strict=True)
-            terms.append(((log[places] - lows) / widths).at_least(0).at_most(1))
+            steps.append((log[places] - lows) / widths)
         if whole:
             parts = row[np.repeat(whole, len(_DIVISORS)).tolist()] / np.tile(_DIVISORS, len(whole))
-            terms.append(parts.exceeds(parts.floor()))
+            steps.append((Linear.of(parts.ceil(), len(parts)) - parts) * _STEEP)
         if usual:
             flagged, equals = zip(*usual, strict=True)
-            terms.append((row[flagged] - equals).apply("Abs").apply("Sign"))
-        return join(terms)
+            gaps = (row[flagged] - equals) * _STEEP
+            steps += [gaps, gaps * -1]
+        held = clip_each([(step, 0, 1) for step in steps]) if steps else []
+        if usual:
+            held[-2:] = [held[-2] + held[-1]]
+        return join_sums([*terms, *held])
 
     if len(rows) > _SAMPLED_ROWS:
         extremes = [*rows.argmin(axis=0), *rows.argmax(axis=0)]

@@ -1,7 +1,6 @@
 """Fitting an ensemble to timings, and writing it as a model's graphs."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from heurcache.training.learners.table.discovery import Half, discover
 from heurcache.training.learners.table.features import side_features
 from heurcache.training.learners.table.lists import Batch, Lists
 from heurcache.training.learners.table.network import Ensemble, Outputs
-from heurcache.training.learners.table.tiling import pair_features
+from heurcache.training.learners.table.tiling import Pairing
 from heurcache.training.terms import Scaled, Term, join, write_graph
 
 _PAIRS_A_STEP = 480
@@ -56,7 +55,8 @@ class Fit:
         self._tiling = discover(ours, theirs, sample.owners, sample.losses, arch)
         self._problem = side_features(self._problem_rows, columns.amounts(self.input), sizes=True)
         self._config = side_features(self._config_rows, columns.amounts(self.config), sizes=False)
-        self._pair = Scaled(partial(pair_features, self._tiling), *rows)
+        self._pairing = Pairing(self._tiling, len(self.input.params))
+        self._pair = Scaled(self._pairing.of_rows, *rows)
         widths = self._problem.width + 1, self._config.width, self._pair.width
         mean_log_time = float(np.nanmean(sample.log_times))
         self._network = Ensemble(members, widths, mean_log_time)
@@ -89,23 +89,25 @@ class Fit:
         )
 
     def graphs(self) -> tuple[bytes, bytes, bytes]:
-        """Return the two encoders and the scorer. An encoding ends with its row, for the scorer."""
-        network = self._network
-        inputs, configs = len(self.input.params), len(self.config.params)
-
-        def scorer(problem: Term, config: Term) -> list[Term]:
-            ours = problem.span(network.problem_width, network.problem_width + inputs)
-            theirs = config.span(network.config_width, network.config_width + configs)
-            features = self._pair(ours, theirs)
-            return network.emit_pair(problem, config, features)
+        """Return the two encoders and the scorer."""
+        network, pairing, width = self._network, self._pairing, self.encoding_width
 
         def problem(row: Term) -> list[Term]:
-            return [join([network.emit_problem(join([self._problem(row), row[0] * 0])), row])]
+            features = self._problem(row)
+            return [network.emit_problem(join([features, features[0] * 0]), pairing.problem(row))]
+
+        def config(row: Term) -> list[Term]:
+            return [network.emit_config(self._config(row), pairing.config(row))]
+
+        def scorer(ours: Term, theirs: Term) -> list[Term]:
+            return network.emit_pair(
+                ours + theirs, pairing.width, lambda both: self._pair.of(pairing.features(both))
+            )
 
         return (
-            write_graph(problem, row=inputs),
-            write_graph(lambda r: [join([network.emit_config(self._config(r)), r])], row=configs),
-            write_graph(scorer, problem=network.problem_width + inputs, config=self.encoding_width),
+            write_graph(problem, row=len(self.input.params)),
+            write_graph(config, row=len(self.config.params)),
+            write_graph(scorer, problem=width, config=width),
         )
 
     @property
@@ -116,7 +118,7 @@ class Fit:
     @property
     def encoding_width(self) -> int:
         """The width of a configuration's encoding."""
-        return self._network.config_width + len(self.config.params)
+        return self._network.width + self._pairing.width
 
     def _rows(self, batch: Batch) -> tuple[Floats, Floats]:
         return self._problem_rows[batch.problems[batch.owners]], self._config_rows[batch.configs]

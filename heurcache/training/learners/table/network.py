@@ -5,6 +5,7 @@ the pair's own features, and gives a preference and a time relative to the probl
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from heurcache.model.graph import Floats
-from heurcache.training.terms import Term, join
+from heurcache.training.terms import Linear, Term, join
 
 WIDTH = 64
 
@@ -54,12 +55,9 @@ class Dense(nn.Module):
 
     def apart(self, rows: Term) -> Term:
         """Give each member its own span of the rows, and their outputs side by side."""
-        return join(
-            [
-                rows.span(member * len(weight), (member + 1) * len(weight)).dense(weight, bias)
-                for member, (weight, bias) in enumerate(zip(*self.arrays(), strict=True))
-            ]
-        )
+        weights, biases = self.arrays()
+        spans = rows.split([weights.shape[1]] * len(weights))
+        return join(list(map(Term.dense, spans, weights, biases)))
 
     def averaged(self, rows: Term) -> Term:
         """Like `apart`, but give the mean of the members' outputs."""
@@ -79,9 +77,13 @@ class _Tower(nn.Module):
         addend, factor = self.addend(hidden), self.factor(hidden)
         return addend.index_select(1, picks), factor.index_select(1, picks), hidden
 
-    def emit(self, rows: Term) -> tuple[Term, Term, Term]:
+    def emit(self, rows: Term) -> tuple[list[Term], Term]:
+        """Return this side's share of `emit_pair`'s two wide terms, and the hidden layer."""
         hidden = swish(self.first.shared(rows))
-        return self.addend.apart(hidden), self.factor.apart(hidden), hidden
+        spans = hidden.split([WIDTH] * len(self.first.weight))
+        addend = join(list(map(Term.dense, spans, *self.addend.arrays())))
+        factor = join(list(map(Term.dense, spans, *(a / 2**0.5 for a in self.factor.arrays()))))
+        return [addend - factor * factor, factor], hidden
 
 
 class Ensemble(nn.Module):
@@ -97,8 +99,7 @@ class Ensemble(nn.Module):
         self.pair = Dense(members, widths[2], WIDTH)
         self.deep = Dense(members, WIDTH, WIDTH)
         self.head = Dense(members, WIDTH, 2)
-        # What `emit_problem` and `emit_config` give, before the callers' own columns.
-        self.problem_width, self.config_width = 2 * self._span + 1, 2 * self._span
+        self.width = 2 * self._span + 1  # Of an encoding, before the caller's own columns.
 
     def forward(
         self, problems: Tensor, configs: Tensor, pairs: Tensor, owners: Tensor, picks: Tensor
@@ -111,24 +112,32 @@ class Ensemble(nn.Module):
         base = self.base(ours)[..., 0].index_select(1, owners) * _BASE_GAIN + self._mean_log_time
         return Outputs(preference * _PREFERENCE_GAIN, relative, base)
 
-    def emit_problem(self, features: Term) -> Term:
-        addend, factor, hidden = self.problem.emit(features)
-        base = self.base.averaged(hidden) * _BASE_GAIN + self._mean_log_time
-        return join([addend, factor, base])
+    def emit_problem(self, features: Term, extra: Term) -> Term:
+        """Both encodings have the same layout, and end with the `extra` columns."""
+        wide, hidden = self.problem.emit(features)
+        weight, bias = self.base.arrays()
+        scale = _BASE_GAIN / len(weight)
+        base = hidden.dense(
+            np.vstack(list(weight)) * scale, bias.sum(0) * scale + self._mean_log_time
+        )
+        return join([*wide, base, extra])
 
-    def emit_config(self, features: Term) -> Term:
-        return join(self.config.emit(features)[:2])
+    def emit_config(self, features: Term, extra: Term) -> Term:
+        return join([*self.config.emit(features)[0], extra[0] * 0, extra])
 
-    def emit_pair(self, problem: Term, config: Term, features: Term) -> list[Term]:
-        """Return the score, and the log of the time."""
-        span = self._span
-        product = problem.span(span, 2 * span) * config.span(span, 2 * span)
-        total = self.pair.shared(features) + problem.span(0, span) + config.span(0, span)
-        hidden = swish(total + product)
-        heads = self.head.averaged(hidden + swish(self.deep.apart(hidden)))
-        score = heads.dense([[_PREFERENCE_GAIN / _TIME_WEIGHT], [-1]], [0])
-        return [score, heads[1] + problem[2 * span]]
+    def emit_pair(self, both: Term, extra: int, features: Callable[[Linear], Term]) -> list[Term]:
+        """Return the score and the log of the time, from the sum of the two encodings.
+
+        A product is half the square of a sum, less the squares that each side has taken off. So
+        one node joins the sides, and one problem's row may stand for all its pairs.
+        """
+        addend, factor, rest = both.split([self._span, self._span, 1 + extra])
+        narrow = Linear.of(rest, 1 + extra)
+        own = self.pair.shared(features(narrow[range(1, 1 + extra)]))
+        hidden = swish(addend + factor * factor + own)
+        heads = Linear.of(self.head.averaged(hidden + swish(self.deep.apart(hidden))), 2)
+        return [heads[0] * (_PREFERENCE_GAIN / _TIME_WEIGHT) - heads[1], heads[1] + narrow[0]]
 
 
 def swish(term: Term) -> Term:
-    return term * term.apply("Sigmoid")
+    return term.apply("Mul", term.apply("Sigmoid"))
