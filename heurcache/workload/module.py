@@ -1,10 +1,7 @@
 """Running a torch module on fake tensors, which have no data, to see its convolutions."""
 
-import copy
-import dataclasses
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,6 +15,7 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload.calls import Call, Tally, is_channels_last
+from heurcache.workload.held import kept, layers_of, tensors_in
 
 _FORWARD = ("aten::convolution", "aten::_convolution", "aten::_convolution.deprecated")
 _BACKWARD = "aten::convolution_backward"
@@ -36,9 +34,9 @@ def trace_module(
     name = getattr(module, "__name__", type(module).__name__)
     if not callable(module):
         raise InvalidInput(f"expected a torch module and then its inputs, not {brief(module)}")
-    owner = getattr(module, "__self__", module)  # As for `vae.decode`.
-    parts = list(owner.modules()) if isinstance(owner, nn.Module) else []
-    if any(nn.parameter.is_lazy(one) for part in parts for _, _, one in _tensors_of(part)):
+    layers = layers_of(module, (inputs, keywords))
+    weights = [slot for layer in layers for slot in _slots_of(layer)]
+    if any(nn.parameter.is_lazy(one) for _, _, one in weights):
         raise InvalidInput(f"{name} has lazy layers. Call it once, so that they get their sizes.")
     tally, notes = Tally(), _autocast_notes()
     try:
@@ -47,17 +45,19 @@ def trace_module(
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             stack.callback(torch.clear_autocast_cache)
-            fakes = _Fakes(parts, (inputs, keywords))
+            fakes = _Fakes(tensors_in((inputs, keywords)) + [one for _, _, one in weights])
             stack.callback(fakes.restore_gradients)
-            for part in parts:
-                stack.enter_context(_stood_in(part, fakes))
+            stack.enter_context(kept(module, layers))
+            for store, key, real in weights:  # A scripted module keeps them outside Python.
+                stack.callback(store.__setitem__, key, real)
+                store[key] = fakes.swap(real)
             inputs, keywords = fakes.swap((inputs, keywords))
-            with fakes.mode, _Counter(tally), fakes:
-                outputs = list(_tensors_in(module(*inputs, **keywords)))
+            with fakes.mode, _Counter(tally) as counter, fakes:
+                outputs = tensors_in(module(*inputs, **keywords))
                 losses = [one for one in outputs if one.requires_grad]
                 if training and losses:
                     torch.autograd.backward(losses, list(map(torch.ones_like, losses)))
-                elif training:
+                elif training and not counter.ran_backward:
                     notes.append(f"{name}: no output needs a gradient, so nothing runs backward")
     except _NEEDS_VALUES as error:
         raise InvalidInput(
@@ -78,13 +78,17 @@ def trace_module(
 class _Counter(TorchDispatchMode):
     """Sees each operator below autograd and autocast, as a GPU's backend would."""
 
+    ran_backward = False
+
     def __init__(self, tally: Tally) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tally = tally
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func.name()
+        if name.startswith("aten::_convolution"):  # A trace's, for which torch 2.6 has no fake.
+            func, args = torch.ops.aten.convolution.default, args[:9]
+        result = func(*args, **(kwargs or {}))
         if name not in (*_FORWARD, _BACKWARD):
             if "conv" in name.replace("convert", ""):
                 self._tally.remark(f"of {name} passed over")
@@ -94,6 +98,7 @@ class _Counter(TorchDispatchMode):
         dtype = str(x.dtype).removeprefix("torch.")
         call = Call(tuple(x.shape), tuple(weight.shape), dtype, last, *geometry[:6])
         if name == _BACKWARD:
+            self.ran_backward = True
             self._tally.add(call, gradients=geometry[6])
             return result
         if x.dtype != weight.dtype:
@@ -107,12 +112,10 @@ class _Counter(TorchDispatchMode):
 class _Fakes(TorchFunctionMode):
     """One fake for each real tensor. As a mode, it swaps those that closures and globals hold."""
 
-    def __init__(self, parts: Sequence[nn.Module], inputs: object) -> None:
+    def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__()
-        self.mode = fake_tensor.FakeTensorMode(
-            allow_non_fake_inputs=True, allow_fallback_kernels=False
-        )
-        given = [*_tensors_in(inputs), *(one for part in parts for _, _, one in _tensors_of(part))]
+        # A few operators have no rule for fakes, and are run on zeros to learn their shapes.
+        self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         # Autocast passes the meta device by, so fakes claim to be on a real one.
         self._device = next((one.device for one in given if one.is_cuda), torch.device("cpu"))
         self._made: dict[int, tuple[Tensor, Tensor]] = {}  # Held, so that no id is used again.
@@ -154,47 +157,9 @@ class _Fakes(TorchFunctionMode):
             return fake if real.is_leaf else fake.clone()
 
 
-@contextmanager
-def _stood_in(part: nn.Module, fakes: _Fakes) -> Iterator[None]:
-    """Give one layer fakes for its tensors, then take back all that the run did to it."""
-    state, tensors = dict(vars(part)), list(_tensors_of(part))
-    contents = [
-        (one, copy.copy(one)) for one in state.values() if isinstance(one, (list, deque, dict, set))
-    ]
-    try:
-        for store, name, real in tensors:
-            store[name] = fakes.swap(real)
-        yield
-    finally:
-        vars(part).clear()
-        vars(part).update(state)
-        for container, content in contents:
-            container.clear()
-            (container.update if isinstance(container, (dict, set)) else container.extend)(content)
-        for store, name, real in tensors:  # A scripted module keeps them outside Python.
-            store[name] = real
-
-
-def _tensors_of(part: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
-    for store in (part._parameters, part._buffers):  # noqa: SLF001
-        yield from ((store, name, one) for name, one in store.items() if one is not None)
-
-
-def _tensors_in(value: object, depth: int = 8) -> Iterator[Tensor]:
-    """Find tensors in containers and in result objects, such as a VAE's distribution."""
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and not isinstance(value, (nn.Module, type)):
-        if isinstance(value, Mapping):
-            members = list(value.values())
-        elif isinstance(value, (list, tuple)):
-            members = list(value)
-        elif dataclasses.is_dataclass(value):
-            members = [getattr(value, one.name, None) for one in dataclasses.fields(value)]
-        else:
-            members = list(getattr(value, "__dict__", {}).values())
-        for member in members:
-            yield from _tensors_in(member, depth - 1)
+def _slots_of(layer: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
+    for store in (layer._parameters, layer._buffers):  # noqa: SLF001
+        yield from ((store, key, one) for key, one in store.items() if one is not None)
 
 
 def _autocast_notes() -> list[str]:

@@ -1,6 +1,9 @@
 import copy
 import itertools
+from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -111,11 +114,12 @@ def test_a_3d_transposed_layer_hands_on_its_layout_as_on_a_gpu():
 
 
 def test_channels_last_is_told_from_strides_as_torch_tells_it():
+    backend = torch._C._ConvBackend.Slow2d
     for shape in itertools.product((1, 3), repeat=4):
         for order in itertools.permutations(range(4)):
             one = torch.empty(shape).permute(order)
-            theirs = torch._prims_common.suggest_memory_format(one) == torch.channels_last
-            assert is_channels_last(one.shape, one.stride()) == theirs
+            theirs = torch._C._conv_determine_backend_memory_format(one, X, backend)
+            assert is_channels_last(one.shape, one.stride()) == (theirs == torch.channels_last)
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -161,6 +165,53 @@ def test_the_module_is_left_as_it_was(fails):
     assert (net.steps, net.seen, net.total.tolist(), net.training) == (0, [], [0, 0], True)
     assert not hasattr(net, "last")
     assert torch.equal(random, torch.get_rng_state())
+
+
+class Frozen(OrderedDict):
+    """As the config of a diffusers model."""
+
+    def update(self, *_):
+        raise TypeError("frozen")
+
+
+class Caching(nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 4, 1)
+        self.config, self.grid = Frozen(scale=2), None
+        self.helper = SimpleNamespace(frames=[[]], calls=[])
+
+    def forward(self, x):
+        self.grid = torch.arange(12)
+        self.helper.frames[0].append({"x": x})
+        self.helper.mean = x.mean()
+        self.helper.calls.append(1)
+        return super().forward(x) * self.config["scale"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: net,
+        lambda net: net.forward,
+        lambda net: lambda x: net(x),
+        lambda net: eval("lambda x: net(x)", {"net": net}),
+        lambda net: partial(lambda one, x: one(x), net),
+        lambda net: type("Pipeline", (SimpleNamespace,), {"__call__": lambda p, x: p.net(x)})(
+            net=net
+        ),
+    ],
+)
+def test_no_fake_stays_behind_and_a_frozen_config_is_not_touched(wrap):
+    net = Caching()
+    assert letters(Workload.from_module(wrap(net), X)) == "F"
+    assert (net.config, net.grid) == ({"scale": 2}, None)
+    assert vars(net.helper) == {"frames": [[]], "calls": [1]}
+
+
+def test_a_step_that_runs_backward_itself_gets_no_note():
+    net = nn.Conv2d(3, 4, 1)
+    found = Workload.from_module(lambda x: net(x).sum().backward(), X, training=True)
+    assert (letters(found), found.notes, net.weight.grad) == ("FW", (), None)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
