@@ -1,5 +1,6 @@
 """A framework's convolution calls, as the problems that MIOpen is asked to solve."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,12 @@ FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = DIRECTIONS
 _TRANSPOSED = {FORWARD: BACKWARD_DATA, BACKWARD_DATA: FORWARD, BACKWARD_WEIGHTS: BACKWARD_WEIGHTS}
 _DTYPES = ("float32", "float16", "bfloat16")
 _MOST_NOTES = 32
+# Without this setting, PyTorch gives MIOpen a channels-first copy of any tensor.
+NHWC_SWITCH = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+_BY_CHANCE = (
+    "on permuted tensors taken for channels-first, as PyTorch gives them to MIOpen. If your job "
+    f"sets {NHWC_SWITCH}=1, set it here too."
+)
 
 
 class Call(NamedTuple):
@@ -24,7 +31,7 @@ class Call(NamedTuple):
     input_shape: Sequence[int]
     weight_shape: Sequence[int]
     dtype: str
-    channels_last: bool
+    channels_last: Sequence[bool]  # Of the input and of the weights. Either decides.
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
@@ -59,25 +66,32 @@ class Call(NamedTuple):
             height + dilation,
             self.groups,
             dtype=self.dtype,
-            layout="NHWC" if self.channels_last and not height else "NCHW",
+            layout="NHWC" if any(self.channels_last) and not height else "NCHW",
             direction=direction,
         )
 
 
 class Tally:
-    """Counts calls, and all that is said about them."""
+    """Counts calls, and all that is said about them.
+
+    A permutation, as in attention, can leave a tensor channels-last by chance, and then the layers
+    after it too. That counts only in a network that asks for the layout, by its weights, its first
+    input or `NHWC_SWITCH`.
+    """
 
     def __init__(self) -> None:
-        self.counts: Counter[ConvProblem] = Counter()
+        self._counts: Counter[ConvProblem] = Counter()
+        self._wants_nhwc = os.environ.get(NHWC_SWITCH) == "1"
         self._remarks: Counter[str] = Counter()
 
     def add(self, call: Call, gradients: Sequence[bool] | None = None) -> None:
         """Count a forward call, or a backward one for these of the (input, weight) gradients."""
+        self._wants_nhwc |= any(call.channels_last[bool(self._counts) :])
         wanted = (True, False, False) if gradients is None else (False, *gradients[:2])
         for direction, asked in zip(DIRECTIONS, wanted, strict=True):
             try:
                 if asked:
-                    self.counts[call.problem(direction)] += 1
+                    self._counts[call.problem(direction)] += 1
             except InvalidProblem as error:
                 self.remark(f"passed over, since {error}")
 
@@ -86,10 +100,18 @@ class Tally:
         listed = text in self._remarks or len(self._remarks) < _MOST_NOTES
         self._remarks[text if listed else "passed over for other causes"] += 1
 
-    def notes(self, source: str) -> list[str]:
-        return [
+    def result(self, source: str) -> tuple[Counter[ConvProblem], list[str]]:
+        """Return each problem's calls, and the notes on them."""
+        counts: Counter[ConvProblem] = Counter()
+        remarks = self._remarks.copy()
+        for problem, calls in self._counts.items():
+            given = problem if self._wants_nhwc else changed(problem, layout="NCHW")
+            counts[given] += calls
+            if given != problem:
+                remarks[_BY_CHANCE] += calls
+        return counts, [
             f"{source}: {count:,} call{'s' * (count != 1)} {text}"
-            for text, count in self._remarks.items()
+            for text, count in remarks.items()
         ]
 
 

@@ -70,9 +70,10 @@ def trace_module(
             f"{name} cannot be traced without data: {type(error).__name__}: {cause}. "
             f"Check that it takes these inputs; if it does, {_INSTEAD}."
         ) from error
-    if not tally.counts:
+    counts, remarks = tally.result(name)
+    if not counts:
         notes.append(f"{name} runs no convolution that MIOpen would get")
-    return tally.counts, notes + tally.notes(name)
+    return counts, notes + remarks
 
 
 class _Counter(TorchDispatchMode):
@@ -94,7 +95,7 @@ class _Counter(TorchDispatchMode):
                 self._tally.remark(f"of {name} passed over")
             return result
         x, weight, _, *geometry = args[name == _BACKWARD :]
-        last = any(is_channels_last(one.shape, one.stride()) for one in (x, weight))
+        last = [is_channels_last(one.shape, one.stride()) for one in (x, weight)]
         dtype = str(x.dtype).removeprefix("torch.")
         call = Call(tuple(x.shape), tuple(weight.shape), dtype, last, *geometry[:6])
         if name == _BACKWARD:
@@ -105,7 +106,7 @@ class _Counter(TorchDispatchMode):
             raise TypeError(f"a convolution has {x.dtype} input and {weight.dtype} weights")
         self._tally.add(call)
         # The CPU's kernels have other rules for the result's layout, which the next layer inherits.
-        layout = _LAYOUTS[x.dim()] if last else torch.contiguous_format
+        layout = _LAYOUTS[x.dim()] if any(last) else torch.contiguous_format
         return torch.empty_like(result, memory_format=layout)
 
 

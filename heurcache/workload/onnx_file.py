@@ -15,7 +15,7 @@ from heurcache.families.conv.convolution import MAX_SIZE
 from heurcache.families.conv.keys import smallest_input
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload.calls import Call, Tally
-from heurcache.workload.onnx_shapes import Shapes
+from heurcache.workload.onnx_shapes import Shapes, operator_of
 
 MAX_BYTES = 2**31  # Protobuf's own limit. Larger networks keep their weights in other files.
 MAX_NODES = 10**6  # With functions written out. A diffusion U-Net has about 10,000.
@@ -47,10 +47,10 @@ def read_onnx(
         onnx.checker.ValidationError,
     ) as error:
         raise InvalidInput(f"{source}: a damaged or cut ONNX file: {error}") from error
-    if not tally.counts:
-        advice = f"{source}: no convolution in this ONNX file"
-        raise InvalidInput("\n".join([advice, *tally.notes(source)]))
-    return tally.counts, tally.notes(source)
+    counts, notes = tally.result(source)
+    if not counts:
+        raise InvalidInput("\n".join([f"{source}: no convolution in this ONNX file", *notes]))
+    return counts, notes
 
 
 def _without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -149,7 +149,7 @@ def _walk(
             node.domain, node.op_type = "", node.op_type.removeprefix("Fused")
             _drop_fused(node)
         elif "Conv" in node.op_type:
-            tally.remark(f"of {node.op_type[:40]} passed over")
+            tally.remark(f"of {operator_of(node)} passed over")
         if node.op_type == "If" and (condition := shapes.value(node.input[0])) is not None:
             branch = inner["then_branch" if condition.all() else "else_branch"]
             _walk(branch, shapes, tally, graphs, doubt, node.output)
@@ -180,10 +180,16 @@ def _why_unknown(node: onnx.NodeProto, graph: onnx.GraphProto, shapes: Shapes) -
                 f"the input {brief(one.name)} is {_spell(axes)}. Give each dynamic size, as in "
                 f"--size {option}, or in Python sizes={ ({name or one.name: value}) }."
             )
+    if unknown := next(filter(None, map(shapes.lost_at.get, node.input[:2])), None):
+        return (
+            f"the shape that reaches {brief(node.name or node.output[0])} is lost at {unknown}, "
+            "which is no standard operator. Give the file as it was exported, before a runtime "
+            "optimised it."
+        )
     return (
         f"the shape that reaches {brief(node.name or node.output[0])} cannot be worked out: it "
-        "depends on data or on an unknown operator, or the sizes do not fit the network. Give a "
-        "profiler trace or a log of a run instead."
+        "depends on data, or the sizes do not fit the network. Give a profiler trace or a log of "
+        "a run instead."
     )
 
 
@@ -215,4 +221,4 @@ def _call(
     if uneven:
         tally.remark("with uneven padding taken to pad or crop a copy; your runtime may differ")
     shape, groups = (*x[:2], *sizes), given.get("group", 1)
-    return Call(shape, weight, dtype, False, stride, padding, dilation, transposed, extra, groups)
+    return Call(shape, weight, dtype, (), stride, padding, dilation, transposed, extra, groups)

@@ -32,6 +32,7 @@ class Shapes:
     def __init__(self, model: onnx.ModelProto, sizes: Mapping[str, Any]) -> None:
         self._opsets = {one.domain: one.version for one in model.opset_import}
         self._sizes = sizes
+        self.lost_at: dict[str, str] = {}  # The foreign operator that hides a tensor's shape.
         self._types: ChainMap[str, onnx.TypeProto] = ChainMap()
         self._values: ChainMap[str, onnx.TensorProto] = ChainMap()
 
@@ -78,6 +79,9 @@ class Shapes:
             # Each operator's own code runs here, and fails in its own way on what it cannot take.
             with suppress(Exception):
                 self._apply(node, inputs)
+        causes = [*map(self.lost_at.get, inputs), node.domain and operator_of(node)]
+        if cause := next(filter(None, causes), None):
+            self.lost_at.update((name, cause) for name in node.output if self.shape(name) is None)
 
     def _apply(self, node: onnx.NodeProto, inputs: list[str]) -> None:
         schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain)
@@ -106,6 +110,10 @@ class Shapes:
         # External data names a file, which is never opened.
         if _is_small(tuple(tensor.dims)) and tensor.data_location != tensor.EXTERNAL:
             self._values[name] = tensor
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}".lstrip(".")[:60]
 
 
 def _shape(kind: onnx.TypeProto) -> tuple[int, ...] | None:

@@ -68,10 +68,11 @@ def read_trace(path: StrPath) -> tuple[Mapping[ConvProblem, int], list[str]]:
         tally.add(event.call, event.gradients)
         if not event.has_strides:
             tally.remark("taken for channels-first, since the trace has no strides")
-    if not tally.counts:
+    counts, notes = tally.result(source)
+    if not counts:
         advice = f"{source}: no convolution in this trace. {_RECORD}, with CPU activity."
-        raise InvalidInput("\n".join([advice, *tally.notes(source)]))
-    return tally.counts, tally.notes(source)
+        raise InvalidInput("\n".join([advice, *notes]))
+    return counts, notes
 
 
 def _events(stream: TextIO, source: str) -> Iterator[Any]:
@@ -118,7 +119,7 @@ def _read_event(name: str, event: Mapping[str, Any]) -> _Event:
         shapes[0],
         shapes[1],
         _DTYPES.get(dtype, dtype[:40]),
-        any(map(is_channels_last, shapes, strides)),
+        list(map(is_channels_last, shapes, strides)),
         _integers(stride),
         _integers(padding),
         _integers(dilation),

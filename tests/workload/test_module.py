@@ -107,6 +107,20 @@ def test_autocast_and_channels_last_reach_every_layer_even_from_the_meta_device(
     assert not found.notes
 
 
+def test_a_layout_by_chance_counts_only_where_pytorch_would_pass_it_on(monkeypatch, tmp_path):
+    first, second = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3)
+
+    def run(x):  # As attention does.
+        return second(first(x).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2))
+
+    trace = profile(lambda: run(X), tmp_path / "trace.json")
+    for setting, layout in (("0", "NCHW"), ("1", "NHWC")):
+        monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", setting)
+        for found in (Workload.from_module(run, X), Workload.read(trace)):
+            assert [one.layout for one in found.counts] == ["NCHW", layout]
+            assert ("1 call on permuted tensors" in "".join(found.notes)) == (layout == "NCHW")
+
+
 def test_a_3d_transposed_layer_hands_on_its_layout_as_on_a_gpu():
     net = nn.Sequential(nn.ConvTranspose3d(4, 4, 2, 2), nn.Conv3d(4, 4, 3))
     x = torch.empty(1, 4, 3, 3, 3).contiguous(memory_format=torch.channels_last_3d)

@@ -95,6 +95,8 @@ def test_a_shape_that_depends_on_data_and_a_cut_file_are_named(read, tmp_path):
         { t = Reshape(x, s)  y = Conv(t, w) }"""
     with pytest.raises(InvalidInput, match="reaches 'y' cannot be worked out"):
         read(text)
+    with pytest.raises(InvalidInput, match=r"reaches 'y' is lost at com\.microsoft\.QuickGelu"):
+        read(text.replace("t = Reshape(x, s)", "u = com.microsoft.QuickGelu(x)  t = Relu(u)"))
     path = tmp_path / "net.onnx"
     path.write_bytes(path.read_bytes()[:50])
     with pytest.raises(InvalidInput, match=r"net\.onnx: a damaged or cut ONNX file"):
