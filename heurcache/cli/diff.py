@@ -15,7 +15,6 @@ from heurcache.families.base import Family, Problem, Record, candidate_text
 from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import claimant, read_for
-from heurcache.formats.tables.measurements import TABLES
 from heurcache.formats.tuners.datasets import TUNERS_FILES
 from heurcache.model.model import Model, network_of
 
@@ -82,7 +81,7 @@ def _read(
     problems: list[Problem] = []
     records: list[Record] = []
     # A program's log of its convolutions may hold a tuner's lines too.
-    workloads = [None, TABLES, *([] if network_of(model).input.family is TABLE else [TUNERS_FILES])]
+    workloads = [None] if network_of(model).input.family is TABLE else [None, TUNERS_FILES]
     for path in paths:
         datasets = []
         try:

@@ -1,7 +1,7 @@
 """`heurcache eval`."""
 
 import math
-import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from heurcache._runtime.files import label, write_atomically
 from heurcache._runtime.text import brief, some_of
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json, say_table
-from heurcache.devices.names import ANY, Arch, arch_of_database
+from heurcache.devices.names import ANY, Arch
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.comparison import ALL, Evaluation
 from heurcache.evaluation.judging import is_usable
@@ -20,8 +20,8 @@ from heurcache.evaluation.page import require_matplotlib
 from heurcache.evaluation.report import render_report
 from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions, device_of
-from heurcache.formats.reading import claimant, fitted_to, read_datasets, read_for
-from heurcache.formats.tables.measurements import TABLES
+from heurcache.formats.reading import fitted_to, read_datasets, read_for
+from heurcache.formats.tables.measurements import NeedsColumns
 from heurcache.model.model import Model, metadata_of, network_of
 
 
@@ -72,15 +72,14 @@ def command(
     options = ReadOptions(device=device, where=where or ())
     cache, datasets = _options.open_cache(models), []
     if not names:
-        known = (os.path.isdir(p) or claimant(p) not in (None, TABLES) for p in paths)
-        if all(one or arch_of_database(path) for one, path in zip(known, paths, strict=True)):
+        with suppress(NeedsColumns):
             datasets = read_datasets(paths, options)
         if (measured := device_of(datasets)) is None:
             raise InvalidInput("the files' names do not tell one arch, so give --arch or --model")
         names = [str(measured)]
     scored = [_options.open_model(name, solver, cache) for name in names]
     _options.check_comparable(scored)
-    if network_of(scored[0]).input.family is TABLE:  # It has its own columns to read them by.
+    if network_of(scored[0]).family is TABLE:  # It has its own columns to read them by.
         datasets = []
     datasets = _problems.reported(
         fitted_to(scored[0], datasets) or read_for(scored[0], paths, options)

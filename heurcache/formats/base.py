@@ -88,11 +88,18 @@ class ReadOptions(NamedTuple):
     learnt: Mapping[str, Any] | None = None
 
 
+class Head(str):
+    """A file's first characters, decompressed. Few formats need its `path` or the `options` too."""
+
+    path: str
+    options: ReadOptions
+
+
 class Format(Protocol):
     """To add one, write its file and list it in `reading.FORMATS`."""
 
-    def claims(self, head: str) -> bool:
-        """Say whether a file that starts with this text, once decompressed, is of this format."""
+    def claims(self, head: Head) -> bool:
+        """Say whether the file is of this format."""
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         """Read all the files of this format that were given together. Raises `InvalidInput`."""

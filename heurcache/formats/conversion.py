@@ -9,7 +9,6 @@ from heurcache.families.serving import SERVING
 from heurcache.families.table.values import plain
 from heurcache.formats.base import Dataset, ReadOptions
 from heurcache.formats.reading import claimant, files_by_format
-from heurcache.formats.tables.measurements import TABLES
 from heurcache.formats.tuners.base import Run
 from heurcache.formats.tuners.converted import CONVERTED
 from heurcache.formats.tuners.datasets import TUNERS_FILES, chosen_runs
@@ -23,7 +22,7 @@ def read_runs(
     for path in paths:
         if os.path.realpath(path) == os.path.realpath(output):
             raise InvalidInput(f"-o would replace {output}, which is an input")
-        if not os.path.isdir(path) and claimant(path) in (None, TABLES):
+        if not os.path.isdir(path) and claimant(path) is None:
             raise InvalidInput(f"{label(path)}: {_why_unknown(path)}")
     runs, summaries = [], []
     for kind, found in files_by_format(paths, options).items():

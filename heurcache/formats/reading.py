@@ -3,51 +3,42 @@
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from heurcache._runtime.files import StrPath, open_text
 from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Family, Problem, candidate_key
-from heurcache.families.serving import SERVING
 from heurcache.families.table import TABLE
-from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.base import Dataset, Format, Head, ReadOptions
 from heurcache.formats.miopen.databases import DATABASES
 from heurcache.formats.serving.pipeweave import SWEEPS
 from heurcache.formats.serving.tuned import TUNED_FILES
-from heurcache.formats.tables.measurements import TABLES
-from heurcache.formats.tables.rows import read_rows
+from heurcache.formats.tables.measurements import TABLES, is_sheet
 from heurcache.formats.tables.table import read_mappings
 from heurcache.formats.timings import TIMINGS
 from heurcache.formats.tuners.datasets import TUNERS_FILES
-from heurcache.formats.tuners.gathering import tuner_of
 from heurcache.model.model import Model, network_of
 from heurcache.model.recipes.base import ConfigRecipe
 
-FORMATS: tuple[Format, ...] = (TIMINGS, DATABASES, TUNED_FILES, SWEEPS, TUNERS_FILES, TABLES)
+# Any text may be a table, so a table is what none of these claims.
+FORMATS: tuple[Format, ...] = (TIMINGS, DATABASES, TUNED_FILES, SWEEPS, TUNERS_FILES)
 
 MAX_FOLDER_FILES = 1_000_000
 
 _HEAD_CHARACTERS = 4096
-_SHEET_SUFFIXES = {".csv", ".tsv", ".jsonl"}
-_TABLE_SUFFIXES = {*_SHEET_SUFFIXES, ".json"}
 _NO_OPTIONS = ReadOptions()
 
 _log = logging.getLogger(__name__)
 
 
-def claimant(path: StrPath) -> Format | None:
+def claimant(path: StrPath, options: ReadOptions = _NO_OPTIONS) -> Format | None:
     """Return the format that knows a file by its content. A pipe is left unread."""
     if not os.path.isfile(path):
         return None
     with open_text(path) as stream:
-        head = stream.read(_HEAD_CHARACTERS)
-    found = next((one for one in FORMATS if one.claims(head)), None)
-    # A log may be long before a tuner speaks, but a table of millions of rows is not searched.
-    is_sheet = _SHEET_SUFFIXES.intersection(_suffixes(path)) and os.path.getsize(path) > 2**20
-    if found in (None, TABLES) and not is_sheet and tuner_of(os.fspath(path)):
-        return TUNERS_FILES
-    return found
+        head = Head(stream.read(_HEAD_CHARACTERS))
+    head.path, head.options = os.fspath(path), options
+    return next((one for one in FORMATS if one.claims(head)), None)
 
 
 def read_datasets(paths: Sequence[StrPath], options: ReadOptions = _NO_OPTIONS) -> list[Dataset]:
@@ -62,15 +53,12 @@ def files_by_format(paths: Sequence[StrPath], options: ReadOptions) -> dict[Form
     formats: dict[str, tuple[str, Format]] = {}
     for given in (os.fspath(path) for path in paths):
         if given != "-" and os.path.isdir(given):
-            found = _in_folder(given, about_tables)
+            found = _in_folder(given, options, about_tables)
         else:
-            # Any text may be a table, so a table is what nothing else claims.
-            is_named_table = _TABLE_SUFFIXES.intersection(_suffixes(given))
-            is_table = about_tables or options.where or (is_named_table and os.path.exists(given))
-            found = {given: claimant(given) or (TABLES if is_table else DATABASES)}
-        for path, one in found.items():
-            is_own = one in (TUNERS_FILES, SWEEPS) and _is_own_table(path, options)
-            formats[os.path.realpath(path)] = (path, TABLES if is_own else one)
+            is_named_table = is_sheet(given, ".json") and os.path.exists(given)
+            otherwise = TABLES if about_tables or options.where or is_named_table else DATABASES
+            found = {given: claimant(given, options) or otherwise}
+        formats |= {os.path.realpath(path): (path, one) for path, one in found.items()}
     by_format: dict[Format, list[str]] = {}
     for path, one in formats.values():
         if options.where and one not in (TABLES, TUNERS_FILES):
@@ -79,19 +67,7 @@ def files_by_format(paths: Sequence[StrPath], options: ReadOptions) -> dict[Form
     return by_format
 
 
-def _is_own_table(path: str, options: ReadOptions) -> bool:
-    """A table with the very columns that are asked for is read by them, whatever wrote it."""
-    if not (options.problem and options.config) or "kernels" in (options.learnt or {}):
-        return False
-    wanted = [*options.problem, *options.config, *filter(None, [options.time])]
-    try:
-        with open_text(path) as stream:
-            return read_rows(stream, path, wanted).separator is not None
-    except InvalidInput:
-        return False
-
-
-def _in_folder(folder: str, about_tables: bool) -> dict[str, Format]:
+def _in_folder(folder: str, options: ReadOptions, about_tables: bool) -> dict[str, Format]:
     """Know the files at any depth. Hidden ones, and links to folders, are not looked at."""
 
     def refuse(error: OSError) -> None:
@@ -105,12 +81,11 @@ def _in_folder(folder: str, about_tables: bool) -> dict[str, Format]:
             raise InvalidInput(f"{folder}: it holds more than {MAX_FOLDER_FILES} files")
     found, unknown = {}, []
     for path in paths:
-        is_table = _SHEET_SUFFIXES.intersection(_suffixes(path)) and os.path.isfile(path)
-        one = claimant(path) or (TABLES if is_table else None)
-        if one is None or (one is TABLES and not about_tables):
-            unknown.append(os.path.relpath(path, folder))
-        else:
+        is_table = about_tables and is_sheet(path) and os.path.isfile(path)
+        if one := claimant(path, options) or (TABLES if is_table else None):
             found[path] = one
+        else:
+            unknown.append(os.path.relpath(path, folder))
     if not found:
         held = f"It holds {some_of(unknown)}; a table needs --problem and --config"
         raise InvalidInput(
@@ -121,20 +96,14 @@ def _in_folder(folder: str, about_tables: bool) -> dict[str, Format]:
     return found
 
 
-def _suffixes(path: StrPath) -> list[str]:
-    return Path(os.fspath(path).lower()).suffixes
-
-
 def read_for(model: Model, paths: Sequence[StrPath], options: ReadOptions) -> list[Dataset]:
     """Read files to judge `model` on: a table by the columns that it learnt from."""
-    network = network_of(model)
-    options = options._replace(solver=model.solver) if network.family is SERVING else options
-    if network.family is not SERVING and network.input.family is TABLE:
+    network, options = network_of(model), options._replace(solver=model.solver)
+    if network.family is TABLE:
         time, unit = map(network.metadata.provenance.get, ("time", "time_unit"))
         if not all(isinstance(text, str | None) for text in (time, unit)):
             raise InvalidInput(f"{model.path}: its provenance does not name a column of times")
         options = options._replace(
-            solver=model.solver,
             problem=network.input.columns,
             config=network.config.columns,
             time=time,

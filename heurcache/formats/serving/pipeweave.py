@@ -13,9 +13,9 @@ from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.serving import FUSED_MOE, SERVING
 from heurcache.families.serving.launch import KEYS
 from heurcache.families.serving.layer import OTHER_ENGINE, gpu_for
-from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.base import Dataset, Format, Head, ReadOptions
 from heurcache.formats.serving.tuned import as_solver, device_among
-from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.measurements import TABLES, read_measurements
 from heurcache.formats.tables.shortlists import as_winners
 
 _PROBLEM, _TIME = ("M", "E", "topk", "H", "N"), "avg_duration"
@@ -23,9 +23,10 @@ _DEVICES = {"pro6000s": "RTX PRO 6000 Blackwell"}
 
 
 class _Sweeps:
-    def claims(self, head: str) -> bool:
+    def claims(self, head: Head) -> bool:
         words = re.findall(r"\w+", head[:1000].lower())
-        return all(name.lower() in words for name in ("weight_type", _TIME, *_PROBLEM, *KEYS))
+        is_one = all(name.lower() in words for name in ("weight_type", _TIME, *_PROBLEM, *KEYS))
+        return is_one and not TABLES.claims(head)
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         records = []

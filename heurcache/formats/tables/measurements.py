@@ -5,19 +5,20 @@ import re
 from array import array
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from heurcache._runtime.files import StrPath, label
+from heurcache._runtime.files import StrPath, label, open_text
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Record, candidate_key
 from heurcache.families.table import TABLE
 from heurcache.families.table.values import Value, is_number, meaning
-from heurcache.formats.base import Dataset, Format, ReadOptions
-from heurcache.formats.tables.rows import FORMAT_COLUMN
+from heurcache.formats.base import Dataset, Format, Head, ReadOptions
+from heurcache.formats.tables.rows import FORMAT_COLUMN, read_rows
 from heurcache.formats.tables.table import Column, Indexes, Table, read_table
 from heurcache.formats.tables.times import parse_unit, times_ms
 from heurcache.formats.tables.where import parse_filter
@@ -90,9 +91,22 @@ class Measurements(NamedTuple):
         )
 
 
+class NeedsColumns(InvalidInput):
+    """A table was given without the options that say what its columns are."""
+
+
 class _Tables:
-    def claims(self, head: str) -> bool:
-        return FORMAT_COLUMN in head.partition("\n")[0]
+    def claims(self, head: Head) -> bool:
+        """Say whether it has the very columns that are asked for, whatever wrote it."""
+        _, _, problem, config, time, *_ = head.options
+        if not (problem and config):
+            return False
+        try:
+            with open_text(head.path) as stream:
+                wanted = [*problem, *config, *filter(None, [time])]
+                return read_rows(stream, head.path, wanted).separator is not None
+        except InvalidInput:
+            return False
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         solver, _, problem, config, time, time_unit, where, *_ = options
@@ -101,7 +115,7 @@ class _Tables:
             missing = ", ".join(name for name, value in given.items() if value is None)
             timed = "" if time else ", and --time unless each row is a winner"
             unknown = "" if problem or config else ". It is no tuner's file that heurcache knows."
-            raise InvalidInput(f"{label(paths[0])}: a table needs {missing}{timed}{unknown}")
+            raise NeedsColumns(f"{label(paths[0])}: a table needs {missing}{timed}{unknown}")
         data = read_measurements(paths, problem, config, time, time_unit, where)
         stated = {"time": time, "time_unit": time_unit, "where": list(where)}
         provenance = {name: value for name, value in stated.items() if value}
@@ -111,6 +125,11 @@ class _Tables:
 
 
 TABLES: Format = _Tables()
+
+
+def is_sheet(path: str, *more: str) -> bool:
+    """Say whether a file is named as tables are, or with one of `more` suffixes."""
+    return not {".csv", ".tsv", ".jsonl", *more}.isdisjoint(Path(path.lower()).suffixes)
 
 
 def measurements_of(records: Sequence[Record]) -> Measurements:

@@ -1,6 +1,7 @@
 """Tuners' runs as datasets: of one device, and of the kernels that a model is to learn."""
 
 import math
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,22 +16,33 @@ from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.families.base import Record
 from heurcache.families.serving import SERVING
 from heurcache.families.table import TABLE
-from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.base import Dataset, Format, Head, ReadOptions
 from heurcache.formats.serving.tuned import device_among
-from heurcache.formats.tables.measurements import MAX_SIDE_COLUMNS, measurements_of_runs
+from heurcache.formats.tables.measurements import (
+    MAX_SIDE_COLUMNS,
+    TABLES,
+    is_sheet,
+    measurements_of_runs,
+)
 from heurcache.formats.tables.rows import Rows
 from heurcache.formats.tables.table import Table
 from heurcache.formats.tables.where import parse_filter
 from heurcache.formats.tuners.base import FAILED, Run
-from heurcache.formats.tuners.gathering import Gathered, gather, tuner_in
+from heurcache.formats.tuners.gathering import Gathered, gather, tuner_in, tuner_of
 
 _KERNEL = "kernel"
+_KERNELS = "kernels"  # In the provenance of a model that learnt from tuners' files.
+_LONGEST_SEARCHED_TABLE = 2**20
 _LEAST_GROUPS = 5  # With fewer, problems are held out one by one.
 
 
 class _Tuners:
-    def claims(self, head: str) -> bool:
-        return tuner_in(head, head) is not None
+    def claims(self, head: Head) -> bool:
+        # A log may be long before a tuner speaks, but a table of millions of rows is not searched.
+        is_long_table = is_sheet(head.path) and os.path.getsize(head.path) > _LONGEST_SEARCHED_TABLE
+        if not (tuner_in(head, head) if is_long_table else tuner_of(head.path)):
+            return False
+        return _KERNELS in (head.options.learnt or {}) or not TABLES.claims(head)
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         found = chosen_runs(paths, options)
@@ -89,7 +101,7 @@ def _by_solver(found: Gathered, options: ReadOptions) -> dict[str, list[Run]]:
         if len(named := {_solver_name(k): runs for k, runs in by_kernel.items()}) < len(by_kernel):
             raise InvalidInput("two of the kernels' names would make one model's, so give --solver")
         return named
-    learnt = (options.learnt or {}).get("kernels")
+    learnt = (options.learnt or {}).get(_KERNELS)
     kernels = [one for one in by_kernel if isinstance(learnt, list) and one in learnt]
     kernels = kernels or [one for one in by_kernel if _solver_name(one) == options.solver]
     others = [one or "unnamed" for one in by_kernel if one not in kernels]
@@ -149,7 +161,7 @@ def _dataset(found: Gathered, runs: list[Run], solver: str, options: ReadOptions
         data = measurements_of_runs(problems, configs, problem_of, config_of, times)
     if repeats := len(runs) - len(set(zip(problem_of, config_of, strict=True))):
         found.notes.append(f"{solver}: {repeats} runs repeat a problem and a configuration")
-    provenance: dict[str, Any] = {"summary": data.summary(), "kernels": kernels}
+    provenance: dict[str, Any] = {"summary": data.summary(), _KERNELS: kernels}
     provenance |= {} if runs[0].winner else {"time": "time_ms"}
     provenance |= {"device": devices[0]} if devices else {}
     provenance |= {"where": list(options.where)} if options.where else {}
