@@ -13,7 +13,7 @@ from heurcache.cache.locate import Key, available, locate
 from heurcache.cache.settings import Settings
 from heurcache.devices.names import Arch, is_known
 from heurcache.errors import HeurcacheError
-from heurcache.families.conv.solvers import SOLVERS
+from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.model.errata import Erratum, likely_meant, names_of, read_errata
 from heurcache.model.model import Model, network_of
 from heurcache.model.package import read_file, unpack

@@ -23,6 +23,8 @@ from heurcache.families.conv.convolution import (
 )
 from heurcache.families.conv.form import Form
 from heurcache.families.conv.problem import ConvProblem, read_log
+from heurcache.families.conv.solvers.letters import ELEMENT_BYTES
+from heurcache.families.conv.solvers.needs import RULE_BITS
 
 _STEM = " ".join(["%d"] * 18)
 
@@ -45,7 +47,7 @@ class ConvFamily(Family):
         row_of,
         kind_of,
         TRAIT_BITS,
-        solvers.RULE_BITS,
+        RULE_BITS,
         sizes_of,
         SIZE_FIELDS,
     )
@@ -115,7 +117,7 @@ class ConvFamily(Family):
             read = written * window
         weights = s[2] * s[4] * window
         elements = s[0] * (s[1] * read + s[2] * written) + weights
-        moving = byte_ms * solvers.ELEMENT_BYTES[form.dtypes[0]] * elements
+        moving = byte_ms * ELEMENT_BYTES[form.dtypes[0]] * elements
         direct = flop_ms * 2 * s[0] * written * weights
         if direct <= moving:
             return [moving] * len(kernels)

@@ -8,6 +8,9 @@ from heurcache import ConvProblem
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import EXTREME_BIT, kind_of
+from heurcache.families.conv.solvers.letters import Conv
+from heurcache.families.conv.solvers.needs import RULE_BITS
+from heurcache.families.conv.solvers.table import SOLVERS
 from tests.pinned.pins import DIRECTIONS
 
 GTC = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
@@ -71,13 +74,13 @@ def test_an_unknown_workspace_fits_only_a_roomy_limit():
 
 def test_no_size_limit_is_reached_by_a_problem_that_is_called_ordinary():
     source, ordinary = random.Random(0), 0
-    needs = {need for row in solvers.SOLVERS.values() for need in row.needs}
+    needs = {need for row in SOLVERS.values() for need in row.needs}
     for _ in range(12_000):
         n, c, k, h, w = (int(2 ** (18 * source.random() ** 3)) for _ in range(5))
         side, direction = source.choice((1, 1, 3, 31)), source.choice(DIRECTIONS)
         problem = ConvProblem((n, c, h, w), (k, c, side, side), 1, side // 2, direction=direction)
         if not kind_of(problem) & EXTREME_BIT:
-            conv, ordinary = solvers.Conv(problem), ordinary + 1
+            conv, ordinary = Conv(problem), ordinary + 1
             limits = [one for one in needs if re.search(r"2\^|GiB|limits|tiny", one.words)]
             assert [one.words for one in limits if one.settled(conv) and not one.test(conv)] == []
     assert ordinary > 500
@@ -86,8 +89,8 @@ def test_no_size_limit_is_reached_by_a_problem_that_is_called_ordinary():
 def test_what_is_screened_for_one_problem_holds_for_its_kind():
     screened = {}
     for problem in varied(600):
-        kind = kind_of(problem) & solvers.RULE_BITS
-        for name in solvers.SOLVERS:
+        kind = kind_of(problem) & RULE_BITS
+        for name in SOLVERS:
             found = screened.setdefault((kind, name), solvers.screen("gfx908", name, problem))
             refused = found(problem) if callable(found) else found
             assert bool(refused) == bool(solvers.why_not("gfx908", name, problem)), (name, problem)
@@ -102,7 +105,7 @@ def test_a_second_reading_of_miopens_source_agrees(data):
     spec.loader.exec_module(second)
     for number, problem in enumerate(varied(900)):
         arch, key = ARCHS[number % len(ARCHS)], problem.key
-        for name in solvers.SOLVERS:
+        for name in SOLVERS:
             their_arch = "gfx1100" if "Fury" in name else arch
             refused = solvers.why_not(arch, name, problem)
             assert bool(refused) == bool(second.cannot_run(name, key, their_arch, True)), (

@@ -17,6 +17,9 @@ from heurcache.families.conditions import Conditions, Facts, holds
 from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import TRAIT_BITS, kind_of
 from heurcache.families.conv.problem import ConvProblem
+from heurcache.families.conv.solvers.letters import Conv
+from heurcache.families.conv.solvers.needs import LATER, RULE_BITS
+from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.model.metadata import Known
 
 # What MIOpen's solver names say. For each fact the first pattern that matches decides, and a rule
@@ -51,7 +54,7 @@ _LEAST_CHANCES = 30
 _LEAST_WINS = 2
 _NARROW = 8  # Channels in a group that leave a matrix kernel's tiles mostly empty.
 
-KIND_MASK = solvers.RULE_BITS
+KIND_MASK = RULE_BITS
 
 
 def family(name: str) -> str:
@@ -65,7 +68,7 @@ def overruled(arch: str, records: Iterable[Record]) -> list[str]:
     for problem, names, times in records:
         for name, time in zip(map(str, names), times or (), strict=True):
             why = screen.why_not(name, problem)
-            if why and time < math.inf and not why.endswith(solvers.LATER):
+            if why and time < math.inf and not why.endswith(LATER):
                 found.add(name)
     return sorted(found)
 
@@ -78,10 +81,10 @@ class Screen:
         self._found: dict[tuple[int, str], str | Test | None] = {}
 
     def is_ruled(self, name: str) -> bool:
-        return name in solvers.SOLVERS and name not in self._overruled
+        return name in SOLVERS and name not in self._overruled
 
     def for_kind(self, name: str, problem: ConvProblem) -> str | Test | None:
-        key = (kind_of(problem) & solvers.RULE_BITS, name)
+        key = (kind_of(problem) & RULE_BITS, name)
         if key not in self._found:
             ruled = self.is_ruled(name)
             self._found[key] = solvers.screen(self._arch, name, problem) if ruled else None
@@ -110,7 +113,7 @@ def last_resort_wins(records: Iterable[Record]) -> list[Conditions]:
     wins: Counter[tuple[tuple[Any, ...], int]] = Counter()  # By kind and power of two of the work.
     for record in records:
         if solvers.is_naive(str(winner_of(record))) and is_usable(record):
-            p = solvers.Conv(record.problem)
+            p = Conv(record.problem)
             narrow = min(p.cg, p.kg) <= _NARROW
             side = narrow and ("in_per_group" if p.cg <= p.kg else "out_per_group")
             kind = (p.form.layouts[0], p.f == 1, p.g > 1, side)
