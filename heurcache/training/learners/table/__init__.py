@@ -54,7 +54,7 @@ class TableSettings(NamedTuple):
     """A held-out fit only estimates the quality, so it has fewer members and errs a little low."""
 
     steps: int
-    members: int = 4
+    members: int = 3
     held_out_members: int = 2
 
 
@@ -92,7 +92,7 @@ class TableLearner(Learner):
             defaults = TableSettings(steps)
         else:
             least, most = _WINNERS_STEPS
-            defaults = TableSettings(min(max(len(data.problems), least), most), members=3)
+            defaults = TableSettings(min(max(len(data.problems), least), most))
         self._settings = job.adjusted(defaults)
         self.steps = self._settings.steps
 

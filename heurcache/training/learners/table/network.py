@@ -16,7 +16,7 @@ from torch.nn.functional import silu
 from heurcache.model.graph import Floats
 from heurcache.training.terms import Linear, Term, join
 
-WIDTH = 64
+WIDTH = 32
 
 # Outputs start near zero and are wanted over wide ranges; these save the steps of growing there.
 _PREFERENCE_GAIN = 4.0
@@ -53,9 +53,12 @@ class Dense(nn.Module):
         weight, bias = self.arrays()
         return rows.dense(np.hstack(list(weight)), bias.ravel())
 
-    def apart(self, rows: Term) -> Term:
+    def apart(self, rows: Term, scale: float = 1) -> Term:
         """Give each member its own span of the rows, and their outputs side by side."""
-        weights, biases = self.arrays()
+        weights, biases = (one * np.float32(scale) for one in self.arrays())
+        if weights.shape[1] <= WIDTH:  # The zeros cost less than the nodes that they save.
+            diagonal = np.einsum("mio,mn->mino", weights, np.eye(len(weights)))
+            return rows.dense(diagonal.reshape(-1, biases.size), biases.ravel())
         spans = rows.split([weights.shape[1]] * len(weights))
         return join(list(map(Term.dense, spans, weights, biases)))
 
@@ -80,9 +83,7 @@ class _Tower(nn.Module):
     def emit(self, rows: Term) -> tuple[list[Term], Term]:
         """Return this side's share of `emit_pair`'s two wide terms, and the hidden layer."""
         hidden = swish(self.first.shared(rows))
-        spans = hidden.split([WIDTH] * len(self.first.weight))
-        addend = join(list(map(Term.dense, spans, *self.addend.arrays())))
-        factor = join(list(map(Term.dense, spans, *(a / 2**0.5 for a in self.factor.arrays()))))
+        addend, factor = self.addend.apart(hidden), self.factor.apart(hidden, 0.5**0.5)
         return [addend - factor * factor, factor], hidden
 
 
