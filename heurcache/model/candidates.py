@@ -2,8 +2,8 @@
 
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial, reduce
-from operator import or_
+from functools import reduce
+from operator import itemgetter, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ _OUTSIDE_PENALTY = MISFIT_PENALTY / 2
 
 # Up to this many scores, Python's `max` beats numpy's `argmax`, and does not drop the GIL.
 _MOST_UNPACKED = 96
-_FLOAT32 = np.dtype(np.float32)
+_MOST_SLICED = 32  # Up to this many values, slices of bytes beat numpy's `take`.
 # Offers kept for reuse, counted in candidates. Real workloads need a few hundred offers.
 _MOST_OFFERS = 4096
 _OWN_BUDGET, _PASSED_BUDGET = 2**19, 2**16
@@ -130,8 +130,12 @@ class _Selection(NamedTuple):
             values[..., self.blank] = 0
         return values
 
-    def of_row(self, values_of: Callable[[bytes], bytes], row: bytes) -> bytes:
-        return self.of(np.frombuffer(values_of(row), _FLOAT32)).tobytes()
+    def after(self, values_of: Callable[[bytes], bytes]) -> Callable[[bytes], bytes]:
+        """Return `values_of`, for the selected alone."""
+        if self.blank or not 1 < len(self.columns) <= _MOST_SLICED:
+            return lambda row: self.of(np.frombuffer(values_of(row), np.float32)).tobytes()
+        pieces = itemgetter(*(slice(4 * at, 4 * at + 4) for at in self.columns.tolist()))
+        return lambda row: b"".join(pieces(values_of(row)))
 
 
 class CandidateList:
@@ -192,7 +196,7 @@ class CandidateList:
         # From one row of features to its values. A reference to `self` here would be a cycle.
         self.values_of = network.valuer(self._encodings)
         if self._selection:
-            self.values_of = partial(self._selection.of_row, self.values_of)
+            self.values_of = self._selection.after(self.values_of)
 
     def offer_for(self, problem: Any) -> Offer:
         """Return an accepted problem's offer. Raises `NothingToRank` if it would be empty."""
