@@ -31,6 +31,11 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    """Return `1 row` or `2,000 rows`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def mebibytes(size_bytes: int | None) -> str:
     """Spell a size, rounded up so that only nothing shows as 0."""
     if not size_bytes:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from heurcache._runtime.text import counted
 from heurcache.cli import _options
 from heurcache.cli._output import complain, say
 from heurcache.formats.base import ReadOptions
@@ -37,4 +38,4 @@ def command(
     for summary in summaries:
         complain(summary)
     write_runs(output, runs)
-    say(f"wrote {output} ({len(runs)} rows)")
+    say(f"wrote {output} ({counted(len(runs), 'row')})")

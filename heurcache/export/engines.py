@@ -26,7 +26,7 @@ _DENSE_FOLDERS = {
     VLLM: "vllm/model_executor/layers/quantization/utils/configs",
     SGLANG: "sglang/kernels/ops/gemm/configs",
 }
-_WITHOUT_FP8 = ("sm70", "sm75", "sm80", "sm86", "gfx906", "gfx908", "gfx90a", "gfx1030")
+_WITHOUT_FP8 = "sm([5-7].|8[0-7])|gfx(90.|1[01]..)"
 _USUAL_TRITON = "3.8.0"
 
 
@@ -79,7 +79,7 @@ def doubts(name: Name, gpu: Gpu) -> list[str]:
     found = []
     if (name.engine, name.dtype) == (VLLM, "int8_w8a8"):
         found.append("vLLM 0.35 ships files of this dtype, but no longer looks for any.")
-    if name.dtype == "fp8_w8a8" and gpu.arch in _WITHOUT_FP8:
+    if name.dtype == "fp8_w8a8" and re.fullmatch(_WITHOUT_FP8, gpu.arch):
         found.append(f"{gpu.arch} has no FP8 arithmetic, so the engine may use another kernel.")
     if name.experts and name.block_n and name.n % name.block_n:
         found.append(f"Blocks of {name.block_n} do not divide a width of {name.n}: try --ep.")

@@ -120,7 +120,7 @@ def _distance(other: Name, name: Name, gpu: Gpu) -> tuple[float, ...]:
 
 def _how_far(nearest: Name, name: Name, gpu: Gpu) -> list[str]:
     theirs = _sizes(nearest)
-    gaps = [f"{n / theirs[k]:.3g} times the {k}" for k, n in _sizes(name).items() if n != theirs[k]]
+    gaps = [f"{k} {n} instead of {theirs[k]}" for k, n in _sizes(name).items() if n != theirs[k]]
     gaps += ["another type or quantisation"] * (_kind(nearest) != _kind(name))
     gaps += ["another GPU: no tuned file is of this one"] * (gpu_for(nearest.device) != gpu)
     return [

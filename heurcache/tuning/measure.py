@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from heurcache._runtime.text import brief
+from heurcache._runtime.text import brief, counted
 from heurcache.devices.detection import detect
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.kernels import builtin_kernels
@@ -77,7 +77,7 @@ def prepare(source: str | None, arch: str, names: frozenset[str]) -> Device:
     if not name and arch != "cpu":
         name = _gpu_name()
     threads = thread_count()
-    return Device(arch, name or f"{_cpu_name()}, {threads} thread{'s' * (threads > 1)}")
+    return Device(arch, name or f"{_cpu_name()}, {counted(threads, 'thread')}")
 
 
 def _gpu_name() -> str:

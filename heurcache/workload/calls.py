@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from heurcache._runtime.text import counted
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.convolution import form_of
 from heurcache.families.conv.form import DIRECTIONS
@@ -110,8 +111,7 @@ class Tally:
             if given != problem:
                 remarks[_BY_CHANCE] += calls
         return counts, [
-            f"{source}: {count:,} call{'s' * (count != 1)} {text}"
-            for text, count in remarks.items()
+            f"{source}: {counted(count, 'call')} {text}" for text, count in remarks.items()
         ]
 
 

@@ -365,7 +365,7 @@ def test_the_command_names_the_file_as_miopen_did_or_says_how(cli, models, tmp_p
     assert not (folder / PERF).exists()
     assert json.loads(run("--name", FIND, "--json")[1])["written"] == [A.key]
     assert "no exported line" in run("--undo", "--arch", "gfx950")[2]
-    assert run("--undo")[1] == f"removed 1 lines from {folder / FIND}\n"
+    assert run("--undo")[1] == f"removed 1 line from {folder / FIND}\n"
 
 
 @pytest.mark.parametrize("arch", ["gfx942130", "gfx950100"])

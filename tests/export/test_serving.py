@@ -113,6 +113,20 @@ def test_predictions_fit_and_respect_the_scales(export, device, kib, words, size
         assert len(row) == 6 or device == "MI300X"
 
 
+@pytest.mark.parametrize(
+    ("device", "warns"),
+    [("A100", True), ("Radeon RX 7900 XTX", True), ("L4", False), ("MI300X", False)],
+)
+def test_fp8_on_a_gpu_without_it_gets_a_warning(export, device, warns):
+    out = export("vllm", f"{NEW} --dtype fp8_w8a8", device=device)[2]
+    assert ("has no FP8" in out) == warns
+
+
+def test_a_near_shape_is_told_from_the_tuned_one(export):
+    out = export("vllm", "--experts 8 --width 3585", device="H200")[2]
+    assert "Yours has width 3585 instead of 3584." in out
+
+
 def test_a_shape_that_was_learnt_gets_its_tuned_rows(export, data):
     name = "E=8,N=3584,device_name=NVIDIA_H200.json"
     with tarfile.open(data / "serving/vllm-fused_moe.tar.xz") as archive:

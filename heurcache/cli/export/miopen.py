@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from heurcache._runtime.text import counted
 from heurcache.cli import _options, _workloads
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import parse_arch
@@ -116,4 +117,4 @@ def _say_undone(undone: dict[Path, tuple[int, int]], folder: Path, as_json: bool
             say_json({"path": str(path), "removed": removed, "changed": changed})
         else:
             kept = f"; MIOpen has replaced {changed} more, which stay" if changed else ""
-            say(f"removed {removed} lines from {path}{kept}")
+            say(f"removed {counted(removed, 'line')} from {path}{kept}")

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import TextIO
 
 from heurcache._runtime.files import StrPath, label, open_text
-from heurcache._runtime.text import brief, pattern
+from heurcache._runtime.text import brief, counted, pattern
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.conv.arguments import LONG_NAMES
 from heurcache.families.conv.convolution import Convolution
@@ -96,14 +96,14 @@ class Scan:
             )
         source = "" if self._name is None else f"{self._name}: "
         for guess, count in self._guesses.items():
-            _log.warning(f"{source}{guess} ({_lines(count)})")
+            _log.warning(f"{source}{guess} ({counted(count, 'line')})")
         for remark in self.unread() if self.problems else ():
             _log.warning(source + remark)
 
     def unread(self) -> list[str]:
         """Name and count each form of convolution that was not read, with what to do instead."""
         return [
-            f"did not read {form.name} ({_lines(count)}): {form.instead}"
+            f"did not read {form.name} ({counted(count, 'line')}): {form.instead}"
             for form, count in self._unread.items()
         ]
 
@@ -199,10 +199,6 @@ class Scan:
         return f"line {number}: " if self.lines or len(lines) > 1 else ""
 
 
-def _lines(count: int) -> str:
-    return f"{count:,} line{'s' * (count != 1)}"
-
-
 def _join_continued(text: str) -> str:
     """Put `\\r`, which the text cannot otherwise hold, for each line break within a command."""
     for mark, regex in _CONTINUED.items():
@@ -262,6 +258,6 @@ def _instead(scan: Scan) -> str:
         if scan.first_line.startswith(magic):
             return f"it is {kind}, not text"
     return (
-        f"it has {scan.lines:,} unrelated line{'s' * (scan.lines != 1)}, from "
+        f"it has {counted(scan.lines, 'unrelated line')}, from "
         f"{brief(scan.first_line)}. {EXPECTED} MIOPEN_ENABLE_LOGGING_CMD=1 makes MIOpen log those."
     )
