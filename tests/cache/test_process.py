@@ -177,8 +177,14 @@ def test_the_gate_closes_before_loggings_fork_hook(tmp_path):
     sets.write_tunanet(tmp_path)
     script = """
 import os, sys
-import logging
-os.register_at_fork(before=lambda: print(gate.closed, flush=True))  # Just ahead of logging's.
+assert "logging" not in sys.modules  # The order must be heurcache's doing.
+
+def watching(register=os.register_at_fork, **hooks):
+    register(**hooks)
+    if sys._getframe(1).f_globals["__name__"] == "logging":
+        register(before=lambda: print(gate.closed, flush=True))  # Just ahead of logging's.
+
+os.register_at_fork = watching
 import heurcache as hc
 from heurcache._runtime import gate
 hc.ModelCache(sys.argv[1]).get_model("gfx942")
