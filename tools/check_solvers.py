@@ -16,7 +16,6 @@ from heurcache.devices.names import arch_of_database
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import solvers
 from heurcache.families.conv.problem import from_key
-from heurcache.families.conv.solvers.needs import LATER
 
 _ROUNDING = 256  # Older builds did not round a workspace's last part up.
 _HARMLESS = {"items", "workspace unknown", "ruled out by a later limit"}
@@ -39,7 +38,8 @@ def faults_in(path: Path) -> Counter[str]:
                 counts["items"] += 1
                 ours = solvers.workspace_bytes(name, problem)
                 if why := solvers.why_not(device.name if device else "", name, problem):
-                    counts["ruled out" + " by a later limit" * why.endswith(LATER)] += 1
+                    is_later = solvers.old_records_may_break(why)
+                    counts["ruled out by a later limit" if is_later else "ruled out"] += 1
                 if algorithm != solvers.algorithm(name, problem):
                     counts["another algorithm"] += 1
                 if ours is None:

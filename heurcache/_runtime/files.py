@@ -2,10 +2,10 @@
 
 import io
 import os
-import shutil
+import stat
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
@@ -81,10 +81,13 @@ def open_text(path: StrPath, *, errors: str = "replace") -> Iterator[TextIO]:
 
 
 @contextmanager
-def atomic_writer(path: StrPath, *, replace: bool = True) -> Iterator[IO[bytes]]:
+def atomic_writer(
+    path: StrPath, *, replace: bool = True, owned_like: Path | None = None
+) -> Iterator[IO[bytes]]:
     """Give a stream whose content appears at `path` only when the block ends without error.
 
-    Missing folders are made. With `replace=False` an existing file is an error.
+    Missing folders are made. With `replace=False` an existing file is an error. A file that is
+    replaced keeps its owner and mode, and a new one gets those of the file or folder `owned_like`.
     """
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
@@ -94,11 +97,11 @@ def atomic_writer(path: StrPath, *, replace: bool = True) -> Iterator[IO[bytes]]
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "xb") as stream:
+                if example := (target if target.is_file() else owned_like):
+                    _copy_owner_and_mode(example, stream.fileno())
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            if target.is_file():
-                shutil.copymode(target, partial)
             (os.replace if replace else os.link)(partial, target)
         finally:
             partial.unlink(missing_ok=True)
@@ -106,7 +109,32 @@ def atomic_writer(path: StrPath, *, replace: bool = True) -> Iterator[IO[bytes]]
         raise InvalidInput(f"{path}: cannot write it: {error.strerror or error}") from error
 
 
-def write_atomically(path: StrPath, data: bytes | str, *, replace: bool = True) -> None:
+def write_atomically(
+    path: StrPath, data: bytes | str, *, replace: bool = True, owned_like: Path | None = None
+) -> None:
     """Write `data` through `atomic_writer`; text is written as UTF-8."""
-    with atomic_writer(path, replace=replace) as stream:
+    with atomic_writer(path, replace=replace, owned_like=owned_like) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
+
+
+def make_folders(path: Path) -> None:
+    """Make a folder and its parents. Those that root makes in a user's folder are that user's."""
+    for folder in reversed((path, *path.parents)):
+        if not folder.is_dir():
+            folder.mkdir(exist_ok=True)
+            if os.name == "posix" and os.geteuid() == 0:
+                parent = folder.parent.stat()
+                with suppress(OSError):  # Root has no such right on most network file systems.
+                    os.chown(folder, parent.st_uid, parent.st_gid, follow_symlinks=False)
+
+
+def _copy_owner_and_mode(example: Path, descriptor: int) -> None:
+    if os.name != "posix":
+        return
+    status = example.stat()
+    # Only root may give a file away, but anyone may give it to a group that they are in.
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    mode = stat.S_IMODE(status.st_mode)
+    os.fchmod(descriptor, mode & 0o666 if stat.S_ISDIR(status.st_mode) else mode)

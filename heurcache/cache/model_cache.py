@@ -17,6 +17,7 @@ from heurcache.cache.load_once import Entry, LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, keys_tried
 from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings
 from heurcache.cache.source import Source
+from heurcache.devices.memory import named_memory_bytes
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
 from heurcache.families.base import Candidate, Family
@@ -256,13 +257,21 @@ class ModelCache:
             if places:
                 raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
             raise
-        ranker = entry.value.ranker(device, errata)
+        ranker = entry.value.ranker(device, named_memory_bytes(arch, device), errata)
         self._errata.check(device, ranker.model)
         remember(shortcuts, _request(arch, solver, borrow), (entry, ranker), _MOST_SHORTCUTS)
         return ranker
 
     def _keys_tried(self, devices: list[Arch], solver: str | None) -> list[Key]:
         return keys_tried(self._settings.folders(), devices, solver)
+
+
+def ranker_by_rules_of(
+    family: Family, cache: ModelCache, arch: str, borrow: str | None = None
+) -> Ranker:
+    """Return a new ranker of the arch's solvers, for which `family` says what can run."""
+    shared = cache._ranker(arch, None, None, borrow)  # noqa: SLF001
+    return Ranker(shared.model, shared.device._replace(family=family), shared.errata)
 
 
 def generation(cache: ModelCache) -> object:

@@ -12,7 +12,7 @@ from heurcache.devices.names import ANY, Arch, parse_arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
 from heurcache.model.candidates import Device
 from heurcache.model.errata import Erratum
-from heurcache.model.model import Model, load_model, metadata_of
+from heurcache.model.model import Model, load_model, metadata_of, network_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
 from heurcache.model.ranker import Ranker
 
@@ -32,7 +32,7 @@ class Source:
         self._paths = paths = locate(folders, key)
         self._stamp = _stamp(paths)
         self.model = build_model(paths, key)
-        self._rankers: dict[Arch, Ranker] = {}
+        self._rankers: dict[tuple[Arch, int | None], Ranker] = {}
         metadata = metadata_of(self.model)
         stated = Key(metadata.device, metadata.solver)
         if stated != key:
@@ -41,12 +41,16 @@ class Source:
                 "own name; borrow= lets one arch's model answer for another."
             )
 
-    def ranker(self, device: Arch, errata: tuple[Erratum, ...]) -> Ranker:
+    def ranker(self, device: Arch, memory_bytes: int | None, errata: tuple[Erratum, ...]) -> Ranker:
         """Return the device's ranker; a new one if its errata have changed."""
-        ranker = self._rankers.get(device)
+        ranker = self._rankers.get((device, memory_bytes))
         if ranker is None or ranker.errata != errata:
-            ranker = Ranker(self.model, Device(device, tuple(self._caveats(device))), errata)
-            remember(self._rankers, device, ranker, _MOST_RANKERS)
+            family = network_of(self.model).input.family
+            if memory_bytes is not None:
+                family = family.with_memory(memory_bytes)
+            caveats = tuple(self._caveats(device))
+            ranker = Ranker(self.model, Device(device, caveats, family), errata)
+            remember(self._rankers, (device, memory_bytes), ranker, _MOST_RANKERS)
         return ranker
 
     def has_changed(self, folders: Sequence[str]) -> bool:

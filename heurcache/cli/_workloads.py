@@ -28,10 +28,15 @@ SizeOption = Annotated[
 ]
 
 
-def read_workloads(files: Sequence[str] | None, words: Sequence[str] | None) -> Workload:
-    """Return the sum of the files' workloads."""
+def require_files(files: Sequence[str] | None) -> Sequence[str]:
     if not files:
         raise InvalidInput("give a workload's file; see --help for an example")
+    return files
+
+
+def read_workloads(files: Sequence[str] | None, words: Sequence[str] | None) -> Workload:
+    """Return the sum of the files' workloads."""
+    files = require_files(files)
     sizes = dict(map(_size, words or ()))
     if sizes and not any(map(is_onnx, files)):
         raise InvalidInput("--size goes with an ONNX file")

@@ -49,8 +49,8 @@ def command(
             raise InvalidInput(f"--report would replace {report}, which is an input")
     workload = _workloads.read_workloads(files, size)
     cache = _options.open_cache(models, errata)
-    arch = str(parse_arch(_options.choose_arch(arch, cache)))
-    plan = Plan(workload, cache, arch, borrow)
+    named = _options.choose_arch(arch, cache)  # A product's name tells its memory too.
+    plan, arch = Plan(workload, cache, named, borrow), str(parse_arch(named))
     chosen = plan.worth_tuning(budget or 0)
     if report is not None:
         title = f"{', '.join(Path(label(name)).name for name in files or ())} on {arch}"

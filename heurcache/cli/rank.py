@@ -5,21 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from heurcache._runtime.files import write_atomically
 from heurcache._runtime.text import mebibytes
-from heurcache.cache.locate import available
-from heurcache.cache.model_cache import ModelCache
 from heurcache.cli import _options, _problems
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import Arch, parse_arch
-from heurcache.errors import InvalidInput, InvalidProblem, ModelNotFound, NothingToRank
+from heurcache.errors import InvalidInput, InvalidProblem, NothingToRank
 from heurcache.families.base import Family, Problem, candidate_text
-from heurcache.formats.miopen.perf_db import perf_db_lines
 from heurcache.model.model import network_of
 from heurcache.model.ranking import Ranking, outlook_of, rows_of
 
@@ -27,13 +22,11 @@ CONTEXT = _problems.PASTE_CONTEXT
 
 _TABLE_ROWS = 10
 _BATCH = 256  # Problems that are ranked together, and printed before the next are.
-_CK_PREFIX = "ConvHipImplicitGemm"
 
 
 class Output(StrEnum):
     TABLE = "table"
     JSON = "json"
-    PERF_DB = "perf-db"
 
 
 def command(
@@ -49,14 +42,7 @@ def command(
         typer.Option(min=1, metavar="N", help="Show the first N. Default: 10; in JSON, all."),
     ] = None,
     as_json: _options.JsonOption = False,
-    form: Annotated[
-        Output | None,
-        typer.Option("--format", help="perf-db gives the CK picks as MIOpen's user perf-db lines."),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write the perf-db lines to this new file."),
-    ] = None,
+    form: Annotated[Output | None, typer.Option("--format", help="json is as --json.")] = None,
     candidate: _problems.CandidateOption = None,
     candidates: _problems.CandidatesOption = None,
     max_workspace: _options.MaxWorkspaceOption = None,
@@ -76,27 +62,21 @@ def command(
         raise InvalidInput("give either a PROBLEM or --file; see --help for an example")
     if as_json and form not in (None, Output.JSON):
         raise InvalidInput(f"--json and --format {form} contradict each other")
-    if output is not None and form != Output.PERF_DB:
-        raise InvalidInput("--output goes with --format perf-db")
     limit = _options.size_in_bytes(max_workspace)
     cache = _options.open_cache(models, errata)
     arch = _options.choose_arch(arch, cache)
-    solvers = [solver]
-    if form == Output.PERF_DB and solver is None:
-        solvers = list(_ck_solvers(cache, arch, borrow))
-    model = cache.get_model(arch, solvers[0], borrow=borrow)
+    model = cache.get_model(arch, solver, borrow=borrow)
     family = network_of(model).family
     given = _problems.candidates_from(candidate, candidates, model)
     if file is None:
         problems = family.parse(" ".join(problem or ()))
     else:
         problems = _problems.problems_from_file(file, family)
-    rank_many = partial(cache.rank_many, arch, candidates=given, borrow=borrow, max_workspace=limit)
-    ranked = _rank_all(rank_many, solvers, _problems.as_run_on(arch, problems, family), family)
-    if form == Output.PERF_DB:
-        _write_perf_db(ranked, output)
-        return
-    for number, (one, _, ranking) in enumerate(ranked):
+    rank_many = partial(
+        cache.rank_many, arch, solver=solver, candidates=given, borrow=borrow, max_workspace=limit
+    )
+    ranked = _rank_all(rank_many, _problems.as_run_on(arch, problems, family), family)
+    for number, (one, ranking) in enumerate(ranked):
         if as_json or form == Output.JSON:
             say_json(_document(family.to_json(one), parse_arch(arch), solver, ranking, top))
             continue
@@ -106,24 +86,21 @@ def command(
         _say_ranking(ranking, top or _TABLE_ROWS)
 
 
-_Ranked = Iterator[tuple[Problem, str | None, Ranking]]
-_RankMany = Callable[[Sequence[Problem], str | None], Sequence[Ranking]]
+_RankMany = Callable[[Sequence[Problem]], Sequence[Ranking]]
 
 
 def _rank_all(
-    rank_many: _RankMany, solvers: Sequence[str | None], problems: Sequence[Problem], family: Family
-) -> _Ranked:
+    rank_many: _RankMany, problems: Sequence[Problem], family: Family
+) -> Iterator[tuple[Problem, Ranking]]:
     """A workload mixes directions, so a problem with nothing to rank is only counted."""
     passed_over, first_cause = 0, None
     for start in range(0, len(problems), _BATCH):
         batch = problems[start : start + _BATCH]
-        answers = [_rank_batch(rank_many, solver, batch, family) for solver in solvers]
-        for problem, *found in zip(batch, *answers, strict=True):
-            for solver, answer in zip(solvers, found, strict=True):
-                if isinstance(answer, Ranking):
-                    yield problem, solver, answer
-            if not any(isinstance(answer, Ranking) for answer in found):
-                passed_over, first_cause = passed_over + 1, first_cause or found[-1]
+        for problem, answer in zip(batch, _rank_batch(rank_many, batch, family), strict=True):
+            if isinstance(answer, Ranking):
+                yield problem, answer
+            else:
+                passed_over, first_cause = passed_over + 1, first_cause or answer
     if passed_over == len(problems):
         raise first_cause or InvalidProblem("there is no problem to rank")
     if passed_over:
@@ -131,11 +108,11 @@ def _rank_all(
 
 
 def _rank_batch(
-    rank_many: _RankMany, solver: str | None, batch: Sequence[Problem], family: Family
+    rank_many: _RankMany, batch: Sequence[Problem], family: Family
 ) -> Sequence[Ranking | NothingToRank]:
     """One problem with nothing to rank fails a batch. Like problems mostly share that fate."""
     try:
-        return rank_many(batch, solver)
+        return rank_many(batch)
     except NothingToRank as error:
         if len(batch) == 1:
             return [error.with_traceback(None)]
@@ -144,7 +121,7 @@ def _rank_batch(
         groups[tuple(family.labels(problem).values())].append(place)
     answers: dict[int, Ranking | NothingToRank] = {}
     for places in groups.values() if len(groups) > 1 else ([one] for one in range(len(batch))):
-        found = _rank_batch(rank_many, solver, [batch[place] for place in places], family)
+        found = _rank_batch(rank_many, [batch[place] for place in places], family)
         answers.update(zip(places, found, strict=True))
     return [answers[place] for place in range(len(batch))]
 
@@ -191,32 +168,3 @@ def _say_ranking(ranking: Ranking, top: int) -> None:
     say_table(list(columns), list(zip(*columns.values(), strict=True)), right=list(columns)[:-1])
     if (more := len(ranking.order) - len(shown)) > 0:
         say(f"and {more} more; see --top")
-
-
-def _ck_solvers(cache: ModelCache, arch: str, borrow: str | None) -> list[str]:
-    keys = [key for key in available(cache.folders) if (key.solver or "").startswith(_CK_PREFIX)]
-    for device in map(parse_arch, filter(None, (arch, borrow))):
-        solvers = {str(key.solver) for key in keys if key.arch in device.widening()}
-        if solvers:
-            return sorted(solvers)
-    archs = ", ".join(dict.fromkeys(str(key.arch) for key in keys)) or "none"
-    raise ModelNotFound(f"{parse_arch(arch)} has no model of CK configurations. These do: {archs}.")
-
-
-def _write_perf_db(ranked: _Ranked, output: Path | None) -> None:
-    picks, doubtful = [], 0
-    for problem, solver, ranking in ranked:
-        if not (solver and isinstance(ranking.best, str)):
-            raise InvalidInput("--format perf-db needs a model of a MIOpen solver's configurations")
-        if ranking.reasons[0] is None:
-            picks.append((problem, solver, ranking.best))
-            doubtful += not ranking.in_domain
-        else:
-            complain(f"note: no line for {problem}: {ranking.reasons[0]}")
-    text = "".join(line.rstrip("\n") + "\n" for line in perf_db_lines(picks))
-    if output is None:
-        print(text, end="")
-    else:
-        write_atomically(output, text, replace=False)
-    if doubtful:
-        complain(f"note: {doubtful} of {len(picks)} picks are outside their model's domain")

@@ -72,6 +72,11 @@ def device_of(name: str, units: int) -> Arch:
     return Arch(name, (units // 2 if in_pairs else units) or None)
 
 
+def products_in(text: str) -> list[str]:
+    """Return the products that a name for `parse_arch` mentions, as `PRODUCTS` spells them."""
+    return [name for name, _ in _products_among(_words(_NAMESAKE.sub(" ", text.lower())))]
+
+
 def arch_of(gpu: Gpu) -> Arch:
     return Arch(gpu.arch, gpu.compute_units, None if gpu.is_amd else gpu.name)
 
@@ -137,14 +142,18 @@ def _parse(text: str) -> Arch | None:
 
 
 def _amd_target(name: str) -> Arch | None:
-    """Read `gfx942`, or a database stem such as `gfx942130` or `gfx906_xnack_60`."""
+    """Read `gfx942`, or a database stem such as `gfx942130`, `gfx906_xnack_60` or `gfx120140`."""
     match = re.fullmatch(
-        r"(gfx(?:[6-9]|1[0-9])[0-9a-f]{2})(?:_xnack)?(?:_([1-9][0-9]{0,2})|([0-9a-f]{2,3}))?", name
+        r"(gfx(?:[6-9]|1[0-9])[0-9a-f]{2})(?:_(?:no)?sramecc)?(?:_xnack)?"
+        r"(?:_([1-9][0-9]{0,2})|([1-9a-f][0-9a-f]{0,2}))?",
+        name,
     )
     if match is None:
         return None
     if match[3]:
         units = int(match[3], 16)
+        if match[1].startswith("gfx1"):  # Here MIOpen counts single compute units, and not pairs.
+            return device_of(match[1], units) if units % 2 == 0 else None
         return Arch(match[1], units) if units > _MOST_DECIMAL_UNITS else None
     return Arch(match[1], int(match[2]) if match[2] else None)
 
@@ -173,7 +182,7 @@ def _product(name: str) -> Arch | None:
 def _described(text: str) -> Arch | None:
     """Find AMD's names among other words, as in what lspci, rocm-smi or PyTorch prints."""
     words = _words(_NAMESAKE.sub(" ", text))
-    found = list(_products_among(words))
+    found = [arch for _, arch in _products_among(words)]
     if any(one.name.startswith("sm") for one in found):
         return None
     # A gfx name is what the runtime uses, even where it is overridden to be another product's.
@@ -192,12 +201,12 @@ def _described(text: str) -> Arch | None:
     return next((Arch(arch.name, units // modes[word]) for word in words if word in modes), arch)
 
 
-def _products_among(words: list[str]) -> Iterator[Arch]:
+def _products_among(words: list[str]) -> Iterator[tuple[str, Arch]]:
     """Take the longest name each time, since a 6800 is no 6800 XT."""
     while words:
         for end in range(len(words), 0, -1):
             if arch := _named(words[:end]):
-                yield arch
+                yield _product_name(words[:end]), arch
                 break
         words = words[end:]
 
@@ -206,12 +215,19 @@ def _words(text: str) -> list[str]:
     return re.findall("[a-z0-9]+", _FUSED_RANGE.sub(r"\1 ", text.replace("_", " ")))
 
 
-def _named(words: list[str]) -> Arch | None:
+def _product_name(words: list[str]) -> str:
     """The range tells a few products from their namesakes, as in Radeon Pro Vega 20."""
-    for trimming in (_MAKER, _TRIMMING):
-        name = "".join(word for word in words if not trimming.fullmatch(word))
-        if name in PRODUCTS:
-            return device_of(*PRODUCTS[name])
+    with_range, without_range = (
+        "".join(word for word in words if not trimming.fullmatch(word))
+        for trimming in (_MAKER, _TRIMMING)
+    )
+    return with_range if with_range in PRODUCTS else without_range
+
+
+def _named(words: list[str]) -> Arch | None:
+    name = _product_name(words)
+    if name in PRODUCTS:
+        return device_of(*PRODUCTS[name])
     if not name.isdigit() and (gpu := gpu_named(name)) and not gpu.is_amd:
         return Arch(gpu.arch)
     return None

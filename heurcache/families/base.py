@@ -126,6 +126,14 @@ class Family(ABC):
         """
         return None
 
+    def kernels_for(self, arch: str, problem: Problem, known: Sequence[str]) -> Sequence[str]:
+        """Name all kernels of the `known` ones' library that may run problems of this kind."""
+        return ()
+
+    def with_memory(self, memory_bytes: int) -> "Family":
+        """Return this family with a `screen` that also refuses what so much memory cannot hold."""
+        return self
+
     def workspace_bytes(self, kernel: str, problem: Problem) -> int | None:
         """Return the workspace of a kernel that can run the problem, or `None` if unknown."""
         return None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from heurcache._runtime.sharing import remember
 from heurcache.devices.names import ANY, Arch, gpu_of
 from heurcache.errors import NothingToRank
-from heurcache.families.base import Candidate, Test, candidate_key
+from heurcache.families.base import Candidate, Family, Test, candidate_key
 from heurcache.model.catalog import Catalog
 from heurcache.model.errata import Erratum, forbidden
 from heurcache.model.graph import Floats
@@ -27,6 +27,9 @@ MISFIT_PENALTY = 1000.0
 # And off that of one outside the measured ranges, whose score is a guess: it goes between the two.
 _OUTSIDE_PENALTY = MISFIT_PENALTY / 2
 
+# The reason beside a kernel that is offered although the model cannot score it.
+UNSCORED = "the model has no score for it, and it may be faster"
+
 # Up to this many scores, Python's `max` beats numpy's `argmax`, and does not drop the GIL.
 _MOST_UNPACKED = 96
 _MOST_SLICED = 32  # Up to this many values, slices of bytes beat numpy's `take`.
@@ -36,10 +39,14 @@ _OWN_BUDGET, _PASSED_BUDGET = 2**19, 2**16
 
 
 class Device(NamedTuple):
-    """Whom a ranking is for, and how that differs from what the model learnt."""
+    """Whom a ranking is for, and how that differs from what the model learnt.
+
+    `family` says what can run on this device, where it knows more than the model's own family.
+    """
 
     arch: Arch
     caveats: tuple[str, ...] = ()
+    family: Family | None = None
 
 
 class Offer:
@@ -49,15 +56,18 @@ class Offer:
     `shown` have an offset of -inf, so that one argmax serves problems with different offers.
 
     `barred` are the model's own that cannot run, `tests` what each problem must still pass, and
-    `unknown` the caller's that may run but have no score. The top score is the pick unless its
+    `unknown` those that may run but have no score. The top score is the pick unless its
     candidate is in `wary`, the problem `may_hide_winner`, or the workspace is limited.
+
+    A row of values covers the first `scored_count` of `names`. Any further names are kernels that
+    the family offers and the model has never heard of.
     """
 
     __slots__ = (
         *("kernels", "marks_tell", "penalties"),
         *("barred", "device", "is_own", "last_resorts", "names", "network", "offset_bytes"),
         *("offsets", "positions", "reasons", "shown", "contenders", "tests", "unknown"),
-        *("outside", "unpack", "wary"),
+        *("family", "outside", "scored_count", "unpack", "wary"),
     )
 
     def __init__(
@@ -69,10 +79,15 @@ class Offer:
         tests: Mapping[int, Test],
         unknown: Sequence[int],
         too_large: Mapping[int, str],
+        further_names: Sequence[str] = (),
     ) -> None:
         # No reference to `owner`: without a cycle, a dropped model is freed at once.
         self.network, self.device, self.is_own = owner.network, owner.device, owner.is_own
-        self.names, self.positions = owner.catalog.names, owner.positions
+        self.family, self.positions = owner.family, owner.positions
+        self.names = (
+            (*owner.catalog.names, *further_names) if further_names else owner.catalog.names
+        )
+        self.scored_count = len(owner.catalog.names)
         self.barred: Mapping[int, str] = {}
         if self.is_own:
             self.barred, misfits = misfits, {}
@@ -84,7 +99,8 @@ class Offer:
         # The first has the top score, of -inf, where errata rule out all that are shown.
         first = [0] if ruled_out.keys() >= set(shown) else []
         self.wary = frozenset([*tests, *self.last_resorts, *self.reasons, *first])
-        self.kernels, self.marks_tell = owner.kernels, owner.marks_tell
+        self.kernels = [*owner.kernels, *further_names] if further_names else owner.kernels
+        self.marks_tell = owner.marks_tell
         offsets = np.full(len(self.names), -np.inf, np.float32)
         offsets[self.shown] = 0
         self.contenders: list[int] = []
@@ -99,8 +115,9 @@ class Offer:
             self.contenders = shown
             gaps = (now - before - 1 for before, now in zip((-1, *shown), shown, strict=False))
             self.unpack = struct.Struct("".join(f"{4 * gap}xf" for gap in gaps)).unpack_from
-        self.offset_bytes = offsets.tobytes()  # Bytes join far faster than arrays stack.
-        self.offsets = np.frombuffer(self.offset_bytes, np.float32)
+        # Bytes join far faster than arrays stack.
+        self.offset_bytes = offsets[: self.scored_count].tobytes()
+        self.offsets = offsets
 
     def may_hide_winner(self, problem: Any) -> bool:
         """Say whether the problem may have a measured winner that lacks the top score."""
@@ -170,7 +187,8 @@ class CandidateList:
         self.offers: dict[Hashable, Offer] = {}
         budget = _OWN_BUDGET if passed is None else _PASSED_BUDGET
         self._most_offers = min(_MOST_OFFERS, budget // max(1, len(self.catalog.names)))
-        family, rules = network.input.family, network.metadata.rules
+        self.family = family = device.family or network.input.family
+        rules = network.metadata.rules
         self.kernels = list(map(network.kernel, self.catalog.names)) if rules else []
         kernels = dict(enumerate(self.kernels))
         self._ruled = {i: k for i, k in kernels.items() if rules and k not in rules.overruled}
@@ -232,7 +250,7 @@ class CandidateList:
                 return offer
         errata = [one for one, counts in zip(self._errata, applies, strict=True) if counts]
         forbids = forbidden(errata, network.metadata.solver, catalog.names)
-        screen, arch = network.input.family.screen, self.device.arch.name
+        screen, arch = self.family.screen, self.device.arch.name
         found = {index: screen(arch, kernel, problem) for index, kernel in self._ruled.items()}
         barred = {index: why for index, why in found.items() if isinstance(why, str)}
         if network.family.misfit_features:
@@ -248,7 +266,15 @@ class CandidateList:
                 why = catalog.why_none(facts, barred)
                 raise NothingToRank(f"nothing to rank for {problem}: {why}")
             tests = {index: tests[index] for index in shown if index in tests}
-            offer = Offer(self, shown, barred, forbids, tests, (), too_large)
+            unscored, further_names = self._unscored(problem, shown, errata)
+            for index, kernel in unscored.items():
+                if callable(test := screen(arch, kernel, problem)):
+                    tests[index] = test
+            ruled_out = forbids | dict.fromkeys(unscored, UNSCORED)
+            shown += unscored
+            offer = Offer(
+                self, shown, barred, ruled_out, tests, list(unscored), too_large, further_names
+            )
         else:
             unread = {index: barred.get(index, why) for index, why in self._unencodable.items()}
             may_run = self._ruled.keys() - barred.keys() - forbids.keys()
@@ -265,13 +291,37 @@ class CandidateList:
                 offer.marks_tell = self._is_within(self._own, offer, problem)
         return remember(self.offers, key, offer, self._most_offers)
 
+    def _unscored(
+        self, problem: Any, scored: Sequence[int], errata: Sequence[Erratum]
+    ) -> tuple[dict[int, str], list[str]]:
+        """Find the kernels that may run, though the model never saw them run such a problem.
+
+        Return them by their index in the offer, and the names that must follow the model's own.
+        """
+        metadata, indexes = self.network.metadata, self.catalog.index
+        if metadata.rules is None or metadata.solver is not None:
+            return {}, []
+        kernels = self.family.kernels_for(self.device.arch.name, problem, self.kernels)
+        forbids = forbidden(errata, None, kernels)
+        unscored: dict[int, str] = {}
+        further_names: list[str] = []
+        for position, kernel in enumerate(kernels):
+            index = indexes.get(kernel)
+            if index in scored or position in forbids or self.family.is_last_resort(kernel):
+                continue
+            if index is None:
+                index = len(indexes) + len(further_names)
+                further_names.append(kernel)
+            unscored[index] = kernel
+        return unscored, further_names
+
     def _is_within(self, own: "CandidateList", offer: Offer, problem: Any) -> bool:
         try:
-            shown = own.offer_for(problem).shown
+            own_offer = own.offer_for(problem)
         except NothingToRank:
             return False
         scored = {index for index, place in self.positions.items() if place not in offer.reasons}
-        return scored.issubset(shown)
+        return scored.issubset(own_offer.shown) and scored.isdisjoint(own_offer.unknown)
 
     def _row_or_zeros(self, candidate: Candidate) -> Sequence[float]:
         try:

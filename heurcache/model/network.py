@@ -9,7 +9,7 @@ from heurcache._runtime import gate
 from heurcache.errors import ModelCorrupt
 from heurcache.families import family_named
 from heurcache.families.base import Candidate, candidate_text
-from heurcache.families.conditions import violations
+from heurcache.families.conditions import Conditions, holds, violations
 from heurcache.model.catalog import Catalog
 from heurcache.model.cost import ROWS_AT_ONCE
 from heurcache.model.graph import Floats, adds_its_inputs, vet, with_head
@@ -129,12 +129,26 @@ class Network:
 
     def caveats(self, accepted: Any) -> list[str]:
         """Say how a problem differs from the nearest region of the domain."""
+        return [f"unlike the training data: {miss}" for miss in self.misses(accepted).values()]
+
+    def misses(self, accepted: Any) -> dict[str, str]:
+        """Return each fact that keeps the problem out of the nearest region, and how it does."""
         if self.region_of(accepted) is not None:
-            return []
+            return {}
+        if not self.metadata.domain:
+            return {"domain": "the model states no domain"}
         facts = self.input.facts(accepted)
-        misses = (violations(region, facts) for region in self.metadata.domain)
-        nearest = min(misses, key=len, default=["the model states no domain"])
-        return [f"unlike the training data: {one}" for one in nearest]
+
+        def broken_in(region: Conditions) -> dict[str, Any]:
+            return {fact: test for fact, test in region.items() if not holds(test, facts.get(fact))}
+
+        def distance(broken: Conditions) -> tuple[bool, int]:
+            # A region of another layout or dimension may differ in that alone, only because it
+            # says nothing of the problem's other axes.
+            return "layout" in broken or "spatial_dim" in broken, len(broken)
+
+        nearest = min(map(broken_in, self.metadata.domain), key=distance)
+        return dict(zip(nearest, violations(nearest, facts), strict=True))
 
     def last_resort_may_lead(self, accepted: Any) -> bool:
         """Say whether it was seen to win on such problems."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import islice, repeat
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,8 @@ class Ranker:
     ) -> None:
         self.model, self.errata = model, errata
         self._network = network = network_of(model)
-        self._own = CandidateList(network, device or Device(Arch(model.arch)), errata)
+        self.device = device or Device(Arch(model.arch))
+        self._own = CandidateList(network, self.device, errata)
         self._passed: dict[tuple[Hashable, ...], CandidateList] = {}
         self.remembered: dict[Hashable, Any] = {}
         self._remembered_bytes = 0
@@ -85,6 +87,8 @@ class Ranker:
         if not is_packed:
             problem = self._accept(problem)
         offer, values = listed.offer_for(problem), listed.values_of(self._row(problem))
+        if candidates is None:
+            names = offer.names
         scores, top = offer.unpack(values) if offer.unpack and max_workspace is None else (), None
         if scores and not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
             top, hides = offer.contenders[scores.index(max(scores))], offer.may_hide_winner(problem)
@@ -193,8 +197,10 @@ class Ranker:
                 )
                 first = standing.order[0]
             tops[row] = first
-        bests, shared = map(names.__getitem__, tops), (repeat(names), offers, repeat(values), rows)
-        return list(map(Ranking, bests, problems, *shared, standings))
+        # Each offer of the model's own may add kernels that the model does not know.
+        lists = [offer.names for offer in offers] if offers[0].is_own else [names] * len(rows)
+        bests = map(getitem, lists, tops)
+        return list(map(Ranking, bests, problems, lists, offers, repeat(values), rows, standings))
 
     def _not_finite(self, problem: object) -> ModelCorrupt:
         return ModelCorrupt(f"{self.model.path}: its scores for {problem} are not finite")

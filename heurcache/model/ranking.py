@@ -80,7 +80,10 @@ class Ranking:
 
     @property
     def order(self) -> list[int]:
-        """`names` as indexes into the candidates passed, or else into the model's."""
+        """`names` as indexes into the candidates passed, or else into the model's.
+
+        A solver that the model has never heard of has an index past the end of the model's.
+        """
         return self._settled().order.copy()
 
     @property
@@ -136,7 +139,7 @@ class Ranking:
     def workspace_bytes(self) -> list[int | None]:
         """In the order of `names`; `None` where it is unknown, or the candidate cannot run."""
         network, problem = self._offer.network, self._problem
-        family, arch = network.input.family, self._offer.device.arch.name
+        family, arch = self._offer.family, self._offer.device.arch.name
         kernels = list(map(network.kernel, self.names))
         sizes = {}
         for kernel in set(kernels):
@@ -160,11 +163,12 @@ class Ranking:
     def expected_slowdown(self) -> float | None:
         """What `best` is expected to lose to the fastest of `names`, as a fraction.
 
-        `None` where the model cannot say, or `best` has no score of its own.
+        `None` where the model cannot say: `best` has no score of its own, or the ranking offers a
+        solver that the model does not know.
         """
         network, measured, margin = self._offer.network, self.measured, margin_of(self)
         doubt, rivalled = network.metadata.doubt, bool(self._unknown_rivals())
-        if doubt is None or self.reasons[0] is not None:
+        if doubt is None or self.reasons[0] is not None or (rivalled and self._offer.is_own):
             return None
         if margin == math.inf and not rivalled:
             return 0.0
@@ -192,8 +196,11 @@ class Ranking:
     def _doubts(self) -> list[str]:
         """Return the caveats that are not about the problem."""
         found = [*self._offer.device.caveats]
-        if self._offer.unknown and (unknown := self._unknown_rivals()):
-            found.append(f"the model does not know {', '.join(unknown[:3])}, which may be faster")
+        offer = self._offer
+        # Of the model's own, an unscored solver leaves the domain only by being the first pick.
+        counts = offer.unknown and (not offer.is_own or self.order[0] in offer.unknown)
+        if counts and (unknown := self._unknown_rivals()):
+            found.append(_may_be_faster(unknown))
         if self._offer.outside and (why := self._offer.outside.get(self.order[0])):
             found.append(f"the first pick is {why}")
         return found
@@ -237,7 +244,10 @@ class Ranking:
 
     def _unknown_rivals(self) -> list[str]:
         offer = self._offer
-        able = [i for i in offer.unknown if self._settled().reasons[i] == offer.reasons[i]]
+        if not offer.unknown:
+            return []
+        _, _, reasons, dropped, _ = self._settled()
+        able = [i for i in offer.unknown if reasons[i] == offer.reasons[i] and i not in dropped]
         return [brief(self._candidates[index]) for index in able]
 
     def _settled(self) -> Standing:
@@ -296,10 +306,16 @@ def margin_of(ranking: Ranking) -> float:
 
 def outlook_of(ranking: Ranking) -> str | None:
     """Say how sure the first pick is, if the model can."""
+    unknown = ranking._unknown_rivals()  # noqa: SLF001
     if ranking.measured:
-        return "the measured winner"
-    slowdown = ranking.expected_slowdown
-    return None if slowdown is None else f"expected to be {slowdown:.1%} slower than the best"
+        return "the measured winner" + (f", but {_may_be_faster(unknown)}" if unknown else "")
+    if (slowdown := ranking.expected_slowdown) is not None:
+        return f"expected to be {slowdown:.1%} slower than the best"
+    return f"uncertain, since {_may_be_faster(unknown)}" if unknown else None
+
+
+def _may_be_faster(unknown: Sequence[str]) -> str:
+    return f"the model does not know {', '.join(unknown[:3])}, which may be faster"
 
 
 def path_of(ranking: Ranking) -> str:

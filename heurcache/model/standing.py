@@ -45,13 +45,18 @@ def first_of(offer: Offer, problem: Any, top: int, may_hide_winner: bool) -> int
     if offer.offsets[first] or ((test := offer.tests.get(first)) and test(problem)):
         return None
     if winner is None and first in offer.last_resorts:
-        return None if offer.unknown or not offer.network.last_resort_may_lead(problem) else first
+        return None if offer.unknown or not _last_resort_may_lead(offer, problem) else first
     return first
 
 
 def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | None) -> Standing:
     """Order one problem's candidates. Raises `NothingToRank` if none of the model's own is left."""
     scores = array("f", values)  # For so few numbers, far quicker than numpy.
+    if further_count := len(offer.names) - offer.scored_count:
+        blanks = array("f", bytes(4 * further_count))
+        scores[offer.scored_count : offer.scored_count] = blanks
+        if offer.network.has_times:
+            scores += blanks
     for index, penalty in offer.penalties:
         scores[index] += penalty
     shown, reasons = offer.shown, offer.reasons
@@ -75,7 +80,9 @@ def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | Non
         unknown = [index for index in offer.unknown if index not in unfit]
         if _place_the_doubtful(offer, problem, scores, fit, unknown):
             order = sorted(shown, key=scores.__getitem__, reverse=True)
-    winner = offer.winner(problem) if offer.may_hide_winner(problem) else None
+    # The marks were made for the model's own order, in which no unknown candidate leads.
+    may_hide_winner = order[0] in offer.unknown or offer.may_hide_winner(problem)
+    winner = offer.winner(problem) if may_hide_winner else None
     if winner is None or winner == order[0] or winner in reasons or winner not in order:
         return Standing(order, scores, reasons, dropped, False)
     scores[winner] = max(scores[order[0]] + _STEP, _just_above(scores[order[0]]))
@@ -90,9 +97,15 @@ def _unfit(offer: Offer, problem: Any, max_workspace: float | None) -> dict[int,
         for index in offer.shown:
             if index not in unfit and (index not in offer.reasons or index in offer.unknown):
                 kernel = network.kernel(offer.names[index])
-                if why := network.input.family.over_workspace(kernel, problem, max_workspace):
+                if why := offer.family.over_workspace(kernel, problem, max_workspace):
                     unfit[index] = why
     return unfit
+
+
+def _last_resort_may_lead(offer: Offer, problem: Any) -> bool:
+    """That it won such problems on one arch says little of another that borrows the model."""
+    is_own_arch = offer.network.metadata.arch == offer.device.arch.name
+    return is_own_arch and offer.network.last_resort_may_lead(problem)
 
 
 def _ends_well(
@@ -113,7 +126,7 @@ def _place_the_doubtful(
     if 0 < len(resorts) < len(fit):
         most = scores[next(index for index in reversed(fit) if index not in resorts)] - _STEP
         too_high = [index for index in resorts if scores[index] > most]
-        if moved := bool(too_high) and not offer.network.last_resort_may_lead(problem):
+        if moved := bool(too_high) and not _last_resort_may_lead(offer, problem):
             for index in too_high:
                 scores[index] = most
     if unknown and (resorts or len(fit) + len(unknown) < len(offer.shown)):

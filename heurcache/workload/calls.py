@@ -1,6 +1,5 @@
 """A framework's convolution calls, as the problems that MIOpen is asked to solve."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +9,9 @@ from heurcache.errors import InvalidProblem
 from heurcache.families.conv.convolution import form_of
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.keys import smallest_input
+from heurcache.families.conv.layouts import with_miopens_layouts
 from heurcache.families.conv.problem import ConvProblem
+from heurcache.workload.pytorch import NHWC_SWITCH, sends_channels_last
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = DIRECTIONS
 
@@ -18,11 +19,9 @@ FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = DIRECTIONS
 _TRANSPOSED = {FORWARD: BACKWARD_DATA, BACKWARD_DATA: FORWARD, BACKWARD_WEIGHTS: BACKWARD_WEIGHTS}
 _DTYPES = ("float32", "float16", "bfloat16")
 _MOST_NOTES = 32
-# Without this setting, PyTorch gives MIOpen a channels-first copy of any tensor.
-NHWC_SWITCH = "PYTORCH_MIOPEN_SUGGEST_NHWC"
-_BY_CHANCE = (
-    "on permuted tensors taken for channels-first, as PyTorch gives them to MIOpen. If your job "
-    f"sets {NHWC_SWITCH}=1, set it here too."
+_SENT_CHANNELS_FIRST = (
+    "on channels-last tensors taken for channels-first, as PyTorch gives them to MIOpen. If your "
+    f"job sets {NHWC_SWITCH}=1 or runs PyTorch 2.9 or 2.10, set that variable here."
 )
 
 
@@ -58,6 +57,8 @@ class Call(NamedTuple):
             least = map(smallest_input, sizes, filters, padding, stride, dilation)
             sizes = [size + more for size, more in zip(least, extra, strict=True)]
             channels, direction = self.weight_shape[1] * self.groups, _TRANSPOSED[direction]
+        if self.groups > 1 and max(dilation) > 1:
+            raise InvalidProblem("PyTorch gives MIOpen no layer that is both grouped and dilated")
         height = [1] * (len(sizes) == 1)  # A 1D layer runs as 2D, and never channels-last.
         return ConvProblem(
             (batch, channels, *height, *sizes),
@@ -73,21 +74,14 @@ class Call(NamedTuple):
 
 
 class Tally:
-    """Counts calls, and all that is said about them.
-
-    A permutation, as in attention, can leave a tensor channels-last by chance, and then the layers
-    after it too. That counts only in a network that asks for the layout, by its weights, its first
-    input or `NHWC_SWITCH`.
-    """
+    """Counts calls, and all that is said about them."""
 
     def __init__(self) -> None:
         self._counts: Counter[ConvProblem] = Counter()
-        self._wants_nhwc = os.environ.get(NHWC_SWITCH) == "1"
         self._remarks: Counter[str] = Counter()
 
     def add(self, call: Call, gradients: Sequence[bool] | None = None) -> None:
         """Count a forward call, or a backward one for these of the (input, weight) gradients."""
-        self._wants_nhwc |= any(call.channels_last[bool(self._counts) :])
         wanted = (True, False, False) if gradients is None else (False, *gradients[:2])
         for direction, asked in zip(DIRECTIONS, wanted, strict=True):
             try:
@@ -105,11 +99,12 @@ class Tally:
         """Return each problem's calls, and the notes on them."""
         counts: Counter[ConvProblem] = Counter()
         remarks = self._remarks.copy()
+        keeps_layout = {spatial_dim: sends_channels_last(spatial_dim) for spatial_dim in (2, 3)}
         for problem, calls in self._counts.items():
-            given = problem if self._wants_nhwc else changed(problem, layout="NCHW")
-            counts[given] += calls
-            if given != problem:
-                remarks[_BY_CHANCE] += calls
+            sent = problem if keeps_layout[problem.spatial_dim] else changed(problem, layout="NCHW")
+            counts[with_miopens_layouts(sent)] += calls
+            if sent != problem:
+                remarks[_SENT_CHANNELS_FIRST] += calls
         return counts, [
             f"{source}: {counted(count, 'call')} {text}" for text, count in remarks.items()
         ]

@@ -106,13 +106,15 @@ class Plan:
         times_ms = ranking.times_ms
         if times_ms is None:
             raise InvalidInput(f"{self.model.path} predicts no times, which a plan needs")
-        if times_ms[0] is None:
+        # A pick that the model cannot score is taken to be no slower than the best that it can.
+        time_ms = next(filter(None, times_ms), None)
+        if time_ms is None:
             raise NothingToRank(f"every solver is ruled out: {ranking.reasons[0]}")
         return Step(
             problem,
             calls,
             ranking.best,
-            times_ms[0],
+            time_ms,
             ranking.workspace_bytes[0],
             ranking.expected_slowdown,
             ranking.measured,

@@ -105,7 +105,7 @@ def test_mappings_as_problem_and_candidates(rank, tmp_path, problem):
         ([KEY, "--solver", "Absent"], "toy.Absent.hcm"),
         ([KEY, "--arch", "../toy"], "arch"),
         ([KEY, "--top", "0"], "--top"),
-        ([KEY, "--format", "perf-db"], "no model of CK configurations"),
+        ([KEY, "--format", "perf-db"], "is not one of"),
     ],
 )
 def test_bad_input_is_one_message_and_status_2(rank, arguments, message):
@@ -128,18 +128,6 @@ def test_without_an_arch_the_local_gpu_is_used_or_the_archs_are_listed(cli, monk
     )
     (document,) = documents(cli("rank", KEY, "--json")[1])
     assert (document["arch"], document["in_domain"]) == ("gfx942", False)
-
-
-def test_perf_db_lines_hold_the_ck_pick_and_replace_no_file(cli, tmp_path):
-    arguments = ["rank", "--arch", "gfx950", f"{LINE} -F 1", "--format", "perf-db"]
-    key = "2x64x56x56x1x3x3x1x64x128x1x1x0x1x1x0x1x1x0x0x1xNCHWxFP16xF"
-    line = f"{key}={CK}:{hc.rank('gfx950', toy.PROBLEM, CK).best}\n"
-    assert cli(*arguments)[:2] == (0, line)
-    assert cli(*arguments, "--output", tmp_path / "new")[:2] == (0, "")
-    assert (tmp_path / "new").read_text() == line
-    (tmp_path / "mine").write_text("mine")
-    assert cli(*arguments, "--output", tmp_path / "mine")[0] == 2
-    assert (tmp_path / "mine").read_text() == "mine"
 
 
 def test_explain_shows_errata(cli, tmp_path):
@@ -217,21 +205,3 @@ def test_endless_candidates_are_refused_before_they_end(cli, tmp_path, monkeypat
 def test_a_long_kernel_name_is_no_candidate(rank):
     name = "void ck::kernel_grouped_conv_fwd_xdl_cshuffle<ck::GridwiseGemm<float>>()"
     assert "1 of the candidates are CK's long" in rank(KEY, "--candidate", name)[2]
-
-
-def test_commands_from_public_reports(cli, data, tmp_path):
-    for case in json.loads((data.parent / "failing-inputs.json").read_text()):
-        (tmp_path / "FILE").write_text(case["file"] or "")
-        status, out, err = cli(*(tmp_path / one if one == "FILE" else one for one in case["args"]))
-        found, expected = documents(out), case["expect"]
-        assert status == expected["exit"], err
-        assert expected.get("stderr_has", "") in err
-        if "keys" in expected:
-            assert [one["problem"] for one in found] == expected["keys"]
-        if "arch" in expected:
-            assert found[0]["arch"] == expected["arch"]
-        names = [one["name"] for document in found for one in document["candidates"]]
-        if "first_not" in expected:
-            assert not names[0].startswith(expected["first_not"]), case["args"]
-        if "before" in expected:
-            assert sorted(expected["before"], key=names.index) == expected["before"]

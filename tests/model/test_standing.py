@@ -15,13 +15,16 @@ from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.formats.base import Dataset
 from heurcache.model import package as hcm
 from heurcache.model.build import assemble, save, verify, with_checks
+from heurcache.model.candidates import UNSCORED
 from heurcache.model.metadata import Doubt, Known, Metadata, Rules, Side
+from heurcache.model.ranking import rows_of
 from heurcache.model.recipes.plain import CONV_SIDE
 from heurcache.training.hindsight import with_winners
 from tests import toy
 
 NAIVE, GEMM, WINO = "ConvDirectNaiveConvFwd", "GemmFwdRest", "ConvBinWinogradRxSf3x2"
 GTC, FURY = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC", "ConvWinoFuryRxS<2-3>"
+CK = "ConvHipImplicitGemmGroupFwdXdlops"
 SCORES = {NAIVE: 9, WINO: 6, GTC: 4, GEMM: 1}
 TIMES_MS = {NAIVE: 0.5, WINO: 2, GTC: 1, GEMM: 4}
 TINY = 10**6
@@ -48,6 +51,11 @@ def package(overruled=()):
     heads = [[one] for one in SCORES.values()], np.log([[one] for one in TIMES_MS.values()])
     encoder = toy.graph(nodes, {"row": len(ROW_FIELDS)}, ["encoding"], weights)
     return with_checks(assemble(metadata, encoder, toy.linear(*heads)), [conv()])
+
+
+def scored(ranking):
+    """Leave out the solvers that are offered although this small model does not know them."""
+    return [row.name for row in rows_of(ranking) if row.reason != UNSCORED]
 
 
 def won_by(name, problem):
@@ -82,17 +90,17 @@ def rank(cache):
 
 
 def test_what_cannot_run_is_not_offered(rank):
-    assert rank(conv()).names == [WINO, GTC, GEMM, NAIVE]
-    assert rank(conv(groups=2)).names == [WINO, GEMM, NAIVE]
-    assert rank(conv(layout="NHWC")).names == [GTC, NAIVE]
+    assert scored(rank(conv())) == [WINO, GTC, GEMM, NAIVE]
+    assert scored(rank(conv(groups=2))) == [WINO, GEMM, NAIVE]
+    assert scored(rank(conv(layout="NHWC"))) == [GTC, NAIVE]
     assert f"{GTC}: needs one group" in rank(conv(groups=2)).explain()
 
 
 def test_sizes_decide_within_one_kind(rank):
     assert rank(conv(stride=2)).best == WINO
-    assert rank(conv(stride=3)).names == [GTC, GEMM, NAIVE]
+    assert scored(rank(conv(stride=3))) == [GTC, GEMM, NAIVE]
     assert f"{WINO}: needs stride 1 or 2" in rank(conv(stride=3)).explain()
-    assert rank(conv(1, size=6000)).names == [NAIVE]
+    assert scored(rank(conv(1, size=6000))) == [NAIVE]
 
 
 def test_a_passed_solver_that_cannot_run_follows_all_that_can(rank):
@@ -104,7 +112,7 @@ def test_a_passed_solver_that_cannot_run_follows_all_that_can(rank):
 
 def test_rules_are_those_of_the_device_that_borrows(rank):
     ranking = rank(conv(2), arch="gfx1100", borrow="gfx942")
-    assert (ranking.names, ranking.measured) == ([WINO, GEMM, NAIVE], False)
+    assert (scored(ranking), ranking.measured) == ([WINO, GEMM, NAIVE], False)
 
 
 def test_a_solver_that_broke_its_rules_in_training_is_free_of_them(tmp_path):
@@ -114,8 +122,34 @@ def test_a_solver_that_broke_its_rules_in_training_is_free_of_them(tmp_path):
 
 def test_the_last_resort_leads_only_where_it_was_seen_to_win(rank):
     assert CONV.flops(conv(1, size=3)) < TINY < CONV.flops(conv(1, size=4))
-    assert rank(conv(1, size=3)).best == NAIVE
+    assert rank(conv(1, size=3), list(SCORES)).best == scored(rank(conv(1, size=3)))[0] == NAIVE
     assert rank(conv(1, size=4)).names[-1] == NAIVE
+    assert rank(conv(1, size=3), list(SCORES), arch="gfx90a", borrow="gfx942").names[-1] == NAIVE
+
+
+def test_every_solver_that_can_run_is_offered_ahead_of_the_last_resort(rank):
+    ranking = rank(conv(layout="NHWC"))
+    assert ranking.names == [GTC, CK, "ConvHipImplicitGemmFwdXdlops", NAIVE]
+    assert ranking.order == [2, 4, 5, 0]
+    assert (ranking.reasons[1], ranking.times_ms[1]) == (UNSCORED, None)
+    assert (ranking.expected_slowdown, ranking.in_domain) == (None, True)
+    grouped = rank(conv(groups=2, layout="NHWC"))
+    assert (grouped.names, grouped.in_domain) == ([CK, NAIVE], False)
+
+
+def test_errata_keep_an_unknown_solver_from_being_offered(cache, tmp_path):
+    (errata := tmp_path / "errata.toml").write_text(
+        f'[[erratum]]\narch = "gfx942"\nkernel = "{CK}"\nreason = "hangs"\n'
+    )
+    problem = conv(groups=2, layout="NHWC")
+    assert ModelCache(cache.folders, errata=errata).rank("gfx942", problem).names == [NAIVE]
+
+
+def test_a_named_product_gets_no_solver_whose_workspace_it_cannot_hold(rank):
+    problem = conv(1, size=2900, dtype="fp32")
+    assert 16 * 2**30 < CONV.workspace_bytes(GEMM, problem) < 24 * 2**30
+    for arch, fits in [("RX 9070 XT", False), ("R9700", True), ("gfx1201@32", True)]:
+        assert (GEMM in rank(problem, arch=arch, borrow="gfx942").names) == fits, arch
 
 
 def test_an_unknown_solver_goes_ahead_of_the_last_resort_if_it_can_run(rank):
@@ -129,9 +163,10 @@ def test_an_unknown_solver_goes_ahead_of_the_last_resort_if_it_can_run(rank):
 def test_a_workspace_limit_drops_the_models_own_and_marks_down_the_callers(rank):
     problem = conv(dtype="bf16")
     sizes = rank(problem).workspace_bytes
-    assert sizes[1:] == [2 * 64 * 9 * 56 * 56, 0]
-    assert rank(problem, max_workspace=sizes[0]).names == [GTC, GEMM, NAIVE]
-    assert rank(problem, max_workspace=sizes[0] - 1).names == [GEMM, NAIVE]
+    assert (sizes[1], sizes[-1]) == (2 * 64 * 9 * 56 * 56, 0)
+    assert rank(problem, max_workspace=sizes[0]).names == [GTC, GEMM, CK, NAIVE]
+    assert rank(problem, max_workspace=sizes[1]).names == [GEMM, NAIVE]
+    assert GTC not in rank(problem, max_workspace=sizes[0] - 1).names
     passed = rank(problem, [GTC, NAIVE], max_workspace=0)
     assert passed.reasons == [None, f"needs {sizes[0]:,} bytes of workspace"]
     assert rank(problem).best == GTC  # No limit was remembered.
@@ -149,7 +184,7 @@ def test_nothing_to_rank_says_why(cache):
 
 
 def test_times_rise_down_the_ranking_and_respect_the_peak_rate(rank):
-    assert rank(conv()).times_ms == pytest.approx([2, 2, 4, 4])
+    assert list(filter(None, rank(conv()).times_ms)) == pytest.approx([2, 2, 4, 4])
     large = conv(4096, size=224, layout="NHWC", dtype="fp32")
     assert CONV.flops(large) / rank(large).times_ms[0] / 1e9 == pytest.approx(163.4, abs=0.05)
 
@@ -158,7 +193,7 @@ def test_a_measured_problem_gets_its_winner(rank):
     found = [rank(conv(batch)) for batch in (2, 3, 4, 6, 7)]
     assert [one.best for one in found] == [GEMM, WINO, NAIVE, GTC, WINO]
     assert [one.measured for one in found] == [True] * 4 + [False]
-    assert found[0].times_ms[0] == min(found[0].times_ms)
+    assert found[0].times_ms[0] == min(filter(None, found[0].times_ms))
     assert [rank(conv(5, size)).measured for size in range(2, 104)] == [False, *[True] * 100, False]
 
 
@@ -208,7 +243,8 @@ def test_a_malformed_store_is_named(tmp_path, keep):
 
 def test_a_version_2_model_gives_the_answers_that_it_always_gave():
     cache = ModelCache([VERSION_2])
-    guessed, measured = cache.rank_many("gfx942", [conv(), conv(2)])
+    guessed, measured = cache.rank_many("gfx942", [conv(), conv(2)], None, list(SCORES))
+    assert scored(cache.rank("gfx942", conv())) == guessed.names
     assert (guessed.scores, guessed.measured) == ([6, 4, 1, 0], False)
     assert guessed.expected_slowdown == pytest.approx(0.0422, abs=1e-4)
     assert (measured.best, measured.measured) == (GEMM, True)
@@ -219,11 +255,13 @@ def test_the_command_shows_the_new_values(cli, cache):
     def run(*words):
         return cli("rank", "--arch", "gfx942", "--models", cache.folders[0], conv(2).key, *words)
 
-    assert "first pick: the measured winner" in run()[1]
+    assert f"first pick: the measured winner, but the model does not know '{CK}'" in run()[1]
     limited = json.loads(run("--max-workspace", "0.5 MiB", "--json")[1])
     assert [(one["name"], one["workspace_bytes"]) for one in limited["candidates"]] == [
         (WINO, 0),
+        ("ConvBinWinogradRxSf2x3g1", 0),
+        ("ConvWinoRageRxS<2-3>", 0),
         (NAIVE, 0),
     ]
-    assert (limited["measured"], limited["expected_slowdown"] > 0) == (False, True)
+    assert (limited["measured"], limited["expected_slowdown"]) == (False, None)
     assert "must be a size" in run("--max-workspace", "lots")[2]

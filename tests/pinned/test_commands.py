@@ -40,7 +40,6 @@ TEXT = {
         f"rank {TOY} {KEY} --candidate Bwd --candidate Unknown --candidate FwdA",
         f"rank {TABLE} m=120,dtype=fp16,causal=true",
         f"rank {INSTANCES} {NHWC} --fil_layout NHWC",
-        f"rank {INSTANCES} --format perf-db {NHWC} --fil_layout NHWC",
         f"rank {TOY} 'conv -n 0'",
         f"rank {TOY}",
     ],

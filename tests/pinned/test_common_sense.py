@@ -46,8 +46,9 @@ def test_the_naive_solver_trails_on_resnet(cache, arch):
 @pytest.mark.parametrize("arch", [*GPUS, "cpu"])
 def test_a_high_score_goes_with_a_low_predicted_time(cache, arch):
     rankings = [cache.rank(arch, one) for one in RESNET if arch != "cpu" or one.key[-1] == "F"]
-    assert fmean(one.times_ms[0] <= 1.25 * min(one.times_ms) for one in rankings) > 0.8
-    assert fmean(one.times_ms[0] < one.times_ms[-1] for one in rankings) > 0.9
+    predicted = [list(filter(None, ranking.times_ms)) for ranking in rankings]
+    assert fmean(times_ms[0] <= 1.25 * min(times_ms) for times_ms in predicted) > 0.8
+    assert fmean(times_ms[0] < times_ms[-1] for times_ms in predicted) > 0.9
 
 
 def test_a_newer_gpu_is_faster(cache):

@@ -38,7 +38,8 @@ def test_a_forward_2d_problem_gets_only_solvers_that_could_serve_it(arch):
     ranking = hc.rank(arch, PROBLEM)
     assert len(ranking.names) > 1
     assert not [name for name in ranking.names if re.search("Bwd|Wr[wW]|3D|1x1", name)]
-    assert all(0 < time_ms < 1e4 for time_ms in ranking.times_ms)
+    for time_ms, reason in zip(ranking.times_ms, ranking.reasons, strict=True):
+        assert "no score" in reason if reason else 0 < time_ms < 1e4
 
 
 def test_the_readmes_command_prints_what_the_readme_shows(cli):

@@ -9,7 +9,13 @@ import pytest
 
 from tests.pinned.pins import golden
 
-MODULES = ["heurcache", "heurcache.dispatch", "heurcache.gemm", "heurcache.triton"]
+MODULES = [
+    "heurcache",
+    "heurcache.dispatch",
+    "heurcache.gemm",
+    "heurcache.miopen",
+    "heurcache.triton",
+]
 COMMANDS = "diff eval explain models pack quarantine rank stress train tune verify".split()  # noqa: SIM905
 # The cache makes these; their constructors take its internals.
 HANDED_OUT = {"Model", "Ranking", "Profile"}

@@ -15,7 +15,7 @@ class UNet(nn.Module):
         self.stem = nn.Conv2d(3, 8, 3, padding=1)
         self.down = nn.Conv2d(8, 16, 3, 2, 1)
         self.norm = nn.BatchNorm2d(16, momentum=None)
-        self.middle = nn.Conv2d(16, 16, 3, padding=2, dilation=2, groups=4)
+        self.middle = nn.Conv2d(16, 16, 3, padding=2, dilation=2)
         self.up = nn.ConvTranspose2d(16, 8, 3, 2, 1, output_padding=1, groups=2)
         self.head = nn.Parameter(torch.ones(2, 16, 1, 1))
 
@@ -30,7 +30,7 @@ def unet_counts(batch=2, size=12, training=False, **form):
     layers = [
         (((batch, 3, size, size), (8, 3, 3, 3), 1, 1), 1, "FW"),  # Its input needs no gradient.
         (((batch, 8, size, size), (16, 8, 3, 3), 2, 1), 1, "FBW"),
-        (((batch, 16, half, half), (16, 4, 3, 3), 1, 2, 2, 4), 2, "FBW"),
+        (((batch, 16, half, half), (16, 16, 3, 3), 1, 2, 2), 2, "FBW"),
         (((batch, 8, size, size), (16, 4, 3, 3), 2, 1, 1, 2), 1, "BFW"),
         (((batch, 16, size, size), (2, 16, 1, 1)), 1, "FBW"),
     ]

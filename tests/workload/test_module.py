@@ -118,7 +118,37 @@ def test_a_layout_by_chance_counts_only_where_pytorch_would_pass_it_on(monkeypat
         monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", setting)
         for found in (Workload.from_module(run, X), Workload.read(trace)):
             assert [one.layout for one in found.counts] == ["NCHW", layout]
-            assert ("1 call on permuted tensors" in "".join(found.notes)) == (layout == "NCHW")
+            assert ("1 call on channels-last tensors" in "".join(found.notes)) == (layout == "NCHW")
+
+
+@pytest.mark.parametrize(
+    ("version", "switch", "layouts"),
+    [
+        ("2.8.0+rocm6.4", None, ["NCHW", "NCDHW"]),
+        ("2.8.0+rocm6.4", "1", ["NHWC", "NCDHW"]),
+        ("2.9.1", None, ["NHWC", "NDHWC"]),
+        ("2.10.0", None, ["NHWC", "NDHWC"]),
+        ("2.10.0", "0", ["NCHW", "NCDHW"]),
+        ("2.11.0", None, ["NCHW", "NCDHW"]),
+        ("2.14.1", "1", ["NHWC", "NDHWC"]),
+    ],
+)
+def test_channels_last_reaches_miopen_as_in_that_pytorch(monkeypatch, version, switch, layouts):
+    flat = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    deep = nn.Conv3d(3, 4, 3).to(memory_format=torch.channels_last_3d)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.delenv("PYTORCH_MIOPEN_SUGGEST_NHWC")
+    if switch is not None:
+        monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", switch)
+    found = Workload.from_module(flat, X) + Workload.from_module(deep, torch.empty(1, 3, 4, 4, 4))
+    assert [problem.layout for problem in found.counts] == layouts
+
+
+def test_a_grouped_layer_with_dilation_is_left_out_as_pytorch_does():
+    net = nn.Sequential(nn.Conv2d(3, 3, 3, groups=3), nn.Conv2d(3, 3, 3, dilation=2, groups=3))
+    found = Workload.from_module(net, X)
+    assert [problem.dilation for problem in found.counts] == [(1, 1)]
+    assert "1 call passed over, since PyTorch gives MIOpen no layer" in found.notes[0]
 
 
 def test_a_3d_transposed_layer_hands_on_its_layout_as_on_a_gpu():

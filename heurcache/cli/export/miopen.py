@@ -7,11 +7,14 @@ import typer
 
 from heurcache._runtime.text import counted
 from heurcache.cli import _options, _workloads
-from heurcache.cli._output import complain, say, say_json, say_table
-from heurcache.devices.names import parse_arch
-from heurcache.export import miopen
-from heurcache.export.miopen_folders import user_folder
-from heurcache.formats.miopen.guesses import USER_DATABASE
+from heurcache.cli._output import CHECK_FAILED, complain, say, say_json
+from heurcache.errors import InvalidInput
+from heurcache.miopen import export as exporting
+from heurcache.miopen import undo as undoing
+from heurcache.miopen.advisor import Advisor
+from heurcache.miopen.folders import installed_system_folders
+from heurcache.miopen.guessing import Policy
+from heurcache.miopen.installation import Installation
 
 
 def command(
@@ -23,8 +26,7 @@ def command(
     db: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR",
-            help="MIOpen's user databases. Default: $MIOPEN_USER_DB_PATH, or ~/.config/miopen.",
+            metavar="DIR", help="MIOpen's user databases. Default: where MIOpen keeps them."
         ),
     ] = None,
     name: Annotated[
@@ -39,8 +41,17 @@ def command(
             metavar="DIR", help="MIOpen's system databases. Default: those that are installed."
         ),
     ] = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Write nothing, and exit with 1 if any problem runs Find."),
+    ] = False,
+    max_workspace: _options.MaxWorkspaceOption = None,
     out_of_domain: Annotated[
-        bool, typer.Option("--out-of-domain", help="Also write picks that are not in domain.")
+        bool,
+        typer.Option(
+            "--out-of-domain",
+            help="Also write picks that are not in domain, or that an unknown solver might beat.",
+        ),
     ] = False,
     no_immediate: Annotated[
         bool,
@@ -50,7 +61,8 @@ def command(
         ),
     ] = False,
     undo: Annotated[
-        bool, typer.Option("--undo", help="Remove all lines exported to DIR, of any workload.")
+        bool,
+        typer.Option("--undo", help="Remove all guesses from the named database, or from DIR."),
     ] = False,
     size: _workloads.SizeOption = None,
     as_json: _options.JsonOption = False,
@@ -58,63 +70,117 @@ def command(
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
 ) -> None:
-    """Write picks into MIOpen's user databases, so that it skips Find. Run it while no job does.
+    """Write picks into MIOpen's user databases, so that it skips Find.
 
     \b
     Examples:
-      heurcache export miopen net.txt --arch MI300X --db ~/.config/miopen
-      heurcache export miopen --db ~/.config/miopen --undo
+      heurcache export miopen net.txt
+      heurcache export miopen net.txt --check
+      heurcache export miopen --undo
     """
-    folder = (db or user_folder()).expanduser()
-    if USER_DATABASE.fullmatch(folder.name):
-        folder, name = folder.parent, name or folder.name
-    device = None if arch is None else parse_arch(arch)
+    if undo and check:
+        raise InvalidInput("--check writes nothing, so it cannot go with --undo")
     if undo:
-        _say_undone(miopen.undo(folder, device), folder, as_json)
+        _say_undone(undoing.undo(db, arch, name), as_json)
         return
-    workload = _workloads.read_workloads(files, size)
-    options = miopen.Options(name, system_db or (), out_of_domain, no_immediate, borrow)
+    _workloads.require_files(files)
+    policy = Policy(
+        out_of_domain=out_of_domain,
+        no_immediate=no_immediate,
+        max_workspace=_options.size_in_bytes(max_workspace),
+        borrow=borrow,
+    )
     cache = _options.open_cache(models, errata)
-    done = miopen.export(workload.counts, folder, device, cache, options)
-    for note in done.notes:
+    advisor = Advisor(db, system_db or (), arch, name=name, policy=policy, cache=cache)
+    warnings = [] if advisor.measurements.has_system_find_db else [_no_system_db(system_db)]
+    for warning in warnings:
+        complain(f"warning: {warning}")
+    problems = _workloads.read_workloads(files, size).counts
+    result = (exporting.check if check else exporting.export)(problems, advisor)
+    for note in result.notes:
         complain(f"note: {note}")
-    (_say_json if as_json else _say_text)(done)
+    if as_json:
+        _say_json(result, advisor.installation, warnings, check)
+    else:
+        (_say_checked if check else _say_written)(result, advisor.installation)
+        _say_sources_and_finds(result, advisor.installation)
+    if check and result.finds:
+        raise typer.Exit(CHECK_FAILED)
 
 
-def _say_text(done: miopen.Export) -> None:
-    count = len(done.written)
-    details = [f"{done.configured} with a configuration in the perf-db"]
-    details += [f"{count - done.new} there already"] * (count > done.new)
-    details += [f"withdrew {done.withdrawn} earlier guesses"] * bool(done.withdrawn)
-    say(f"wrote {count} of {count + len(done.left)} problems to {done.path}")
+def _no_system_db(given: list[Path] | None) -> str:
+    places = ", ".join(map(str, given or installed_system_folders()))
+    return (
+        "no system find-db was found. If your MIOpen has one, a guess may hide one of its "
+        f"measurements: give its folder with --system-db. Looked in {places}."
+    )
+
+
+def _say_written(result: exporting.Export, installation: Installation) -> None:
+    guessed = result.having("guessed")
+    configured = sum(entry.configuration is not None for entry in guessed)
+    details = [f"{configured:,} with a configuration in the perf-db"]
+    if len(guessed) > result.new:
+        details.append(f"{len(guessed) - result.new:,} there already")
+    if result.withdrawn:
+        details.append(f"withdrew {result.withdrawn:,} earlier guesses")
+    say(f"wrote {len(guessed)} of {len(result.advice)} problems to {installation.find_db}")
     say("; ".join(details))
-    for path in done.system:
+
+
+def _say_checked(result: exporting.Export, installation: Installation) -> None:
+    finds = sum(map(len, result.finds.values()))
+    say(f"{finds} of {len(result.advice)} problems would run Find with {installation.find_db}")
+    say(f"an export would write {result.new:,} new records and withdraw {result.withdrawn:,}")
+
+
+def _say_sources_and_finds(result: exporting.Export, installation: Installation) -> None:
+    if measured := result.having("measured"):
+        say(f"MIOpen has measured {counted(len(measured), 'problem')} already")
+    for path in installation.system_databases:
         say(f"checked against {path}")
-    if done.left:
+    if result.finds:
         say()
-        say_table(("left to MIOpen", "because"), sorted(done.left.items(), key=lambda one: one[1]))
-        say()
-    say('To check: with MIOPEN_LOG_LEVEL=5, MIOpen logs "Find-db regenerating." for each Find.')
+        say("Left to Find (--json lists every problem):")
+    for reason, problems in result.finds.items():
+        say(f"{len(problems):>7,}  {reason}")
+        say(f"{'':9}{'such as ' if len(problems) > 1 else ''}{problems[0]}")
 
 
-def _say_json(done: miopen.Export) -> None:
+def _say_json(
+    result: exporting.Export, installation: Installation, warnings: list[str], check: bool
+) -> None:
+    guessed = result.having("guessed")
     say_json(
-        done._asdict()
-        | {
-            "path": str(done.path),
-            "written": [problem.key for problem in done.written],
-            "left": {problem.key: reason for problem, reason in done.left.items()},
-            "system": list(map(str, done.system)),
+        {
+            "path": str(installation.find_db),
+            "check": check,
+            "written": [entry.problem.key for entry in guessed],
+            "new": result.new,
+            "withdrawn": result.withdrawn,
+            "configured": sum(entry.configuration is not None for entry in guessed),
+            "left": {entry.problem.key: entry.reason for entry in result.advice if not entry.guess},
+            "find": {
+                reason: [problem.key for problem in problems]
+                for reason, problems in result.finds.items()
+            },
+            "system": list(map(str, installation.system_databases)),
+            "notes": warnings + result.notes,
         }
     )
 
 
-def _say_undone(undone: dict[Path, tuple[int, int]], folder: Path, as_json: bool) -> None:
+def _say_undone(undone: list[undoing.Undone], as_json: bool) -> None:
     if not undone:
-        complain(f"note: no exported line to remove in {folder}")
-    for path, (removed, changed) in undone.items():
+        complain("note: there is no exported line to remove")
+    for path, removed, changed, unsure in undone:
+        if unsure:
+            complain(
+                f"note: kept {counted(unsure, 'configuration')} in {path}: without the ledger, a "
+                "guessed one cannot be told from one that MIOpen tuned"
+            )
         if as_json:
-            say_json({"path": str(path), "removed": removed, "changed": changed})
+            say_json({"path": str(path), "removed": removed, "changed": changed, "unsure": unsure})
         else:
             kept = f"; MIOpen has replaced {changed} more, which stay" if changed else ""
             say(f"removed {counted(removed, 'line')} from {path}{kept}")

@@ -22,9 +22,12 @@ from heurcache.families.conv.convolution import (
     token_of,
 )
 from heurcache.families.conv.form import Form
+from heurcache.families.conv.layouts import with_miopens_layouts
 from heurcache.families.conv.problem import ConvProblem, read_log
 from heurcache.families.conv.solvers.letters import ELEMENT_BYTES
 from heurcache.families.conv.solvers.needs import RULE_BITS
+from heurcache.families.conv.solvers.table import SOLVERS
+from heurcache.families.conv.solvers.versions import ANY_BUILD, Build
 
 _STEM = " ".join(["%d"] * 18)
 
@@ -36,6 +39,8 @@ def _form_words(form: Form) -> str:
 
 
 class ConvFamily(Family):
+    """`build` is the MIOpen by whose rules it tells what can run."""
+
     name = "conv"
     group_noun = "layer"
     errata_key = "when"
@@ -51,6 +56,9 @@ class ConvFamily(Family):
         sizes_of,
         SIZE_FIELDS,
     )
+
+    def __init__(self, build: Build = ANY_BUILD) -> None:
+        self.build = build
 
     def accept(self, given: object) -> ConvProblem:
         if isinstance(given, ConvProblem):
@@ -73,10 +81,12 @@ class ConvFamily(Family):
         return log.problems, log.notes
 
     def as_run_on(self, arch: str, problem: ConvProblem) -> ConvProblem:
-        """A command may allow TF32 on any GPU, but MIOpen uses it only where it exists."""
-        if form_of(problem).tf32 and re.match("gfx(?!94|95)", arch):
-            return ConvProblem.parse(problem.key.removesuffix("_cxTF32"))
-        return problem
+        """MIOpen names the layouts itself, and uses TF32 only on a GPU that has it."""
+        if not arch.startswith("gfx"):
+            return problem
+        if form_of(problem).tf32 and not re.match("gfx9[45]", arch):
+            problem = ConvProblem.parse(problem.key.removesuffix("_cxTF32"))
+        return with_miopens_layouts(problem)
 
     def group(self, problem: ConvProblem) -> str:
         """Databases repeat a layer at many batch and image sizes."""
@@ -93,7 +103,15 @@ class ConvFamily(Family):
         return stem, f"{_form_words(form)} {s[0]}"
 
     def screen(self, arch: str, kernel: str, problem: ConvProblem) -> str | Test | None:
-        return solvers.screen(arch, kernel, problem)
+        return solvers.screen(arch, kernel, problem, self.build)
+
+    def kernels_for(self, arch: str, problem: ConvProblem, known: Sequence[str]) -> list[str]:
+        """A model of someone's own kernels is not offered MIOpen's solvers."""
+        is_miopens = arch.startswith("gfx") and 2 * len(SOLVERS.keys() & known) > len(known)
+        return solvers.solvers_for(arch, problem, self.build) if is_miopens else []
+
+    def with_memory(self, memory_bytes: int) -> "ConvFamily":
+        return ConvFamily(self.build._replace(memory_bytes=memory_bytes))
 
     def workspace_bytes(self, kernel: str, problem: ConvProblem) -> int | None:
         return solvers.workspace_bytes(kernel, problem)

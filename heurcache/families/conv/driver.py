@@ -8,6 +8,7 @@ from heurcache.errors import InvalidProblem
 from heurcache.families.conv.convolution import Convolution, form_of
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.keys import format_find_key, in_key_order, smallest_input
+from heurcache.families.conv.layouts import with_miopens_layouts
 
 PROGRAM = "MIOpenDriver"
 
@@ -22,6 +23,8 @@ SUBCOMMANDS = {
 }
 # MIOpen's databases spell `convint8` with an int8 output. No flag says so; this comment does.
 INT8_OUTPUT = "# int8 output"
+# Nor does a flag keep MIOpen from giving tensors with ambiguous strides another layout.
+EXACT_LAYOUTS = "# exact layouts"
 _ALL_INT8 = ("int8",) * 3
 
 # The flags that shape the problem: each long name, with its short name and default.
@@ -129,15 +132,18 @@ def format_driver_line(problem: Convolution) -> str:
         words.append("-M 0")
     if form.dtypes == _ALL_INT8:
         words.append(INT8_OUTPUT)
+    if with_miopens_layouts(problem) != problem:
+        words.append(EXACT_LAYOUTS)
     return " ".join(words)
 
 
 def driver_problems(
-    subcommand: str, given: Mapping[str, str], *, int8_output: bool, k_per_group: bool
+    subcommand: str, given: Mapping[str, str], text: str, *, k_per_group: bool
 ) -> list[Convolution]:
     """Return a command's problems in the order F, B, W. `given` maps long names to values.
 
-    MIOpen logs a transposed layer's `-k` for one group, though the driver takes the total.
+    `text` is the command as written, in which our own two comments are looked for. MIOpen logs a
+    transposed layer's `-k` for one group, though the driver takes the total.
     """
     if subcommand not in SUBCOMMANDS:
         raise InvalidProblem(f"{brief(subcommand)} is not one of {', '.join(SUBCOMMANDS)}")
@@ -172,9 +178,10 @@ def driver_problems(
         )
     inputs, outputs = in_key_order(channels, order)
     casts = tuple(flags.cast(f"{tensor}_cast_type") for tensor in ("in", "wei", "out"))
-    dtypes = _ALL_INT8 if int8_output and subcommand == "convint8" else SUBCOMMANDS[subcommand]
+    is_all_int8 = subcommand == "convint8" and INT8_OUTPUT in text
+    dtypes = _ALL_INT8 if is_all_int8 else SUBCOMMANDS[subcommand]
     tf32 = flags.choice("math_type", "0", "1") == "0" and subcommand == "conv"
-    return [
+    problems = [
         Convolution(
             (flags.number("batchsize", 1), inputs, *sizes),
             (outputs, max(1, inputs // groups), *filters),
@@ -191,6 +198,7 @@ def driver_problems(
         for direction, asked in zip(DIRECTIONS, wanted, strict=True)
         if asked
     ]
+    return problems if EXACT_LAYOUTS in text else list(map(with_miopens_layouts, problems))
 
 
 def _transposed_output(

@@ -12,7 +12,11 @@ Casts = tuple[str | None, str | None, str | None]
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 DTYPES = ("fp32", "fp16", "bf16", "int8", "int32", "fp8", "bf8")
-LAYOUTS = {2: ("NCHW", "NHWC", "CHWN", "NCHWc", "CHWNc"), 3: ("NCDHW", "NDHWC")}
+# MIOpen reports NHCW, NDHCW or NDCHW for a channels-last tensor of one channel and a width of 1.
+LAYOUTS = {
+    2: ("NCHW", "NHWC", "CHWN", "NCHWc", "CHWNc", "NHCW"),
+    3: ("NCDHW", "NDHWC", "NDHCW", "NDCHW"),
+}
 
 # The form as a model reads it, each 0 or 1. Part of the recipe `conv-1`, so it never changes.
 FLAG_FIELDS = (
@@ -33,7 +37,7 @@ _DTYPE_NAMES = {name: name for name in DTYPES} | {
 _DIRECTION_NAMES = {name: name for name in DIRECTIONS}
 _LAYOUT_NAMES = {
     2: {name.lower(): name for name in LAYOUTS[2]},
-    3: {"ncdhw": "NCDHW", "ndhwc": "NDHWC", "nchw": "NCDHW", "nhwc": "NDHWC"},
+    3: {name.lower(): name for name in LAYOUTS[3]} | {"nchw": "NCDHW", "nhwc": "NDHWC"},
 }
 
 

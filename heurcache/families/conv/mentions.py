@@ -9,7 +9,7 @@ from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.arguments import VARIABLE, Arguments, read_arguments, variable_fault
 from heurcache.families.conv.convolution import Convolution
-from heurcache.families.conv.driver import INT8_OUTPUT, PROGRAM, SUBCOMMANDS, driver_problems
+from heurcache.families.conv.driver import PROGRAM, SUBCOMMANDS, driver_problems
 from heurcache.families.conv.keys import is_key, parse_key, without_strides
 from heurcache.families.conv.unread import UnreadForm, unread_form
 
@@ -244,9 +244,7 @@ def _convolution(subcommand: str, rest: str, *, logged: bool) -> Mention | None:
     k_per_group, guesses = _transposed(arguments, logged=logged)
     found = Mention(unknown_flags=arguments.unknown, flags=None if logged else flags)
     try:
-        problems = driver_problems(
-            subcommand, values, int8_output=INT8_OUTPUT in rest, k_per_group=k_per_group
-        )
+        problems = driver_problems(subcommand, values, rest, k_per_group=k_per_group)
     except InvalidProblem as error:
         return found._replace(fault=str(error))
     return found._replace(problems=tuple(problems), guesses=guesses)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, NamedTuple, TextIO, cast
 
 from heurcache._runtime.files import StrPath, label, open_text
 from heurcache.devices.names import arch_of_database
@@ -112,6 +112,40 @@ def records_in(path: StrPath) -> Iterator[tuple[str, list[str]]]:
                 yield key.strip().lstrip("\ufeff"), value.split(";")
 
 
+class Timing(NamedTuple):
+    """One item of a find-db's record."""
+
+    solver: str
+    time_ms: float
+    workspace_bytes: int
+    is_guess: bool
+
+    @property
+    def is_measured(self) -> bool:
+        """False for our own guesses, and for the times of 0 that AMD's databases hold."""
+        return self.time_ms > 0 and not self.is_guess
+
+
+def parse_timing(item: str) -> Timing | None:
+    """Read `solver:time,workspace,algorithm`, or return `None` if it is damaged."""
+    solver, _, values = item.strip().partition(":")
+    fields = values.split(",")
+    if solver.startswith("miopenConvolution"):  # The old form, keyed by algorithm.
+        solver = fields.pop(0)
+    # With fewer fields the line was cut short, perhaps inside the time. A second field that is no
+    # number, or a third that is one, tells of a decimal comma.
+    if len(fields) < 3 or not fields[1].strip().isdigit() or fields[2].strip().isdigit():
+        return None
+    try:
+        time_ms, workspace_bytes = float(fields[0]), int(fields[1])
+    except ValueError:
+        return None
+    solver = sys.intern(solver.strip())
+    if not (math.isfinite(time_ms) and _is_name(solver)):
+        return None
+    return Timing(solver, time_ms, workspace_bytes, is_guessed_time(fields[0].strip()))
+
+
 class _Reader:
     """Collects records. As in MIOpen, the first of a repeated key or solver counts."""
 
@@ -151,29 +185,17 @@ class _Reader:
 
     def _times(self, items: Iterable[str]) -> dict[str, float]:
         times: dict[str, float] = {}
-        for item in items:
-            solver, _, values = item.partition(":")
-            fields = values.split(",")
-            if solver.startswith("miopenConvolution"):  # The old form, keyed by algorithm.
-                solver = fields.pop(0)
-            try:
-                # With fewer fields the line was cut short, perhaps inside the time. A second
-                # field that is no number, or a third that is one, tells of a decimal comma.
-                sound = fields[1].strip().isdigit() and not fields[2].strip().isdigit()
-                time_ms = float(fields[0]) if sound else math.nan
-            except (ValueError, IndexError):
-                time_ms = math.nan
-            solver = sys.intern(solver.strip())
-            if not (math.isfinite(time_ms) and _is_name(solver)):
+        for timing in map(parse_timing, items):
+            if timing is None:
                 self.skipped[_DAMAGED_ITEM] += 1
-            elif is_guessed_time(fields[0].strip()):
+            elif timing.is_guess:
                 self.skipped[_GUESS] += 1
-            elif time_ms <= 0:
+            elif timing.time_ms <= 0:
                 self.skipped[_NO_TIME] += 1
-            elif solver in times:
+            elif timing.solver in times:
                 self.skipped[_REPEATED_SOLVER] += 1
             else:
-                times[solver] = time_ms
+                times[timing.solver] = timing.time_ms
         return times
 
     def _winners(self, items: Iterable[str]) -> dict[str, str]:

@@ -45,6 +45,11 @@ def is_guessed_time(text: str) -> bool:
     return text.endswith(_MARK) and _MARKED.fullmatch(text) is not None
 
 
+def has_guessed_time(item: str) -> bool:
+    """Say whether a find-db's item, `solver:time,workspace,algorithm`, bears our mark."""
+    return is_guessed_time(item.partition(":")[2].partition(",")[0].strip())
+
+
 def items_of(lines: Iterable[str]) -> set[Item]:
     records = (line.partition("=") for line in lines)
     return {(key.strip(), item.strip()) for key, _, items in records for item in items.split(";")}
@@ -81,12 +86,16 @@ def read_ledger(folder: Path) -> dict[str, Exported]:
     return ledger
 
 
-def write_ledger(folder: Path, ledger: Mapping[str, Exported]) -> None:
-    """Replace the ledger whole. One with no line is removed."""
+def write_ledger(folder: Path, ledger: Mapping[str, Exported], owned_like: Path | None) -> None:
+    """Replace the ledger whole, or remove it if it has no line.
+
+    A new ledger gets the owner and mode of `owned_like`, or else of the folder.
+    """
     files = {name: one._asdict() for name, one in ledger.items() if one.lines}
     if files:
         document = {"format": FORMAT, "files": files}
-        write_atomically(folder / LEDGER, json.dumps(document, indent=1) + "\n")
+        text = json.dumps(document, indent=1) + "\n"
+        write_atomically(folder / LEDGER, text, owned_like=owned_like or folder)
     else:
         (folder / LEDGER).unlink(missing_ok=True)
 

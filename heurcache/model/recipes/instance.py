@@ -142,11 +142,12 @@ def _channels_of_assembly(direction: str, dtype: str, fields: dict[str, int]) ->
     is_half, splits, stored = dtype in ("fp16", "bf16"), fields["split_k"], fields["vector_c"]
     if direction == "backward_weights":
         return _aligned(fields["vector_b"], fields["vector_a"]) if is_half else {}
+    # Where K is split, fp16 results are added in pairs, whatever else the kernel does.
+    written = 2 if dtype == "fp16" and splits > 1 else 1
     if fields["pads_k"]:
-        return {}
-    # Results of 16 bits are stored as vectors. Where K is split, fp16 adds them in pairs.
-    width = fields["tile_n"] if is_half and splits == 1 else 2 if dtype == "fp16" else 1
-    written = math.gcd(width, stored or 8)
+        return _aligned(1, written) if direction == "forward" else _aligned(written, 1)
+    if is_half and splits == 1:  # Results of 16 bits are stored as vectors.
+        written = math.gcd(fields["tile_n"], stored or 8)
     summed = {"multiple_of": fields["tile_k"]}
     if splits > 1:
         summed |= {"min": 1, "divided_by": splits}

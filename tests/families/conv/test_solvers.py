@@ -11,10 +11,12 @@ from heurcache.families.conv.convolution import EXTREME_BIT, kind_of
 from heurcache.families.conv.solvers.letters import Conv
 from heurcache.families.conv.solvers.needs import RULE_BITS
 from heurcache.families.conv.solvers.table import SOLVERS
+from heurcache.families.conv.solvers.versions import Build
 from tests.pinned.pins import DIRECTIONS
 
 GTC = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
 CK_WRW = "ConvHipImplicitGemmGroupWrwXdlops"
+RAGE = "ConvWinoRageRxS<2-3>"
 ARCHS = ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030")
 
 
@@ -53,10 +55,56 @@ def varied(count):
         ("gfx942", "GemmFwdRest", layer(layout="NHWC"), "needs the layout NCHW"),
         ("gfx942", "ConvBinWinogradRxSf3x2", layer(stride=3), "needs stride 1 or 2"),
         ("gfx942", "MyOwnKernel", layer(), None),
+        ("gfx942", "ConvBinWinogradRxSf2x3", layer(), "needs groups, except for backward weights"),
+        ("gfx942", "ConvBinWinogradRxSf2x3", layer(groups=2), None),
+        ("gfx906", "ConvCkIgemmFwdV6r1DlopsNchw", layer(), "is off by default, since 2024"),
     ],
 )
 def test_a_rule_gives_its_reason(arch, solver, problem, reason):
     assert solvers.why_not(arch, solver, problem) == reason
+
+
+@pytest.mark.parametrize(
+    ("arch", "solver", "problem", "runs", "refuses"),
+    [
+        ("gfx90a", "ConvOclDirectFwd", layer(), Build((3, 5, 2)), Build((3, 6, 0))),
+        ("gfx90a", "ConvMlirIgemmFwdXdlops", layer(), Build((3, 4, 0)), Build((3, 6, 2))),
+        ("gfx950", RAGE, layer(dtype="fp16"), Build((3, 6, 0)), Build((3, 5, 2))),
+        ("gfx950", "ConvHipConv", layer(dtype="bf16"), Build((3, 6, 3)), Build((3, 6, 2))),
+        ("gfx90a", GTC, layer(), Build(), Build(xnack=True)),
+        ("gfx90a", "ConvBinWinogradRxSf3x2", layer(), Build(), Build(xnack=True)),
+        (
+            *(
+                "gfx942",
+                "GemmFwdRest",
+                ConvProblem((1, 64, 2600, 2600), (8, 64, 3, 3), dtype="fp16"),
+            ),
+            *(Build((3, 5, 0)), Build((3, 4, 0))),
+        ),
+    ],
+)
+def test_the_rules_go_by_the_build(arch, solver, problem, runs, refuses):
+    assert solvers.why_not(arch, solver, problem) is None
+    assert solvers.why_not(arch, solver, problem, runs) is None
+    objection = solvers.why_not(arch, solver, problem, refuses)
+    assert solvers.disproved_by_timing(arch, solver, problem, refuses) == [objection]
+    timed = refuses._replace(disproved=frozenset([(solver, objection)]))
+    assert solvers.why_not(arch, solver, problem, timed) is None
+
+
+def test_no_timing_clears_a_solver_that_crashes_or_gives_wrong_results():
+    def gradient(batch):
+        shapes = (batch, 512, 32, 32), (512, 512, 1, 1)
+        return ConvProblem(*shapes, dtype="fp16", direction="backward_weights")
+
+    weights = GTC.replace("Fwd", "Wrw")
+    assert solvers.why_not("gfx942", weights, gradient(2047)) is None
+    for arch, solver, problem in [
+        ("gfx942", weights, gradient(2048)),
+        ("gfx1030", "ConvOclDirectFwdFused", layer()),
+    ]:
+        assert re.search("wrong|crashes", solvers.why_not(arch, solver, problem))
+        assert solvers.disproved_by_timing(arch, solver, problem, Build()) == []
 
 
 def test_a_workspace_is_exact_or_unknown():
@@ -103,18 +151,24 @@ def test_a_second_reading_of_miopens_source_agrees(data):
     spec = importlib.util.spec_from_file_location("second_reading", path)
     second = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(second)
+    added_later = set(
+        filter(re.compile("Transposed|Depthwise|HipDirect|HipBwd|HipConv").search, SOLVERS)
+    )
+    stricter = set()
     for number, problem in enumerate(varied(900)):
         arch, key = ARCHS[number % len(ARCHS)], problem.key
-        for name in SOLVERS:
+        for name in SOLVERS.keys() - added_later:
             their_arch = "gfx1100" if "Fury" in name else arch
             refused = solvers.why_not(arch, name, problem)
-            assert bool(refused) == bool(second.cannot_run(name, key, their_arch, True)), (
-                name,
-                key,
-            )
+            theirs = second.cannot_run(name, key, their_arch, True)
+            # Our table also has the rules that running MIOpen showed, which tests/miopen checks.
+            assert refused or not theirs or (name, arch) == (RAGE, "gfx950"), (name, key)
+            if refused and not theirs:
+                stricter.add(name)
             if not refused:
                 ours = solvers.workspace_bytes(name, problem), solvers.algorithm(name, problem)
                 assert ours == (second.workspace(name, key), second.algorithm(name, key)), name
+    assert not [name for name in stricter if re.search("^Gemm|Naive|Group|Mlir|^fft", name)]
 
 
 def test_real_items_can_run_in_the_workspace_that_we_state(data):

@@ -37,6 +37,9 @@ OLD = "DeviceConvNdBwdDataNwcKxcNwk_Xdl<256, 128, 64, 4, 4, 2, 1, 4, 4, 1, 4> Fi
 WEIGHTS = (
     "wrw,nhwc,fp32,0,0,64,64,16,32,32,2,1,1,1,1,0,0,2,0,0,1,1,1,4,1,16,1,16,1,1,1,4,1,16,1,16,37[2]"
 )
+SPLIT_IN_PAIRS = (
+    "fwd,nhwc,fp16,0,1,256,128,32,32,32,8,2,1,2,2,0,1,1,0,0,1,8,4,1,1,4,1,64,1,8,2,1,1,4,1,64,76[1]"
+)
 SPLIT = ASSEMBLY.replace("2,2,2,0,0,0,", "2,2,2,0,0,2,")  # Into four parts.
 
 
@@ -95,6 +98,7 @@ def test_a_name_rules_problems_out(text, served, refused):
         (SPLIT, conv(131, 8), conv(160, 8)),
         (SPLIT.replace("bf16", "fp16"), conv(128, 2, dtype="fp16"), conv(128, 3, dtype="fp16")),
         (ASSEMBLY, conv(32, 8), conv(32, 12)),
+        (SPLIT_IN_PAIRS, conv(64, 256, dtype="fp16"), conv(64, 255, dtype="fp16")),
         (ASSEMBLY.replace("256,32,", "256,64,"), conv(64, 8), conv(96, 8)),
         (WEIGHTS.replace("fp32", "bf16"), weights(4, 4), weights(6, 4)),
         (EXPLICIT, weights(4, 8), weights(4, 4)),

@@ -21,10 +21,11 @@ class Conv:
 
     __slots__ = (
         *("c", "cg", "direction", "e", "f", "form", "g"),
-        *("i", "k", "kg", "kind", "n", "o", "sizes"),
+        *("i", "k", "kg", "kind", "n", "o", "problem", "sizes"),
     )
 
     def __init__(self, problem: Convolution) -> None:
+        self.problem = problem
         self.form = form = form_of(problem)
         self.direction: str = form.direction
         self.kind = kind_of(problem)

@@ -124,6 +124,18 @@ NOT_STRIDE_2_GEMM = Need(
     ),
     lambda p: not (p.pointwise and p.strided),
 )
+GEMM_WORKSPACE_CAP = Need(
+    f"a workspace of at most {_MOST_GEMM_WORKSPACE:,} bytes before MIOpen 3.5",
+    # The cap is doubled for FP32, except for weight gradients.
+    lambda p: (
+        p.e * p.c * p.f * p.o
+        <= _MOST_GEMM_WORKSPACE * (2 if p.dtype == "fp32" and p.direction != W else 1)
+    ),
+)
+GROUPS_OR_WEIGHTS = Need(
+    "groups, except for backward weights", lambda p: p.g > 1 or p.direction == W, always
+)
+DEPTHWISE = Need("as many groups as channels", lambda p: p.g > 1 and p.cg == p.kg == 1)
 ASM_1X1 = (
     *(ONE_GROUP, POINTWISE, UNDILATED, stride_of(1, 2), INT_IMAGES),
     Need("N, C and K under 2^16", lambda p: max(p.n, p.c, p.k) < 2**16),
@@ -147,17 +159,24 @@ WINOGRAD = (
 OCL_WRW2 = (
     *(UNDILATED, INT_IMAGES),
     Need("filter height - stride >= padding", lambda p: p.filter[0] - p.stride[0] >= p.pad[0]),
+    Need("a filter at least 2 high", lambda p: p.filter[0] >= 2),
+    Need("an output at least 6 wide", lambda p: p.out[1] >= 6),
 )
 PLAIN_FILTER = ((1, 1), (3, 3))
 FORWARD_TILES = whole_tiles(
     "K/G, N*Ho*Wo and C/G*Y*X", lambda p: fills_matrix_tiles(p.kg, p.n * p.o, p.cg * p.f)
 )
 
-# MIOpen added these two after it measured gfx906 and gfx1030, whose databases break them.
+# A reason that ends so is newer than AMD's databases of 2024, some of whose records break it.
 LATER = ", since 2024"
 LATER_TENSORS = SMALL_TENSORS._replace(words=f"each tensor under 2 GiB{LATER}")
 LATER_WINOGRAD = Need(
     f"N*Ho*Wo under 2^22 and K/G*Ho*Wo under 2^28 for backward weights{LATER}",
     lambda p: p.direction != W or (p.n * p.o < 2**22 and p.kg * p.o < 2**28),
     lambda p: p.direction != W or _ordinary(p),
+)
+
+# From ROCm/rocm-libraries#11805. Every version that runs such a problem has the fault.
+CORRECT_GRADIENT = SMALL_TENSORS._replace(
+    words="each tensor under 2 GiB, or the gradient comes out wrong"
 )

@@ -18,7 +18,7 @@ from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import TRAIT_BITS, kind_of
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solvers.letters import Conv
-from heurcache.families.conv.solvers.needs import LATER, RULE_BITS
+from heurcache.families.conv.solvers.needs import RULE_BITS
 from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.model.metadata import Known
 
@@ -68,7 +68,7 @@ def overruled(arch: str, records: Iterable[Record]) -> list[str]:
     for problem, names, times in records:
         for name, time in zip(map(str, names), times or (), strict=True):
             why = screen.why_not(name, problem)
-            if why and time < math.inf and not why.endswith(LATER):
+            if why and time < math.inf and not solvers.old_records_may_break(why):
                 found.add(name)
     return sorted(found)
 

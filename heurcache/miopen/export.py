@@ -1,0 +1,126 @@
+"""Writing a whole workload's picks into MIOpen's user databases, before the job starts."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from heurcache.families.conv import CONV
+from heurcache.families.conv.convolution import MAX_SIZE
+from heurcache.families.conv.problem import ConvProblem
+from heurcache.miopen.advisor import Advice, Advisor
+from heurcache.miopen.user_db import UserDatabase, UserFolder
+from heurcache.workload.calls import changed
+from heurcache.workload.pytorch import NHWC_SWITCH, sends_channels_last
+
+NOT_EXPORTED = "it has no record yet, and an export would write one"
+
+# PyTorch runs a tensor of 2**31 elements or more in batches of at most these many elements.
+_PART_ELEMENTS = {"forward": 2**28, "backward_data": 2**27, "backward_weights": 2**29}
+
+
+@dataclass(frozen=True)
+class Export:
+    """What an export did, or what a check found.
+
+    `advice` has an entry for each problem. Of the guesses, `new` were not in the find-db before.
+    `withdrawn` counts the earlier guesses of problems that now get none. `finds` lists the problems
+    for which MIOpen will run Find, by reason and with the commonest reason first.
+    """
+
+    advice: list[Advice]
+    new: int
+    withdrawn: int
+    finds: dict[str, list[ConvProblem]]
+    notes: list[str]
+
+    def having(self, action: str) -> list[Advice]:
+        return [entry for entry in self.advice if entry.action == action]
+
+
+def export(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
+    """Write the guesses that are safe. Raises `InvalidInput`, and the cache's errors."""
+    advice, notes = _advise(problems, advisor)
+    advice, find_db_before = advisor.write(advice)
+    finds = {entry.problem: entry.reason for entry in advice if entry.action == "find"}
+    if setting := _setting_that_ignores_records():
+        notes.append(f"{setting} is set, with which MIOpen runs Find whatever its databases hold")
+    return _summary(advice, find_db_before, finds, notes + _notes_on(advice, advisor))
+
+
+def check(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
+    """Say which problems would run Find with the databases as they are. Nothing is written."""
+    advice, notes = _advise(problems, advisor)
+    find_db, installation = advisor.user_find_db, advisor.installation
+    perf_db = UserFolder(installation.user_folder).database(installation.perf_db.name)
+    advice = advisor.reconcile(advice, find_db, perf_db)
+    finds = {
+        entry.problem: NOT_EXPORTED if entry.guess else entry.reason
+        for entry in advice
+        if entry.action != "measured" and entry.problem.key not in find_db.guessed
+    }
+    if setting := _setting_that_ignores_records():
+        finds = {entry.problem: f"{setting} makes MIOpen ignore its records" for entry in advice}
+    return _summary(advice, find_db, finds, notes + _notes_on(advice, advisor))
+
+
+def _advise(problems: Iterable[ConvProblem], advisor: Advisor) -> tuple[list[Advice], list[str]]:
+    arch = advisor.installation.device.name
+    given = dict.fromkeys(CONV.as_run_on(arch, problem) for problem in problems)
+    wanted = given | dict.fromkeys(part for problem in given for part in _smaller_batches(problem))
+    notes = []
+    if len(wanted) > len(given):
+        notes.append(
+            f"added {len(wanted) - len(given)} problems: the smaller batches in which PyTorch runs "
+            "a tensor of 2^31 elements or more"
+        )
+    return list(map(advisor.advise, wanted)), notes
+
+
+def _summary(
+    advice: list[Advice],
+    find_db_before: UserDatabase,
+    finds: dict[ConvProblem, str],
+    notes: list[str],
+) -> Export:
+    new = sum(not find_db_before.has_guess(entry.guess.record) for entry in advice if entry.guess)
+    unguessed = [entry.problem for entry in advice if entry.guess is None]
+    withdrawn = sum(problem.key in find_db_before.guessed for problem in unguessed)
+    by_reason = defaultdict(list)
+    for problem, reason in finds.items():
+        by_reason[reason].append(problem)
+    commonest_first = dict(sorted(by_reason.items(), key=lambda group: -len(group[1])))
+    return Export(advice, new, withdrawn, commonest_first, notes)
+
+
+def _notes_on(advice: list[Advice], advisor: Advisor) -> list[str]:
+    notes = []
+    if not advisor.installation.reads_text_perf_db():
+        notes.append("this MIOpen's perf-db is SQLite, so no configuration is written")
+    guessed = [entry.problem for entry in advice if entry.guess]
+    dims = {problem.spatial_dim for problem in guessed if problem.layout in ("NHWC", "NDHWC")}
+    if not all(sends_channels_last(dim, advisor.installation.version) for dim in dims):
+        notes.append(
+            "some records are for channels-last tensors, which most versions of PyTorch give to "
+            f"MIOpen only with {NHWC_SWITCH}=1"
+        )
+    return notes
+
+
+def _setting_that_ignores_records() -> str | None:
+    find_mode = os.environ.get("MIOPEN_FIND_MODE", "")
+    if find_mode.upper() in ("1", "NORMAL"):
+        return f"MIOPEN_FIND_MODE={find_mode}"
+    enforce = os.environ.get("MIOPEN_FIND_ENFORCE", "")
+    return None if enforce.upper() in ("", "1", "NONE") else f"MIOPEN_FIND_ENFORCE={enforce}"
+
+
+def _smaller_batches(problem: ConvProblem) -> Iterator[ConvProblem]:
+    batch = problem.input_shape[0]
+    elements = max(math.prod(problem.input_shape), math.prod(problem.output_shape))
+    elements_per_image = elements // batch
+    part_batch = max(1, _PART_ELEMENTS[problem.direction] // elements_per_image)
+    if elements > MAX_SIZE > part_batch * elements_per_image:
+        for size in filter(None, (part_batch, batch % part_batch)):
+            yield changed(problem, batch=size)

@@ -1,0 +1,193 @@
+"""Reading MIOpen's user databases, and changing our guesses in them without losing anything else.
+
+A record is a line `key=solver:values;solver:values`, and each `solver:values` is an item. An item
+is a guess if the folder's ledger lists it, or if its time is spelt with our mark. Every other item
+is taken for MIOpen's own measurement, and stays byte for byte.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from heurcache._runtime.files import write_atomically
+from heurcache.errors import InvalidInput
+from heurcache.formats.miopen.guesses import (
+    LEDGER,
+    Exported,
+    Item,
+    has_guessed_time,
+    items_of,
+    read_ledger,
+    write_ledger,
+)
+from heurcache.miopen.locks import locked
+
+MAX_BYTES = 2**30  # AMD's own largest database has a tenth of this.
+
+# The record that each key is to have as its guess, or `None` for no guess.
+Guesses = Mapping[str, str | None]
+
+
+class UserDatabase:
+    """One text database as it was read. `measured` and `guessed` hold its items by key."""
+
+    def __init__(self, path: Path, listed: set[Item]) -> None:
+        """`listed` are the items that the ledger knows for guesses."""
+        self.path, self.content = path, _read(path)
+        self._lines = (self.content or b"").splitlines(keepends=True)
+        self.measured: dict[str, list[str]] = {}
+        self.guessed: dict[str, list[str]] = {}
+        for line in self._lines:
+            key, items = _parse(line)
+            for item in items:
+                is_guess = (key, item) in listed or has_guessed_time(item)
+                (self.guessed if is_guess else self.measured).setdefault(key, []).append(item)
+
+    def has_guess(self, record: str) -> bool:
+        """Say whether the database holds exactly this guessed record."""
+        key, items = _parse(record.encode())
+        return self.guessed.get(key) == items
+
+    def with_guesses(self, guesses: Guesses) -> bytes:
+        """Return the content with these keys' guesses replaced. A measured key gets no new one."""
+        changed = {
+            key: record
+            for key, record in guesses.items()
+            if record is None or not self.has_guess(record)
+        }
+        kept = b"".join(self._without_guesses(line, changed) for line in self._lines)
+        added = [record for key, record in changed.items() if record and key not in self.measured]
+        if added and kept and not kept.endswith(b"\n"):
+            kept += b"\n"
+        return kept + "".join(f"{record}\n" for record in added).encode()
+
+    def _without_guesses(self, line: bytes, keys: Guesses) -> bytes:
+        key, items = _parse(line)
+        guessed = self.guessed.get(key, ()) if key in keys else ()
+        if not any(item in guessed for item in items):
+            return line
+        # MIOpen may have added items of its own to our line.
+        text = line.rstrip(b"\r\n")
+        head, _, tail = text.partition(b"=")
+        kept = [item for item in tail.split(b";") if _decode(item) not in ("", *guessed)]
+        return head + b"=" + b";".join(kept) + line[len(text) :] if kept else b""
+
+
+class UserFolder:
+    """A folder of user databases with its ledger. To write, get one from `locked_folder`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.ledger = path, read_ledger(path)
+
+    def database(self, name: str) -> UserDatabase:
+        exported = self.ledger.get(name)
+        return UserDatabase(self.path / name, items_of(exported.lines if exported else ()))
+
+    def write(self, edits: Mapping[UserDatabase, Guesses], *, for_running_job: bool) -> None:
+        """Give each database these guesses, in the order of `edits`.
+
+        A record is in the ledger before it is in a database, and until it has left the database.
+        So wherever this stops, no guess passes for a measurement.
+        """
+        contents = {database: database.with_guesses(edit) for database, edit in edits.items()}
+        # A new file gets the owner and mode of a database that MIOpen wrote here, if there is one.
+        like = next((database.path for database in edits if database.content is not None), None)
+        self._update_ledger({db.path.name: self._listing(db, edits[db]) for db in edits}, like)
+        try:
+            for database, content in contents.items():
+                if self._replace(database, content, like):
+                    _announce_change(database.path, for_running_job)
+        finally:
+            with suppress(InvalidInput):  # A ledger that lists too much is trimmed the next time.
+                self._update_ledger({db.path.name: self._remaining(db.path) for db in edits}, like)
+
+    def _listing(self, database: UserDatabase, guesses: Guesses) -> Exported:
+        before, records = self.ledger.get(database.path.name, (_digest(database.content), []))
+        added = [line for key, line in guesses.items() if line and key not in database.measured]
+        return Exported(before, list(dict.fromkeys([*records, *added])))
+
+    def _remaining(self, path: Path) -> Exported:
+        """MIOpen adds to a perf-db's line, so a guess may live on in a line that has changed."""
+        before, records = self.ledger.get(path.name, Exported(None, []))
+        present = items_of(map(_decode, (_read(path) or b"").splitlines()))
+        return Exported(before, [record for record in records if items_of([record]) & present])
+
+    def _update_ledger(self, entries: Mapping[str, Exported], like: Path | None) -> None:
+        ledger = {name: entry for name, entry in {**self.ledger, **entries}.items() if entry.lines}
+        if ledger != self.ledger:
+            write_ledger(self.path, ledger, like)
+            self.ledger = ledger
+
+    def _replace(self, database: UserDatabase, content: bytes, like: Path | None) -> bool:
+        """Return whether the file changed. With its last guess gone, it is again as it was."""
+        path, entry = database.path, self.ledger.get(database.path.name)
+        if content == (database.content or b""):
+            return False
+        if _read(path) != database.content:
+            raise InvalidInput(
+                f"{path} changed meanwhile, by a program whose lock we could not see. Try again "
+                "with the TMPDIR of the job that uses it, or while no job runs."
+            )
+        if database.content is not None and not os.access(path, os.W_OK):
+            raise InvalidInput(f"{path}: cannot write it: Permission denied")
+        if entry and not content and entry.before is None and not path.is_symlink():
+            path.unlink()
+            return True
+        if entry and content and _digest(content[:-1]) == entry.before:
+            content = content[:-1]  # The file had no line break at its end.
+        write_atomically(path, content, owned_like=like or self.path)
+        return True
+
+
+@contextmanager
+def locked_folder(path: Path, database_names: Sequence[str]) -> Iterator[UserFolder]:
+    """Hold these databases against MIOpen, and the whole folder against our other writers."""
+    with locked(path, database_names):
+        try:
+            yield UserFolder(path)
+        except OSError as error:
+            name = error.filename or path / LEDGER
+            raise InvalidInput(f"{name}: {error.strerror or error}") from error
+
+
+def _announce_change(database: Path, for_running_job: bool) -> None:
+    """A running MIOpen reads a database again if `.time` holds a count later than its last read.
+
+    The count is of the monotonic clock. Once the machine has restarted or the folder has moved, it
+    can lie in the future and make MIOpen read at every call, so an export leaves none behind.
+    """
+    time_file = Path(f"{database}.time")
+    if for_running_job and database.exists():
+        write_atomically(time_file, str(time.monotonic_ns()), owned_like=database)
+    else:
+        time_file.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        if not path.exists():
+            return None
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            raise InvalidInput(f"{path}: a user database is a file of at most {MAX_BYTES:,} bytes")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"{path}: cannot read it: {error.strerror or error}") from error
+    if b"\0" in content[:64]:
+        raise InvalidInput(f"{path} is compressed, UTF-16 or damaged. MIOpen reads plain text.")
+    return content
+
+
+def _parse(line: bytes) -> tuple[str, list[str]]:
+    key, _, items = _decode(line).partition("=")
+    return key.strip(), list(filter(None, map(str.strip, items.split(";"))))
+
+
+def _decode(text: bytes) -> str:
+    return text.decode("utf-8-sig", "replace").strip()
+
+
+def _digest(content: bytes | None) -> str | None:
+    return None if content is None else hashlib.sha256(content).hexdigest()
