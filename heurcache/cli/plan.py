@@ -93,6 +93,7 @@ def _say_json(plan: Plan, arch: str, top: int | None, chosen: Sequence[Step]) ->
             "problem": step.problem.key,
             "share": step.total_ms / plan.total_ms,
             "in_domain": not step.caveats,
+            "time_is_upper_bound": step.is_upper_bound,
         }
         for step in plan.steps[:top]
     ]

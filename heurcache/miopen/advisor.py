@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from heurcache._runtime.files import StrPath
 from heurcache.cache.model_cache import ModelCache, default_cache
-from heurcache.errors import ModelNotFound
-from heurcache.families.conv import CONV
+from heurcache.errors import InvalidProblem, ModelNotFound
+from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.keys import format_perf_key
-from heurcache.families.conv.problem import ConvProblem
+from heurcache.families.conv.problem import ConvProblem, from_key
 from heurcache.formats.miopen.perf_db import perf_db_lines
 from heurcache.miopen.guessing import Guess, Guesser, NoSafeGuess, Policy
 from heurcache.miopen.installation import Installation
@@ -77,26 +77,47 @@ class Advisor:
         MIOpen's lock, and raises `InvalidInput` if the databases cannot be read or written.
         """
         problem = CONV.as_run_on(self.installation.device.name, CONV.accept(problem))
-        try:
-            advice = self.advise(problem)
-        except ModelNotFound:
-            advice = Advice(problem, "find", f"{self.installation.device} has no model")
+        advice = self.advise(problem, needs_model=False)
         return self.write([advice], for_running_job=True).advice[0]
 
-    def advise(self, problem: ConvProblem) -> Advice:
-        """Decide, and write nothing. Raises the cache's errors if the model cannot be loaded."""
-        if problem.key in self.user_find_db.measured:
-            return Advice(problem, "measured", IN_USER_FIND_DB)
+    def advise(self, problem: ConvProblem, *, needs_model: bool = True) -> Advice:
+        """Decide, and write nothing. Raises the cache's errors if the model cannot be loaded.
+
+        Unless it `needs_model`, a GPU that has no model is no error, and is left to Find.
+        """
+        if settled := _settled_by(self.user_find_db, problem):
+            return settled
         if self.measurements.is_in_system_find_db(problem):
             return Advice(problem, "measured", IN_SYSTEM_FIND_DB)
         try:
             guess = self._guesser.guess(problem)
         except NoSafeGuess as cause:
             return Advice(problem, "find", str(cause))
+        except ModelNotFound:
+            if needs_model:
+                raise
+            return Advice(problem, "find", f"{self.installation.device} has no model")
         configuration = None
         if not self.measurements.is_in_system_perf_db(problem, guess.solver):
             configuration = self._guesser.configuration(problem, guess.solver)
         return Advice(problem, "guessed", f"the model picks {guess.solver}", guess, configuration)
+
+    def harmful_guesses(self) -> list[ConvProblem]:
+        """Return the problems whose guess in the user find-db may crash a job or slow it badly."""
+        harmful = []
+        for key, items in self.user_find_db.guessed.items():
+            try:
+                problem = from_key(key)
+            except InvalidProblem:
+                continue
+            pick, *fall_backs = listed = [item.partition(":")[0] for item in items]
+            if (
+                any(solvers.does_harm(solver, problem) for solver in listed)
+                or any(map(solvers.is_naive, fall_backs))
+                or (solvers.is_naive(pick) and not self.measurements.naive_wins(problem))
+            ):
+                harmful.append(problem)
+        return harmful
 
     def write(self, advice: Sequence[Advice], *, for_running_job: bool = False) -> Written:
         """Write the guesses, and withdraw earlier ones of the problems that now get none."""
@@ -121,8 +142,8 @@ class Advisor:
         reconciled = []
         for entry in advice:
             problem = entry.problem
-            if problem.key in find_db.measured:
-                entry = Advice(problem, "measured", IN_USER_FIND_DB)
+            if settled := _settled_by(find_db, problem):
+                entry = settled
             elif not reads_perf_db or format_perf_key(problem) in perf_db.measured:
                 entry = Advice(problem, entry.action, entry.reason, entry.guess)
             reconciled.append(entry)
@@ -132,6 +153,13 @@ class Advisor:
     def _guesser(self) -> Guesser:
         """Two threads may both build it at first, to the same effect."""
         return Guesser(self.installation, self.measurements, self._cache, self._policy)
+
+
+def _settled_by(find_db: UserDatabase, problem: ConvProblem) -> Advice | None:
+    """Return the advice for a problem that has a line in the user find-db that is not ours."""
+    if find_db.is_damaged(problem.key):
+        return Advice(problem, "find", "its line in the user find-db is damaged; delete that line")
+    return Advice(problem, "measured", IN_USER_FIND_DB) if problem.key in find_db.measured else None
 
 
 def _perf_db_records(advice: Sequence[Advice]) -> dict[str, str | None]:

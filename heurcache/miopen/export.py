@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from heurcache.families.conv import CONV
@@ -15,6 +15,7 @@ from heurcache.workload.calls import changed
 from heurcache.workload.pytorch import NHWC_SWITCH, sends_channels_last
 
 NOT_EXPORTED = "it has no record yet, and an export would write one"
+HARMFUL = "its record from an earlier export may crash the job or slow it badly; export again"
 
 # PyTorch runs a tensor of 2**31 elements or more in batches of at most these many elements.
 _PART_ELEMENTS = {"forward": 2**28, "backward_data": 2**27, "backward_weights": 2**29}
@@ -41,8 +42,14 @@ class Export:
 
 def export(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
     """Write the guesses that are safe. Raises `InvalidInput`, and the cache's errors."""
-    advice, notes = _advise(problems, advisor)
-    advice, find_db_before = advisor.write(advice)
+    wanted, notes = _as_sent_to_miopen(problems, advisor)
+    others = [problem for problem in advisor.harmful_guesses() if problem not in wanted]
+    if others:
+        notes.append(
+            f"also replaced or withdrew {len(others):,} harmful records of earlier exports"
+        )
+    advice, find_db_before = advisor.write(list(map(advisor.advise, [*wanted, *others])))
+    advice = advice[: len(wanted)]
     finds = {entry.problem: entry.reason for entry in advice if entry.action == "find"}
     if setting := _setting_that_ignores_records():
         notes.append(f"{setting} is set, with which MIOpen runs Find whatever its databases hold")
@@ -51,21 +58,31 @@ def export(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
 
 def check(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
     """Say which problems would run Find with the databases as they are. Nothing is written."""
-    advice, notes = _advise(problems, advisor)
+    wanted, notes = _as_sent_to_miopen(problems, advisor)
+    advice = [advisor.advise(problem, needs_model=False) for problem in wanted]
     find_db, installation = advisor.user_find_db, advisor.installation
     perf_db = UserFolder(installation.user_folder).database(installation.perf_db.name)
     advice = advisor.reconcile(advice, find_db, perf_db)
     finds = {
         entry.problem: NOT_EXPORTED if entry.guess else entry.reason
         for entry in advice
-        if entry.action != "measured" and entry.problem.key not in find_db.guessed
+        if entry.action != "measured"
+        and (entry.problem.key not in find_db.guessed or find_db.is_damaged(entry.problem.key))
     }
+    if harmful := advisor.harmful_guesses():
+        notes.append(f"{len(harmful):,} records of earlier exports are harmful; export again")
+        finds |= {problem: HARMFUL for problem in harmful if problem in wanted}
+    if os.environ.get("MIOPEN_FIND_MODE", "").upper() in ("2", "FAST"):
+        notes.append("with MIOPEN_FIND_MODE=FAST, MIOpen makes its own guess in place of a Find")
     if setting := _setting_that_ignores_records():
         finds = {entry.problem: f"{setting} makes MIOpen ignore its records" for entry in advice}
     return _summary(advice, find_db, finds, notes + _notes_on(advice, advisor))
 
 
-def _advise(problems: Iterable[ConvProblem], advisor: Advisor) -> tuple[list[Advice], list[str]]:
+def _as_sent_to_miopen(
+    problems: Iterable[ConvProblem], advisor: Advisor
+) -> tuple[Collection[ConvProblem], list[str]]:
+    """Return the distinct problems that MIOpen will be asked for, and notes on them."""
     arch = advisor.installation.device.name
     given = dict.fromkeys(CONV.as_run_on(arch, problem) for problem in problems)
     wanted = given | dict.fromkeys(part for problem in given for part in _smaller_batches(problem))
@@ -75,7 +92,7 @@ def _advise(problems: Iterable[ConvProblem], advisor: Advisor) -> tuple[list[Adv
             f"added {len(wanted) - len(given)} problems: the smaller batches in which PyTorch runs "
             "a tensor of 2^31 elements or more"
         )
-    return list(map(advisor.advise, wanted)), notes
+    return wanted, notes
 
 
 def _summary(
@@ -112,6 +129,9 @@ def _setting_that_ignores_records() -> str | None:
     find_mode = os.environ.get("MIOPEN_FIND_MODE", "")
     if find_mode.upper() in ("1", "NORMAL"):
         return f"MIOPEN_FIND_MODE={find_mode}"
+    disabled = os.environ.get("MIOPEN_DEBUG_DISABLE_FIND_DB", "")
+    if disabled.lower() in ("1", "on", "true", "yes", "enable", "enabled"):
+        return f"MIOPEN_DEBUG_DISABLE_FIND_DB={disabled}"
     enforce = os.environ.get("MIOPEN_FIND_ENFORCE", "")
     return None if enforce.upper() in ("", "1", "NONE") else f"MIOPEN_FIND_ENFORCE={enforce}"
 

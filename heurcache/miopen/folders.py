@@ -91,7 +91,11 @@ def system_databases(device: Arch, version: Version, given: Sequence[Path] = ())
         return next(filter(None, installed), [])
     found: list[Path] = []
     for place in given:
-        chosen = [place] if place.is_file() else _chosen_in(place, device, version)
+        if place.is_file():
+            named = arch_of_database(place)
+            chosen = [place] if named is None or named.name == device.name else []
+        else:
+            chosen = _chosen_in(place, device, version)
         if not chosen:
             raise InvalidInput(f"--system-db: {place} has no system database of {device.name}")
         found += chosen

@@ -1,5 +1,6 @@
 """Turning a model's ranking into a find-db record that is safe to write, or saying why none is.
 
+A record lists solvers. The first is the pick, and the others are fall-backs.
 MIOpen runs the first solver of a record that it accepts, and never times the problem again. If it
 accepts none, it runs Find. So a record lists the model's order only as far as each solver can be
 vouched for, and it ends before the first that cannot: from there on, Find does better.
@@ -77,9 +78,11 @@ class Guesser:
     ) -> None:
         self._installation, self._measurements = installation, measurements
         self._cache, self._policy, self._arch = cache, policy, installation.device.name
-        rules = ConvFamily(measurements.build)
+        rules = ConvFamily(measurements.build)  # The cache's own ranker knows no version.
         self._ranker = ranker_by_rules_of(rules, cache, str(installation.device), policy.borrow)
-        self._rival_finder = RivalFinder(self._arch, self._ranker.model, measurements, cache)
+        self._rival_finder = RivalFinder(
+            self._arch, self._ranker.model, measurements, cache, out_of_domain=policy.out_of_domain
+        )
 
     def guess(self, problem: ConvProblem) -> Guess:
         """Return the record for a problem, or raise `NoSafeGuess`."""
@@ -99,7 +102,7 @@ class Guesser:
                 continue
             try:
                 self._check_rivals(row, rivals)
-                self._check_naive(row.name, problem, is_pick=row is scored[0])
+                self._check_naive(row.name, problem, is_pick=not items)
                 workspace_bytes = self._workspace_to_write(row.name, problem, limits)
                 algorithm = _algorithm(row.name, problem)
             except NoSafeGuess:
@@ -126,37 +129,40 @@ class Guesser:
             return None
         facts = problem.facts()
         for name, reason in zip(ranking.names, ranking.reasons, strict=True):
-            # A model's file holds the demands that were known when it was trained.
+            # The model's file may be older than our latest rule for what a configuration can run.
             is_usable = isinstance(name, str) and reason is None and all_hold(demands(name), facts)
             if is_usable and (spelt := spell_configuration(solver, name, version)):
                 return spelt
         return None
 
     def _rank(self, problem: ConvProblem) -> tuple[list[Row], set[str]]:
-        """Return the scored solvers that can run, best first, and those that errata forbid."""
+        """Return the scored solvers that can run, best first, and those in the user's errata."""
         try:
             rows = rows_of(self._ranker.rank(problem))
         except NothingToRank:
             rows = []
-        # MIOpen's own models and those of format 1 rank without asking what can run.
+        # Some models, such as MIOpen's own TunaNet, also rank solvers that cannot run.
         build = self._measurements.build
         rows = [row for row in rows if not solvers.why_not(self._arch, row.name, problem, build)]
         forbidden = {row.name: row.reason for row in rows if row.reason not in (None, UNSCORED)}
-        barely_known = self._rival_finder.barely_known
-        scored = [row for row in rows if row.reason is None and row.name not in barely_known]
+        distrusted = self._rival_finder.distrusted_solvers
+        scored = [row for row in rows if row.reason is None and row.name not in distrusted]
         if scored:
             return scored, set(forbidden)
         if forbidden:
-            raise NoSafeGuess(f"every solver is ruled out: {next(iter(forbidden.values()))}")
+            raise NoSafeGuess(
+                f"every solver that the model knows is ruled out: {next(iter(forbidden.values()))}"
+            )
         raise NoSafeGuess("the model knows no solver that can run it")
 
     def _check_domain(self, problem: ConvProblem) -> None:
+        """Refuse a device, or a problem, that is unlike those that the model learnt from."""
         causes = list(self._ranker.device.caveats)
         for fact, miss in network_of(self._ranker.model).misses(problem).items():
             if fact in SIZE_FIELDS:  # Without the size itself, so that problems share the reason.
                 causes.append(f"{fact} is unlike the training data")
             elif fact == "grouped" and problem.groups > 1:
-                causes.append("it learnt from no such problem with groups")
+                causes.append("the training data has no such problem with groups")
             else:
                 causes.append(miss)
         if causes:
@@ -173,7 +179,7 @@ class Guesser:
                 raise NoSafeGuess(f"{rival.solver} may win, and the model has not seen it")
 
     def _check_naive(self, solver: str, problem: ConvProblem, *, is_pick: bool) -> None:
-        """The naive solver runs anything, so MIOpen would take it where Find finds a far better."""
+        """MIOpen always accepts the naive solver, so listing it keeps Find from ever running."""
         if solvers.is_naive(solver) and not (is_pick and self._measurements.naive_wins(problem)):
             raise NoSafeGuess(
                 "the pick would be the naive solver, and this MIOpen has not measured that it wins"
@@ -194,7 +200,9 @@ class Guesser:
     def _workspace_to_write(
         self, solver: str, problem: ConvProblem, limits: _WorkspaceLimits
     ) -> int:
-        """Immediate mode fails on too small a size, and Find mode drops an item with too large."""
+        """The size must be exact: immediate mode fails with less, and Find mode skips the solver
+        with more.
+        """
         workspace_bytes = self._measurements.workspace_bytes(solver, problem)
         if workspace_bytes is None and not self._policy.no_immediate:
             raise NoSafeGuess(f"the pick, {solver}, has an unknown workspace (see --no-immediate)")

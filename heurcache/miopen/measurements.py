@@ -67,7 +67,7 @@ class Measurements:
             return None
         return solvers.workspace_bytes(solver, problem)
 
-    def solvers_timed_on_like(self, problem: ConvProblem) -> list[str]:
+    def solvers_timed_on_similar_problems(self, problem: ConvProblem) -> list[str]:
         """Name the solvers that were timed on the problem's form.
 
         If nothing of that form was measured, any of the same direction and dimension counts.

@@ -34,24 +34,35 @@ class Rival(NamedTuple):
 
 
 class RivalFinder:
-    """Finds the rivals of one model's picks, on one build. Threads may share it."""
+    """Finds the rivals of one model's picks, on one build. Threads may share it.
+
+    A model gives an estimate only for a problem in its domain, unless `out_of_domain` is set.
+    `distrusted_solvers` are known to the model by name, but count as rivals all the same.
+    """
 
     def __init__(
-        self, arch: str, model: Model, measurements: Measurements, cache: ModelCache
+        self,
+        arch: str,
+        model: Model,
+        measurements: Measurements,
+        cache: ModelCache,
+        *,
+        out_of_domain: bool = False,
     ) -> None:
         self._arch, self._model_arch = arch, model.arch
         self._measurements, self._cache = measurements, cache
+        self._out_of_domain = out_of_domain
         # A model that has seen no forward CK solver learnt from a MIOpen that hardly ran CK. A few
         # stray records of the other CK solvers have not taught it where those win.
         known = set(filter(_is_ck, map(str, model.candidates)))
         is_unfamiliar = arch in _ARCHS_LIKE_IT and known.isdisjoint(_CK_FORWARD)
-        self.barely_known = known if is_unfamiliar else set()
+        self.distrusted_solvers = known if is_unfamiliar else set()
 
     def rivals(self, problem: ConvProblem, scored: Sequence[Row], ignored: set[str]) -> list[Rival]:
         """Return the solvers that may run the problem, besides those `scored` or `ignored`."""
         measurements, build = self._measurements, self._measurements.build
         names = solvers.solvers_for(self._arch, problem, build)
-        names += measurements.solvers_timed_on_like(problem)
+        names += measurements.solvers_timed_on_similar_problems(problem)
         passed_over = ignored | {row.name for row in scored}
         return [
             Rival(solver, self.estimate_ms(solver, problem, scored))
@@ -70,7 +81,7 @@ class RivalFinder:
             times_ms = self._predicted_ms(self._model_arch, changed(problem, layout="NCHW"))
             return times_ms.get(rival.removeprefix(TRANSPOSED))
         if _is_ck(rival) and self._arch in _ARCHS_LIKE_IT:
-            # The best solver that both GPUs have converts the related GPU's times into ours.
+            # Take the best solver that both GPUs have, and assume the same ratio to it on each.
             related_ms = self._predicted_ms(_RELATED_ARCH, problem)
             for row in scored:
                 if row.time_ms and row.name in related_ms and rival in related_ms:
@@ -83,7 +94,7 @@ class RivalFinder:
             ranking = self._cache.rank(arch, problem)
         except (ModelNotFound, NothingToRank):
             return {}
-        rows = rows_of(ranking) if ranking.in_domain else []
+        rows = rows_of(ranking) if ranking.in_domain or self._out_of_domain else []
         return {row.name: row.time_ms for row in rows if row.time_ms}
 
 

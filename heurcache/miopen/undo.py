@@ -1,5 +1,6 @@
 """Taking every guess out of MIOpen's user databases again."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +38,8 @@ def undo(db: StrPath | None, arch: str | None = None, name: str | None = None) -
     device = None if arch is None else parse_arch(arch)
     folder = UserFolder(path)
     if name is None:
-        present = filter(USER_DATABASE.fullmatch, [*names_in(path), *folder.ledger])
+        suffixes = (".ufdb.txt", ".udb.txt")
+        present = [found for found in (*names_in(path), *folder.ledger) if found.endswith(suffixes)]
         names = [found for found in present if is_device(arch_of_database(found), device)]
     elif not (USER_DATABASE.fullmatch(name) or (path / name).is_file()):
         raise InvalidInput(f"{path / name}: no such database")
@@ -71,7 +73,8 @@ def _undo_pair(folder: UserFolder, find_name: str, perf_name: str | None = None)
         name = database.path.name
         listed = items_of(folder.ledger[name].lines if name in folder.ledger else ())
         changed = {key for key, _ in listed} - database.guessed.keys()
-        counts = (len(database.guessed), len(changed), unsure.get(name, 0))
+        changed_count = 0 if database.content is None else len(changed)
+        counts = (len(database.guessed), changed_count, unsure.get(name, 0))
         if any(counts):
             undone.append(Undone(database.path, *counts))
     no_guesses = {database: dict.fromkeys(database.guessed) for database in databases}
@@ -87,23 +90,27 @@ def _perf_db_beside(
     A configuration bears no mark. In a copied or renamed database it is known for a guess only if
     the find-db still has a guess for its problem, and the ledger lists it under the former name.
     """
-    if name in folder.ledger or find_db.path.name in folder.ledger:
-        return folder.database(name), 0
-    picks = _guessed_picks(find_db)
+
+    def listed_under(names: Iterable[str]) -> set[Item]:
+        entries = filter(None, map(folder.ledger.get, names))
+        return items_of(line for entry in entries for line in entry.lines)
+
+    own_keys = {key for key, _ in listed_under([find_db.path.name])}
+    picks = _guessed_picks({k: items for k, items in find_db.guessed.items() if k not in own_keys})
 
     def is_for_a_pick(key: str, item: str) -> bool:
         return (key, item.partition(":")[0]) in picks
 
-    listed = items_of(line for entry in folder.ledger.values() for line in entry.lines)
-    perf_db = UserDatabase(folder.path / name, {item for item in listed if is_for_a_pick(*item)})
+    inherited = {item for item in listed_under(folder.ledger) if is_for_a_pick(*item)}
+    perf_db = UserDatabase(folder.path / name, listed_under([name]) | inherited)
     staying = [(key, item) for key, items in perf_db.measured.items() for item in items]
     return perf_db, sum(is_for_a_pick(*item) for item in staying)
 
 
-def _guessed_picks(find_db: UserDatabase) -> set[Item]:
+def _guessed_picks(guessed: Mapping[str, list[str]]) -> set[Item]:
     """Return the perf-db key and the first solver of each guessed record."""
     picks = set()
-    for key, items in find_db.guessed.items():
+    for key, items in guessed.items():
         with suppress(InvalidProblem):
             picks.add((format_perf_key(parse_find_key(key)), items[0].partition(":")[0]))
     return picks

@@ -7,6 +7,7 @@ is taken for MIOpen's own measurement, and stays byte for byte.
 
 import hashlib
 import os
+import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from heurcache._runtime.files import write_atomically
 from heurcache.errors import InvalidInput
+from heurcache.formats.miopen.databases import parse_timing
 from heurcache.formats.miopen.guesses import (
     LEDGER,
     Exported,
@@ -40,8 +42,11 @@ class UserDatabase:
         self._lines = (self.content or b"").splitlines(keepends=True)
         self.measured: dict[str, list[str]] = {}
         self.guessed: dict[str, list[str]] = {}
+        self._keys_without_items: set[str] = set()
         for line in self._lines:
             key, items = _parse(line)
+            if not items and b"=" in line:
+                self._keys_without_items.add(key)
             for item in items:
                 is_guess = (key, item) in listed or has_guessed_time(item)
                 (self.guessed if is_guess else self.measured).setdefault(key, []).append(item)
@@ -51,6 +56,17 @@ class UserDatabase:
         key, items = _parse(record.encode())
         return self.guessed.get(key) == items
 
+    def is_damaged(self, key: str) -> bool:
+        """Say whether a find-db has a line for the key, but no whole item in it."""
+        if key in self._keys_without_items:
+            return True
+        return key in self.measured and not any(map(parse_timing, self.measured[key]))
+
+    def new_records(self, guesses: Guesses) -> list[str]:
+        """Return the records that `with_guesses` adds."""
+        wanted = (record for key, record in guesses.items() if key not in self.measured)
+        return [record for record in wanted if record and not self.has_guess(record)]
+
     def with_guesses(self, guesses: Guesses) -> bytes:
         """Return the content with these keys' guesses replaced. A measured key gets no new one."""
         changed = {
@@ -59,7 +75,7 @@ class UserDatabase:
             if record is None or not self.has_guess(record)
         }
         kept = b"".join(self._without_guesses(line, changed) for line in self._lines)
-        added = [record for key, record in changed.items() if record and key not in self.measured]
+        added = self.new_records(guesses)
         if added and kept and not kept.endswith(b"\n"):
             kept += b"\n"
         return kept + "".join(f"{record}\n" for record in added).encode()
@@ -93,6 +109,9 @@ class UserFolder:
         So wherever this stops, no guess passes for a measurement.
         """
         contents = {database: database.with_guesses(edit) for database, edit in edits.items()}
+        if any(content != (database.content or b"") for database, content in contents.items()):
+            for database in edits:
+                _check_that_owner_keeps_access(database.path)
         # A new file gets the owner and mode of a database that MIOpen wrote here, if there is one.
         like = next((database.path for database in edits if database.content is not None), None)
         self._update_ledger({db.path.name: self._listing(db, edits[db]) for db in edits}, like)
@@ -106,7 +125,7 @@ class UserFolder:
 
     def _listing(self, database: UserDatabase, guesses: Guesses) -> Exported:
         before, records = self.ledger.get(database.path.name, (_digest(database.content), []))
-        added = [line for key, line in guesses.items() if line and key not in database.measured]
+        added = database.new_records(guesses)
         return Exported(before, list(dict.fromkeys([*records, *added])))
 
     def _remaining(self, path: Path) -> Exported:
@@ -131,8 +150,6 @@ class UserFolder:
                 f"{path} changed meanwhile, by a program whose lock we could not see. Try again "
                 "with the TMPDIR of the job that uses it, or while no job runs."
             )
-        if database.content is not None and not os.access(path, os.W_OK):
-            raise InvalidInput(f"{path}: cannot write it: Permission denied")
         if entry and not content and entry.before is None and not path.is_symlink():
             path.unlink()
             return True
@@ -151,6 +168,21 @@ def locked_folder(path: Path, database_names: Sequence[str]) -> Iterator[UserFol
         except OSError as error:
             name = error.filename or path / LEDGER
             raise InvalidInput(f"{name}: {error.strerror or error}") from error
+
+
+def _check_that_owner_keeps_access(path: Path) -> None:
+    """A replaced file belongs to whoever wrote it, and only root can give it back."""
+    if not path.exists():
+        return
+    if not os.access(path, os.W_OK):
+        raise InvalidInput(f"{path}: cannot write it: Permission denied")
+    status = path.stat()
+    is_anothers = os.name == "posix" and os.geteuid() not in (0, status.st_uid)
+    if is_anothers and not status.st_mode & stat.S_IWOTH:
+        raise InvalidInput(
+            f"{path} belongs to another user, who might be unable to write it afterwards. "
+            "Run this as that user, or as root."
+        )
 
 
 def _announce_change(database: Path, for_running_job: bool) -> None:

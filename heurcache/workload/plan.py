@@ -21,7 +21,10 @@ _CHANGES = {
 
 
 class Step(NamedTuple):
-    """One problem and its first pick. `time_ms` is of one call."""
+    """One problem and its first pick. `time_ms` is of one call.
+
+    Where the model cannot score the pick, the time `is_upper_bound`: it is the next solver's.
+    """
 
     problem: ConvProblem
     calls: int
@@ -31,6 +34,7 @@ class Step(NamedTuple):
     expected_slowdown: float | None
     measured: bool
     caveats: list[str]
+    is_upper_bound: bool
 
     @property
     def total_ms(self) -> float:
@@ -106,7 +110,6 @@ class Plan:
         times_ms = ranking.times_ms
         if times_ms is None:
             raise InvalidInput(f"{self.model.path} predicts no times, which a plan needs")
-        # A pick that the model cannot score is taken to be no slower than the best that it can.
         time_ms = next(filter(None, times_ms), None)
         if time_ms is None:
             raise NothingToRank(f"every solver is ruled out: {ranking.reasons[0]}")
@@ -119,4 +122,5 @@ class Plan:
             ranking.expected_slowdown,
             ranking.measured,
             ranking.caveats,
+            is_upper_bound=times_ms[0] is None,
         )

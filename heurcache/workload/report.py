@@ -51,7 +51,7 @@ def step_table(plan: Plan, top: int | None = None) -> TextTable:
         [
             f"{step.total_ms / plan.total_ms:.1%}",
             f"{step.calls:,}",
-            _ms(step.time_ms),
+            ("under " if step.is_upper_bound else "") + _ms(step.time_ms),
             mebibytes(step.workspace_bytes),
             _doubt(step),
             step.problem.key,

@@ -124,3 +124,33 @@ def test_commands_that_users_saw_go_wrong(cli, data, tmp_path, monkeypatch):
             assert text in Path(name).read_text()
         for name, text in expected.get("file_lacks", {}).items():
             assert text not in Path(name).read_text()
+
+
+@pytest.mark.parametrize("solver", ["ConvOclDirectFwdFused", "ConvDirectNaiveConvFwd"])
+def test_a_harmful_record_of_an_earlier_export_fails_the_check_and_goes(run, db, solver):
+    (db / FIND).write_text(f"{A.key}={GEMM}:0.100000000000,0,x;{solver}:0.200000000000,0,x\n")
+    status, out, _ = run([A], "--check")
+    assert (status, exporting.HARMFUL in out) == (1, True)
+    assert "also replaced or withdrew 1 harmful" in run([layer(4)])[2]
+    assert solver not in (db / FIND).read_text()
+    assert run([A], "--check")[0] == 0
+
+
+@pytest.mark.parametrize("rest", ["", "GemmFw", "GemmFwdRest:0.04"])
+def test_a_damaged_line_is_no_measurement_and_is_left_as_it_is(run, db, rest):
+    (db / FIND).write_text(line := f"{A.key}={rest}\n")
+    assert "is damaged; delete that line" in run([A])[1]
+    assert ((db / FIND).read_text(), run([A], "--check")[0]) == (line, 1)
+
+
+def test_check_needs_no_model(run, db):
+    name = "gfx120140.HIP.3_6_2_a.ufdb.txt"
+    (db / name).write_text((db / FIND).read_text())
+    assert run([layer(9)], "--name", name, "--check")[0] == 0
+    status, out, _ = run([A], "--name", name, "--check")
+    assert (status, "gfx1201@32 has no model" in out) == (1, True)
+
+
+def test_another_archs_system_database_is_refused(run, tmp_path):
+    (other := tmp_path / "gfx90a68.HIP.fdb.txt").touch()
+    assert "has no system database of gfx942" in run([A], "--system-db", other)[2]

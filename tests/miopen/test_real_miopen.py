@@ -24,7 +24,7 @@ from real_miopen.process import (
     driver_command,
     request,
 )
-from tests.miopen.folder import GTC_WRW, A
+from tests.miopen.folder import A
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 # Layers that only a solver of one shape runs, or on which MIOpen once showed a fault of ours.
@@ -116,7 +116,7 @@ def test_a_deterministic_job_runs_find_and_not_a_naive_fall_back(miopen, tmp_pat
     shapes = (128, 64, 56, 56), (64, 64, 3, 3)
     problem = ConvProblem(*shapes, 1, 1, dtype="fp16", layout="NHWC", direction="backward_weights")
     empty_database(miopen, CARDS["gfx942"], tmp_path)
-    assert Advisor(tmp_path).prepare(problem).guess.solver == GTC_WRW
+    assert Advisor(tmp_path, policy=Policy(no_immediate=True)).prepare(problem).action == "guessed"
     with MIOpenProcess(miopen, CARDS["gfx942"], tmp_path) as process:
         assert process.run(problem, "find", deterministic=True).ran_find
 
@@ -125,6 +125,7 @@ def test_a_running_miopen_takes_up_a_prepared_record(miopen, tmp_path):
     first, second = (ConvProblem((n, 64, 56, 56), (64, 64, 3, 3), 1, 1) for n in (30, 31))
     with MIOpenProcess(miopen, CARDS["gfx942"], tmp_path) as process:
         assert process.run(first, "find").ran_find
+        assert not process.run(first, "find").ran_find  # Its copy of the file is now up to date.
         advisor = Advisor(tmp_path)
         assert advisor.prepare(first).action == "measured"
         advice = advisor.prepare(second)

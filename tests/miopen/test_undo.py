@@ -72,3 +72,12 @@ def test_a_ledger_of_format_1_is_undone(tmp_path):
     assert len(learnt(folder)) == 2
     assert undo(folder) == [Undone(folder / FIND, 1, 0, 0), Undone(folder / PERF, 1, 0, 0)]
     assert state(folder) == {FIND: f"{MEASURED}\n".encode(), PERF: f"{TUNED}\n".encode()}
+
+
+def test_an_export_after_a_rename_does_not_make_the_configurations_permanent(export, db):
+    export(A)
+    for name in (FIND, PERF):
+        (db / name).rename(db / name.replace(BASE, "gfx942130.HIP.3_5_2_other"))
+    export(A, B)
+    assert [(entry.removed, entry.changed) for entry in undo(db)] == [(2, 0), (2, 0)]
+    assert sorted(state(db).values()) == [f"{TUNED}\n".encode(), f"{MEASURED}\n".encode()]

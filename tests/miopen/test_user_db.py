@@ -220,6 +220,16 @@ def test_an_export_as_root_leaves_the_files_to_their_owner(export, db, tmp_path)
     assert {owner_and_mode(path)[:2] for path in made} == {(1234, 5678)}
 
 
+def test_a_user_who_would_take_the_files_from_their_owner_changes_nothing(export, db, monkeypatch):
+    (db / FIND).chmod(0o664)
+    (db / PERF).chmod(0o777)
+    before = state(db)
+    monkeypatch.setattr(os, "geteuid", lambda: (db / FIND).stat().st_uid + 1)
+    with pytest.raises(InvalidInput, match="belongs to another user"):
+        export(A)
+    assert state(db) == before
+
+
 def test_prepare_tells_a_running_miopen_and_an_export_leaves_no_clock_count(export, models, db):
     advisor, start = Advisor(db, cache=ModelCache([models])), time.monotonic_ns()
     advice = [advisor.prepare(problem) for problem in (A, layer(9).key, WEIGHTS)]

@@ -14,7 +14,7 @@ from heurcache.miopen import undo as undoing
 from heurcache.miopen.advisor import Advisor
 from heurcache.miopen.folders import installed_system_folders
 from heurcache.miopen.guessing import Policy
-from heurcache.miopen.installation import Installation
+from heurcache.miopen.installation import Installation, user_folder_and_name
 
 
 def command(
@@ -81,7 +81,8 @@ def command(
     if undo and check:
         raise InvalidInput("--check writes nothing, so it cannot go with --undo")
     if undo:
-        _say_undone(undoing.undo(db, arch, name), as_json)
+        folder, named = user_folder_and_name(db, name)
+        _say_undone(undoing.undo(db, arch, name), folder / (named or ""), as_json)
         return
     _workloads.require_files(files)
     policy = Policy(
@@ -170,9 +171,10 @@ def _say_json(
     )
 
 
-def _say_undone(undone: list[undoing.Undone], as_json: bool) -> None:
+def _say_undone(undone: list[undoing.Undone], place: Path, as_json: bool) -> None:
     if not undone:
-        complain("note: there is no exported line to remove")
+        absent = "" if place.exists() else ", which does not exist"
+        complain(f"note: no exported line to remove in {place}{absent}")
     for path, removed, changed, unsure in undone:
         if unsure:
             complain(

@@ -39,6 +39,9 @@ _Test = Callable[[Convolution], str | None]
 # That MIOpen has timed a solver does not show that these objections to it are mistaken.
 _OBJECTIONS_TO_HARM = (NO_SOLVER, f"needs {CORRECT_GRADIENT.words}")
 
+# One convolution may take this share of a GPU's memory. The runtime and the rest of the job need
+# the remainder, at the very least.
+_USABLE_SHARE = 0.75
 # Without `EXTREME_BIT`, a problem's tensors take under 3 GiB, and copies of them under 4 GiB.
 _ROOM_FOR_ORDINARY_COPIES = 7 << 30
 
@@ -87,6 +90,15 @@ def disproved_by_timing(arch: str, solver: str, problem: Convolution, build: Bui
 def old_records_may_break(objection: str) -> bool:
     """Say whether an objection holds today, although databases of 2024 list such runs."""
     return objection.endswith(LATER) or objection in _OBJECTIONS_TO_HARM
+
+
+def does_harm(solver: str, problem: Convolution) -> bool:
+    """Say whether a record that lists the solver may crash MIOpen or give wrong results."""
+    row = SOLVERS.get(solver)
+    if row is None:
+        return False
+    is_wrong = CORRECT_GRADIENT in row.needs and not CORRECT_GRADIENT.test(Conv(problem))
+    return is_wrong or row.never == NO_SOLVER
 
 
 def solvers_for(arch: str, problem: Convolution, build: Build = ANY_BUILD) -> list[str]:
@@ -193,16 +205,18 @@ def _form_objections(
 def _may_exceed_memory(row: Solver, conv: Conv, memory_bytes: int) -> bool:
     """Say whether any problem of this one's kind may need more workspace than the GPU has."""
     if row.workspace in (gtc_copies, ck_copies) and not conv.kind & EXTREME_BIT:
-        return memory_bytes < _ROOM_FOR_ORDINARY_COPIES
+        return _USABLE_SHARE * memory_bytes < _ROOM_FOR_ORDINARY_COPIES
     return row.workspace is not None
 
 
 def _fits_in_memory(solver: str, memory_bytes: int) -> Need:
+    usable_bytes = _USABLE_SHARE * memory_bytes
+
     def fits(conv: Conv) -> bool:
         workspace = workspace_bytes(solver, conv.problem)
-        return not workspace or workspace + tensor_bytes(conv.problem) <= memory_bytes
+        return not workspace or workspace + tensor_bytes(conv.problem) <= usable_bytes
 
-    return Need(f"more workspace than a GPU of {memory_bytes >> 30} GiB has left", fits)
+    return Need(f"more workspace than a GPU of {memory_bytes >> 30} GiB can spare", fits)
 
 
 def _unmet(needs: Sequence[Need], problem: Convolution) -> str | None:
