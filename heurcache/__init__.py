@@ -29,7 +29,7 @@ from heurcache.errors import (
 )
 from heurcache.families.conv.problem import ConvProblem, read_problems
 from heurcache.model.model import Model
-from heurcache.model.ranking import Ranking
+from heurcache.ranking.ranking import Ranking
 
 _dynamo.keep_dynamo_out()
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.model.build import assemble, save
+from heurcache.model.build import assemble
 from heurcache.model.metadata import Known, Metadata, Side
 from heurcache.model.recipes.plain import CONV_SIDE
+from heurcache.ranking.verification import save
 from tests import toy
 
 

@@ -5,9 +5,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from heurcache import ConvProblem
 from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.model.build import assemble, save, with_checks
+from heurcache.model.build import assemble
 from heurcache.model.metadata import Known, Metadata, Side
 from heurcache.model.recipes.plain import CONV_SIDE
+from heurcache.ranking.verification import save, with_checks
 
 HANG_S = 30  # Only turns a hang into a failure.
 PROBLEM = ConvProblem((128, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="fp16")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from heurcache.devices.names import Arch
 from heurcache.formats.timings import read_timings
-from heurcache.model.build import save
+from heurcache.ranking.verification import save
 from heurcache.training.learners.base import Job
 from heurcache.training.pipeline import train
 

@@ -16,7 +16,7 @@ from heurcache import ConvProblem, InvalidProblem, read_problems
 from heurcache.dispatch.kernels.pieces import work_of
 from heurcache.families.conv import CONV
 from heurcache.tuning.tuner import runnable
-from resnet50_layers import layers
+from tools.resnet50_layers import layers
 
 MOST_WORK = 2.5e9  # Multiply-adds, with the cost of moving the data.
 SMALL_WORK = 2e7  # Most draws are below this, where a wrong pick costs little; many are dropped.

@@ -29,7 +29,7 @@ from heurcache import ConvProblem, HeurcacheError, InvalidInput
 from heurcache._runtime.files import write_atomically
 from heurcache.dispatch import Deadlines, Dispatcher, Kernel
 from heurcache.dispatch.kernels import builtin_kernels
-from resnet50_networks import NAMES, Array, Network, Reference, trail
+from tools.resnet50_networks import NAMES, Array, Network, Reference, trail
 
 REPOSITORY = "timm/resnet50.a1_in1k"
 TOLERANCE = 1e-3  # Of the reference's largest value. Winograd rounds the most.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from heurcache.dispatch import Dispatcher
-from resnet50_layers import STAGES, layers
+from tools.resnet50_layers import STAGES, layers
 
 NAMES = [layer.name for layer in layers(1)]
 

@@ -25,8 +25,8 @@ from heurcache.families.conditions import Facts
 from heurcache.model.errata import forbidden
 from heurcache.model.model import Model, network_of
 from heurcache.model.package import check_solver_name
-from heurcache.model.ranker import Ranker
-from heurcache.model.ranking import Ranking
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.ranking import Ranking
 
 DEFAULT_MAX_BYTES = 2**28
 _MOST_SHORTCUTS = 4096

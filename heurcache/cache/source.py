@@ -10,11 +10,11 @@ from heurcache._runtime.sharing import remember
 from heurcache.cache.locate import Key, locate
 from heurcache.devices.names import ANY, Arch, parse_arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
-from heurcache.model.candidates import Device
 from heurcache.model.errata import Erratum
 from heurcache.model.model import Model, load_model, metadata_of, network_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.eligibility import Device
+from heurcache.ranking.ranker import Ranker
 
 # A file written this shortly before we looked can be written again with the same timestamps.
 _TIMESTAMP_GRAIN_NS = 2 * 10**9

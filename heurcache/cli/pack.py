@@ -9,8 +9,8 @@ from heurcache._runtime.files import write_atomically
 from heurcache.cli._output import complain, say
 from heurcache.errors import InvalidInput
 from heurcache.model import package as hcm
-from heurcache.model.build import verify
 from heurcache.model.model import load_model
+from heurcache.ranking.verification import verify
 
 
 def command(

@@ -16,7 +16,7 @@ from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem, NothingToRank
 from heurcache.families.base import Family, Problem, candidate_text
 from heurcache.model.model import network_of
-from heurcache.model.ranking import Ranking, outlook_of, rows_of
+from heurcache.ranking.ranking import Ranking, outlook_of, rows_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 

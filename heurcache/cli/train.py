@@ -12,9 +12,9 @@ from heurcache.devices.names import ANY, Arch, parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
-from heurcache.model.build import save
 from heurcache.model.model import Model
 from heurcache.model.package import Package, check_solver_name, file_name
+from heurcache.ranking.verification import save
 from heurcache.training.descent import require_torch
 from heurcache.training.learners.base import Job, TooFewRecords
 from heurcache.training.pipeline import train

@@ -11,7 +11,7 @@ from heurcache.cache.model_cache import ModelCache
 from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say
 from heurcache.errors import ModelCorrupt, ModelNotFound
-from heurcache.model.build import verify
+from heurcache.ranking.verification import verify
 
 
 def command(

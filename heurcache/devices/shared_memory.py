@@ -1,4 +1,4 @@
-"""The shared memory that Triton gives a tiled matrix product. tools/check_engines.py tests it."""
+"""The shared memory that Triton gives a tiled matrix product. tools/check/engines.py tests it."""
 
 from typing import Any
 

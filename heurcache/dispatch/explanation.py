@@ -13,7 +13,7 @@ from heurcache.dispatch.planner import CallPlan, Planner
 from heurcache.dispatch.run import describe_error
 from heurcache.errors import DeadlineExceeded
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.ranking import path_of
+from heurcache.ranking.ranking import path_of
 
 
 def explain(shared: Shared, planner: Planner, problem: ConvProblem) -> str:

@@ -22,7 +22,7 @@ from heurcache.errors import HeurcacheError
 from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model
-from heurcache.model.ranking import Ranking
+from heurcache.ranking.ranking import Ranking
 
 SEARCH_AGAIN_S = 1.0  # How often to look, in the background, for a model that was missing or bad.
 MOST_LOAD_WAIT_S = 10.0  # After this, or half the call deadline, calls go on without the model.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from heurcache.evaluation.judging import is_usable, judge, rank_each
 from heurcache.families.base import Candidate, Problem, Record, candidate_key
 from heurcache.model.model import Model
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
 
 
 class Change(NamedTuple):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from heurcache.errors import NothingToRank
 from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
 from heurcache.model.model import Model
-from heurcache.model.ranker import Ranker
-from heurcache.model.ranking import Ranking, margin_of
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.ranking import Ranking, margin_of
 
 
 class Outcome(NamedTuple):

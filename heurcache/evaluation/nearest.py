@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.evaluation.judging import Outcome, is_usable, outcome, times_of
 from heurcache.families.base import Candidate, Family, Record, candidate_key, candidate_text
 from heurcache.families.table.values import meaning
-from heurcache.model.graph import Floats
 
 NEAREST = "nearest problem"
 

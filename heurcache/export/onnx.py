@@ -12,7 +12,7 @@ from heurcache.formats.miopen.models import package_at
 from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.model.package import INPUT_ENCODER, SCORER
-from heurcache.model.ranking import MAX_LOG_TIME
+from heurcache.ranking.ranking import MAX_LOG_TIME
 
 INPUT, SCORES, TIMES = "problem", "scores", "times_ms"
 _LEAST_OPSET = 17

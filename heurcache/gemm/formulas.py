@@ -12,7 +12,7 @@ SHARED_BYTES = 232_448
 
 _WARP_GROUP_THREADS = 128
 _HEAVY_ACCUMULATORS = 208
-# What a consumer needs beside its accumulators. tools/check_ptxas.py tests both sides of it.
+# What a consumer needs beside its accumulators. tools/check/ptxas.py tests both sides of it.
 _WORKING_REGISTERS = 32
 _ALIGNMENT_BYTES = 128
 _STAGE_BARRIER_BYTES = 16

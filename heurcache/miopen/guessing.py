@@ -22,10 +22,10 @@ from heurcache.formats.miopen.guesses import spell_guess
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.measurements import CLEAR_LOSS, Measurements
 from heurcache.miopen.rivals import Rival, RivalFinder
-from heurcache.model.candidates import UNSCORED
 from heurcache.model.model import network_of
-from heurcache.model.ranking import Row, rows_of
 from heurcache.model.recipes.instance import demands
+from heurcache.ranking.eligibility import UNSCORED
+from heurcache.ranking.ranking import Row, rows_of
 
 MAX_ITEMS = 10  # With more, PyTorch's immediate mode raises an error.
 

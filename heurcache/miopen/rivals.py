@@ -14,7 +14,7 @@ from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solvers.table import PORTED_FROM, TRANSPOSED
 from heurcache.miopen.measurements import Measurements
 from heurcache.model.model import Model
-from heurcache.model.ranking import Row, rows_of
+from heurcache.ranking.ranking import Row, rows_of
 from heurcache.workload.calls import changed
 
 # Only gfx942's model has learnt Composable Kernel (CK) in every direction. These archs are related

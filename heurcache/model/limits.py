@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.devices.gpus import Gpu
 from heurcache.devices.shared_memory import tile_bytes
 from heurcache.families.conditions import Facts, violations
 from heurcache.families.table.values import element_bits
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Limits
 
 _USUAL_BITS = 16

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from heurcache._runtime.arrays import Floats
 from heurcache.errors import InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Metadata
 from heurcache.model.network import Network
 from heurcache.model.package import Package, digest_of, read_file, unpack

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from heurcache._runtime import gate
+from heurcache._runtime.arrays import Floats
 from heurcache.errors import ModelCorrupt
 from heurcache.families import family_named
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.families.conditions import Conditions, holds, violations
 from heurcache.model.catalog import Catalog
-from heurcache.model.cost import ROWS_AT_ONCE
-from heurcache.model.graph import Floats, adds_its_inputs, vet, with_head
 from heurcache.model.limits import Edge
 from heurcache.model.measured import Winners
 from heurcache.model.package import (
@@ -27,7 +26,9 @@ from heurcache.model.package import (
 )
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.regions import Regions
-from heurcache.model.session import RowRunner, Session
+from heurcache.onnx_graph.cost import ROWS_AT_ONCE
+from heurcache.onnx_graph.reading import adds_its_inputs, vet, with_head
+from heurcache.onnx_graph.session import RowRunner, Session
 
 # Bounds the scorer's input, however many problems and candidates there are.
 _PAIRS_AT_ONCE = 4096

@@ -8,7 +8,7 @@ from typing import Any
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.model.ranking import Ranking
+from heurcache.ranking.ranking import Ranking
 from heurcache.search.priors import Prior
 from heurcache.search.search import Search
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.model.ranking import Ranking, unjudged
+from heurcache.ranking.ranking import Ranking, unjudged
 from heurcache.search.space import Space
 from heurcache.search.surrogate import (
     Block,

@@ -24,7 +24,7 @@ from heurcache.errors import HeurcacheError
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model, metadata_of
-from heurcache.model.ranking import Ranking
+from heurcache.ranking.ranking import Ranking
 from heurcache.stress.runner import Job
 from heurcache.stress.targets import VERSIONS, Target
 

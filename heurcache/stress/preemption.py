@@ -22,8 +22,8 @@ from heurcache._runtime import sharing
 from heurcache.cache import load_once, model_cache, source
 from heurcache.cache.locate import Key
 from heurcache.cache.model_cache import ModelCache
-from heurcache.model import session
 from heurcache.model.model import Model
+from heurcache.onnx_graph import session
 from heurcache.stress.harness import Harness, Rounds, blaming, require
 from heurcache.stress.targets import Target
 

@@ -16,13 +16,14 @@ from heurcache.evaluation.scoring import held_out_entry, judge_held_out
 from heurcache.families.base import Family, Problem
 from heurcache.formats.base import Dataset
 from heurcache.formats.tables.shortlists import shortlisted
-from heurcache.model.build import open_package, with_checks
+from heurcache.model.build import open_package
 from heurcache.model.model import metadata_of, network_of
 from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.verification import with_checks
 from heurcache.training import learners
+from heurcache.training.calibration import doubt_of, with_winners
 from heurcache.training.descent import require_torch
-from heurcache.training.hindsight import doubt_of, with_winners
 from heurcache.training.learners.base import Job, Learner, TooFewRecords
 
 Progress = Callable[[int, int], None]  # Called with the steps done and the steps in all.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from heurcache.model.graph import Floats
-from heurcache.model.graph_builder import GraphBuilder
-from heurcache.model.session import Session
+from heurcache._runtime.arrays import Floats
+from heurcache.onnx_graph.builder import GraphBuilder
+from heurcache.onnx_graph.session import Session
 
 Doubles = NDArray[np.float64]
 

@@ -22,7 +22,7 @@ from typing import Any
 from heurcache.cache.model_cache import ModelCache
 from heurcache.errors import HeurcacheError, ModelNotFound
 from heurcache.formats.tables.rows import FORMAT_VERSION
-from heurcache.model.ranking import Ranking, unjudged
+from heurcache.ranking.ranking import Ranking, unjudged
 from heurcache.search import Search
 from heurcache.search.priors import Prior
 from heurcache.triton.history import History, default_folder

@@ -11,7 +11,7 @@ from heurcache.errors import HeurcacheError
 from heurcache.families.table.values import folded
 from heurcache.model.model import network_of
 from heurcache.model.package import check_solver_name
-from heurcache.model.ranking import Ranking, unjudged
+from heurcache.ranking.ranking import Ranking, unjudged
 from heurcache.triton.launch import (
     Arguments,
     Describe,

@@ -15,7 +15,7 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload.calls import Call, Tally, is_channels_last
-from heurcache.workload.held import kept, layers_of, tensors_in
+from heurcache.workload.module_state import kept, layers_of, tensors_in
 
 _FORWARD = ("aten::convolution", "aten::_convolution", "aten::_convolution.deprecated")
 _BACKWARD = "aten::convolution_backward"

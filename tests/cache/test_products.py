@@ -7,8 +7,8 @@ import pytest
 
 import heurcache as hc
 from heurcache.devices.names import parse_arch
-from heurcache.model.build import save
 from heurcache.model.package import pack, unpack
+from heurcache.ranking.verification import save
 
 STORED = Path(__file__).parents[1] / "fixtures/format-1/sm90.mm.hcm"
 PROBLEM = {"m": 5, "n": 1}

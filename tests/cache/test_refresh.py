@@ -188,7 +188,7 @@ def test_a_log_handler_may_use_the_cache(cache, caplog, monkeypatch):
 
 
 def test_remembered_rankings_are_bounded(cache, monkeypatch):
-    monkeypatch.setattr("heurcache.model.ranker.MOST_REMEMBERED", 10)
+    monkeypatch.setattr("heurcache.ranking.ranker.MOST_REMEMBERED", 10)
     for batch in range(1, 50):
         problem = ConvProblem((batch, 8, 8, 8), (8, 8, 3, 3))
         assert cache.rank("gfx942", problem) is cache.rank("gfx942", problem)

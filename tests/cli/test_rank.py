@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import heurcache as hc
-from heurcache.model.build import assemble, save
+from heurcache.model.build import assemble
 from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.ranking.verification import save
 from tests import toy
 
 LINE = "convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -p 1 -q 1"

@@ -14,7 +14,7 @@ from heurcache.gemm import (
     wave_quantisation,
 )
 
-# From tools/check_ptxas.py: producer, consumer, stages, epilogue bytes, spilled bytes.
+# From tools/check/ptxas.py: producer, consumer, stages, epilogue bytes, spilled bytes.
 COMPILED = {
     (256, 192, "cooperative"): (40, 232, 3, 33792, 0),
     (256, 208, "cooperative"): (24, 240, 3, 16896, 0),

@@ -8,14 +8,21 @@ from pathlib import Path
 import pytest
 
 import heurcache as hc
-from check_miopen import check_export, check_rules, empty_database, runnable, workload_problems
 from heurcache import ConvProblem
 from heurcache.families.conv import CONV
 from heurcache.miopen import Advisor, locks
 from heurcache.miopen.guessing import Policy
 from heurcache.miopen.installation import Installation
-from real_miopen.layers import random_layers
-from real_miopen.process import (
+from tests.miopen.folder import A
+from tools.check.miopen import (
+    check_export,
+    check_rules,
+    empty_database,
+    runnable,
+    workload_problems,
+)
+from tools.real_miopen.layers import random_layers
+from tools.real_miopen.process import (
     CARDS,
     FOLDER_VARIABLE,
     MIOpenProcess,
@@ -24,7 +31,6 @@ from real_miopen.process import (
     driver_command,
     request,
 )
-from tests.miopen.folder import A
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 # Layers that only a solver of one shape runs, or on which MIOpen once showed a fault of ours.

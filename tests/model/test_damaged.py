@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from heurcache import HeurcacheError, ModelCache, ModelCorrupt
 from heurcache.model import package as hcm
-from heurcache.model.build import verify
 from heurcache.model.model import load_model
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.verification import verify
 from tests import toy
 
 PACKAGE = toy.package()

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from heurcache import ConvProblem, InvalidInput, ModelCache
-from heurcache.model.build import assemble, save
+from heurcache.model.build import assemble
 from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.ranking.verification import save
 from tests import toy
 
 ERRATUM = """\

@@ -6,8 +6,8 @@ import pytest
 
 from heurcache import InvalidInput, ModelCache, ModelCorrupt, ModelNotFound
 from heurcache.model import package as hcm
-from heurcache.model.build import save, verify
-from heurcache.model.cost import RULES
+from heurcache.onnx_graph.cost import RULES
+from heurcache.ranking.verification import save, verify
 from tests import toy
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -9,8 +9,8 @@ import pytest
 import heurcache as hc
 from heurcache.cache.locate import available
 from heurcache.cache.settings import SHIPPED
-from heurcache.model.build import verify
 from heurcache.model.model import metadata_of
+from heurcache.ranking.verification import verify
 from tests.toy import PROBLEM
 
 ROOT = Path(__file__).parents[2]

@@ -10,9 +10,9 @@ from heurcache.families.base import Record
 from heurcache.families.conv.solvers import directions_of
 from heurcache.formats.miopen.databases import read_database
 from heurcache.model.model import metadata_of
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
 from tests.training.winners import SOLVER, TWIN, ck, conv
-from tools import bench_configs
+from tools.bench import configs as bench_configs
 
 MODELS = Path(__file__).parents[2] / "models"
 FILES = sorted(MODELS.glob("gfx*.Conv*.hcm"))

@@ -8,7 +8,7 @@ import pytest
 
 import heurcache as hc
 from heurcache.search import KernelTunerStrategy
-from search_rivals import Space, simulate
+from tools.bench.search_rivals import Space, simulate
 
 BEST = {"block_size_x": 96, "tile": 5, "unroll": "most"}
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import heurcache as hc
-import simulate_table
 from heurcache.search import Search
 from heurcache.search.space import MAX_CANDIDATES
+from tools import simulate_table
 
 HANG_S = 60
 TILES = simulate_table.configs(1000)

@@ -1,4 +1,4 @@
-"""Each broken cache once. tools/check_stress.py runs them 20 times."""
+"""Each broken cache once. tools/check/stress.py runs them 20 times."""
 
 import os
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tools import check_ptxas
+from tools.check import ptxas as check_ptxas
 
 REPORT = """\
 ptxas info    : Function properties for _Z9constantsIJLi24ELi240ELi3ELi16896EEEvv

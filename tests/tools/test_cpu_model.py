@@ -10,8 +10,8 @@ from heurcache.dispatch.kernels import builtin_kernels
 from heurcache.families.conv import CONV
 from heurcache.formats.timings import read_timings
 from heurcache.model.model import metadata_of
-from resnet50_layers import layers
 from tools import cpu_workload
+from tools.resnet50_layers import layers
 
 ROOT = Path(__file__).parents[2]
 RESNET = [one.problem for one in layers(16)]
@@ -58,7 +58,7 @@ def test_the_workload_is_seeded_and_leaves_resnet50_out():
 
 def test_the_benchmark_runs(capsys):
     pytest.importorskip("torch")
-    from tools import bench_kernels
+    from tools.bench import cpu_kernels as bench_kernels
 
     bench_kernels.main(["--batch", "1", "--rounds", "1", "--shrink", "16"])
     lines = capsys.readouterr().out.splitlines()

@@ -1,7 +1,7 @@
 import pytest
 
 from heurcache import InvalidInput
-from tools import fuzz
+from tools.check import fuzz
 
 
 @pytest.mark.parametrize("name", fuzz.TARGETS)

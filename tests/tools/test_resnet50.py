@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from heurcache.dispatch import Dispatcher
-from resnet50_layers import layers
+from tools.resnet50_layers import layers
 
 SMALL = ["--small", "--batch", "2"]
 HANG = ["--hang-after", "layer2.0.conv1:layer2.0.conv2", "--deadline", "1"]

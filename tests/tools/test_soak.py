@@ -3,7 +3,7 @@ import pytest
 from heurcache.stress.report import StressOptions
 from heurcache.stress.targets import choose
 from tests import toy
-from tools import soak
+from tools.check import soak
 
 
 def test_warm_up_is_not_growth_but_a_leak_is():

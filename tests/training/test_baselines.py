@@ -1,10 +1,10 @@
 import pytest
 
-from heurcache.model.build import save
 from heurcache.model.package import unpack
+from heurcache.ranking.verification import save
 from heurcache.training.manifest import build, read_manifest
 from tests.training.world import records, write_find_db
-from tools import baselines
+from tools.bench import baselines
 
 pytest.importorskip("lightgbm")
 

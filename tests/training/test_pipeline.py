@@ -11,8 +11,8 @@ from heurcache.devices.names import Arch
 from heurcache.families.base import Family, Record
 from heurcache.formats import reading
 from heurcache.formats.base import Dataset
-from heurcache.model.build import save
 from heurcache.model.package import unpack
+from heurcache.ranking.verification import save
 from heurcache.training.learners import table
 from heurcache.training.manifest import build, read_manifest
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from heurcache.model.graph import adds_its_inputs
+from heurcache.onnx_graph.reading import adds_its_inputs
 from heurcache.training.terms import Linear, clip_each, compiled, join_sums, write_graph
 
 X, Y = np.random.default_rng(0).normal(0, 3, (2, 50, 3)).astype(np.float32)

@@ -3,7 +3,7 @@ import pytest
 from heurcache.devices.names import Arch
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
-from heurcache.model.build import save
+from heurcache.ranking.verification import save
 from heurcache.training.learners.base import Job
 from heurcache.training.pipeline import train
 from heurcache.triton import record

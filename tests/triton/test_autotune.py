@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import heurcache as hc
-import simulate_table
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.formats.tables.table import read_mappings
 from heurcache.triton import autotune, guided, history, record
 from tests.triton.doubler import BLOCKS, FAILING, Doubler
+from tools import simulate_table
 
 HANG_S = 60
 TILES = simulate_table.configs(200)

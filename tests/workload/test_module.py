@@ -286,8 +286,8 @@ def test_what_miopen_would_not_get_is_counted(caplog):
 
 
 def test_resnet50_agrees_with_a_real_runs_trace(tmp_path):
-    from resnet50_layers import layers
-    from resnet50_networks import Reference
+    from tools.resnet50_layers import layers
+    from tools.resnet50_networks import Reference
 
     net, x = Reference(shrink=16), torch.ones(2, 3, 32, 32)
     found = Workload.from_module(net, x, training=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from heurcache import ConvProblem
 from heurcache.families.conv.layouts import strides_by_axis
-from real_miopen.build import LIBRARIES
+from tools.real_miopen.build import LIBRARIES
 
 FOLDER_VARIABLE = "HEURCACHE_REAL_MIOPEN"
 

@@ -24,8 +24,8 @@ from heurcache.families.conv.convolution import (
 from heurcache.families.conv.form import Form
 from heurcache.families.conv.layouts import with_miopens_layouts
 from heurcache.families.conv.problem import ConvProblem, read_log
-from heurcache.families.conv.solvers.letters import ELEMENT_BYTES
 from heurcache.families.conv.solvers.needs import RULE_BITS
+from heurcache.families.conv.solvers.shape import ELEMENT_BYTES
 from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.families.conv.solvers.versions import ANY_BUILD, Build
 

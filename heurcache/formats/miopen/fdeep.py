@@ -10,10 +10,10 @@ from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.formats.miopen.documents import blame
 from heurcache.formats.miopen.layers import LAYERS, Layer, Tensor, decode_floats
-from heurcache.model.cost import MAX_WIDTH
-from heurcache.model.graph import vet
-from heurcache.model.graph_builder import GraphBuilder
-from heurcache.model.session import Session
+from heurcache.onnx_graph.builder import GraphBuilder
+from heurcache.onnx_graph.cost import MAX_WIDTH
+from heurcache.onnx_graph.reading import vet
+from heurcache.onnx_graph.session import Session
 
 # MIOpen's networks have some twenty layers of at most 512 units.
 MAX_LAYER_CALLS = 512

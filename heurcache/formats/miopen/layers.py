@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
-from heurcache.model.graph import Floats
-from heurcache.model.graph_builder import GraphBuilder
+from heurcache.onnx_graph.builder import GraphBuilder
 
 _ACTIVATIONS = {
     "elu": "Elu",

@@ -23,12 +23,13 @@ from heurcache.formats.miopen.models import (
     with_origin,
 )
 from heurcache.formats.miopen.translation import RECIPE, describe_two_tower
-from heurcache.model.build import assemble, with_checks
-from heurcache.model.graph import stated_widths
+from heurcache.model.build import assemble
 from heurcache.model.metadata import Known, Metadata, metadata_from_json
 from heurcache.model.package import METADATA, SCORER, Package, check_solver_name, read_file
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.recipes.plain import ConvRecipe
+from heurcache.onnx_graph.reading import stated_widths
+from heurcache.ranking.verification import with_checks
 
 _log = logging.getLogger(__name__)
 

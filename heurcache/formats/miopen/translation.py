@@ -11,11 +11,11 @@ from heurcache.errors import ModelCorrupt
 from heurcache.families.conv.keys import DIRECTIONS_BY_LETTER
 from heurcache.families.conv.solvers import directions_of
 from heurcache.formats.miopen.fdeep import Tower
-from heurcache.model.cost import MAX_WIDTH
-from heurcache.model.graph_builder import GraphBuilder
 from heurcache.model.metadata import Known, Metadata, Side
 from heurcache.model.recipes.two_tower_config import engineered_config_width
 from heurcache.model.recipes.two_tower_input import LAYOUT_PARAMS, engineered_input_width
+from heurcache.onnx_graph.builder import GraphBuilder
+from heurcache.onnx_graph.cost import MAX_WIDTH
 
 _MOST_SOLVERS = MAX_WIDTH // 16
 

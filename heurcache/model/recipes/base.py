@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.errors import HeurcacheError
 from heurcache.families.base import Candidate, Family
 from heurcache.families.conditions import Conditions, Facts
 from heurcache.families.table import TABLE
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 
 

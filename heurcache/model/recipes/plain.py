@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache._runtime.text import brief
 from heurcache.errors import HeurcacheError, InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
@@ -13,7 +14,6 @@ from heurcache.families.conditions import Facts
 from heurcache.families.conv import CONV
 from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows, row_of
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.base import ConfigRecipe, InputRecipe, Unencodable
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief, pattern
 from heurcache.errors import HeurcacheError, InvalidProblem
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Facts
 from heurcache.families.table.values import Value, element_bits, folded, meaning, plain
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.base import ConfigRecipe, InputRecipe, Recipe, Unencodable
 

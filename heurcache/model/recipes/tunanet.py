@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.conditions import Facts
 from heurcache.families.conv.convolution import SIZE_FIELDS, conv_rows, form_of
 from heurcache.families.conv.keys import DIRECTION_LETTERS, in_key_order
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.plain import ConvRecipe
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.conditions import Facts
 from heurcache.families.conv.convolution import SIZE_FIELDS, form_of, sizes_of
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.model.recipes.plain import ConvRecipe
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.families.conv.convolution import ROW_FIELDS, SIZE_FIELDS
 from heurcache.families.conv.form import FLAG_FIELDS
-from heurcache.model.graph import Floats
-from heurcache.model.graph_builder import GraphBuilder
+from heurcache.onnx_graph.builder import GraphBuilder
 from heurcache.training.learners.log_terms import Doubles, Feature, Sum, Terms, total
 
 # A feature that barely varies in training must not be blown up when it does vary later.

@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from heurcache.model.graph import Floats
-from heurcache.model.graph_builder import GraphBuilder
+from heurcache._runtime.arrays import Floats
+from heurcache.onnx_graph.builder import GraphBuilder
 
 Doubles = NDArray[np.float64]
 Sum = Mapping[str, float]  # Fields and their coefficients.

@@ -8,8 +8,8 @@ from heurcache import ConvProblem
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import EXTREME_BIT, kind_of
-from heurcache.families.conv.solvers.letters import Conv
 from heurcache.families.conv.solvers.needs import RULE_BITS
+from heurcache.families.conv.solvers.shape import Conv
 from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.families.conv.solvers.versions import Build
 from tests.pinned.pins import DIRECTIONS
@@ -172,7 +172,7 @@ def test_a_second_reading_of_miopens_source_agrees(data):
 
 
 def test_real_items_can_run_in_the_workspace_that_we_state(data):
-    from tools.check_solvers import faults_in
+    from tools.check.solvers import faults_in
 
     paths = [*data.glob("user-db/*.ufdb.txt"), *data.glob("system-db/gfx942*.fdb.txt.bz2")]
     for path in paths:

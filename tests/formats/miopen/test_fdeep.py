@@ -6,7 +6,7 @@ import pytest
 from heurcache import ModelCorrupt
 from heurcache.formats.miopen.documents import blame
 from heurcache.formats.miopen.fdeep import translate
-from heurcache.model.session import Session
+from heurcache.onnx_graph.session import Session
 from tests.formats.miopen import sets
 
 X = np.float32([[-2, -0.5, 0.5, 3], [1, 2, 4, -8]])

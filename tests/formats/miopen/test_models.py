@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from heurcache import ModelCache, ModelCorrupt, ModelNotFound
 from heurcache.formats.miopen.models import load_any
-from heurcache.model.build import verify
+from heurcache.ranking.verification import verify
 from tests import toy
 from tests.formats.miopen import sets
 from tests.formats.miopen.sets import FWD, WRW

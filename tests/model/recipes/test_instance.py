@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 import heurcache as hc
 from heurcache.families.conditions import all_hold, check_conditions
 from heurcache.formats.miopen.databases import read_database
-from heurcache.model.build import verify
 from heurcache.model.recipes import config_recipe
 from heurcache.model.recipes.base import Unencodable
 from heurcache.model.recipes.instance import PARAMS, demands, instance_side, read_instance
+from heurcache.ranking.verification import verify
 from heurcache.training.learners.config.contest import solver_requires
 from tests.training.winners import ASSEMBLY, SOLVER, ck, conv
 
@@ -117,7 +117,7 @@ def test_the_second_recipe_rules_out_more_than_the_first(text, served, refused):
 
 
 def test_no_recorded_winner_breaks_a_rule(data):
-    """tools/bench_configs.py checks November's database too, which is slow to read."""
+    """tools/bench/configs.py checks November's database too, which is slow to read."""
     paths = [data / "system-db/gfx942130.db.bz2", *data.glob("user-db/*.udb.txt")]
     records = [(*r, d.solver) for path in paths for d in read_database(path) for r in d.records]
     assert len(records) > 18_000

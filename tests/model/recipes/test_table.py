@@ -5,10 +5,10 @@ import pytest
 
 from heurcache import InvalidProblem, ModelCache, ModelCorrupt
 from heurcache.families.table.values import element_bits, meaning, plain
-from heurcache.model.build import verify
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.recipes.base import Unencodable
 from heurcache.model.recipes.table import parts_of
+from heurcache.ranking.verification import verify
 from heurcache.training.learners.table.columns import describe, rows_of
 
 PROBLEMS = [

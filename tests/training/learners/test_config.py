@@ -5,9 +5,10 @@ from heurcache import HeurcacheError
 from heurcache.devices.names import Arch
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
-from heurcache.model.build import open_package, verify
+from heurcache.model.build import open_package
 from heurcache.model.package import pack
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.verification import verify
 from heurcache.training import pipeline
 from heurcache.training.learners import config
 from heurcache.training.learners.base import Job, TooFewRecords

@@ -5,8 +5,8 @@ from heurcache import ConvProblem
 from heurcache.families.conditions import all_hold
 from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
 from heurcache.families.conv.domain import close_domain, conv_domain
-from heurcache.model.graph_builder import GraphBuilder, constants_of
-from heurcache.model.session import Session
+from heurcache.onnx_graph.builder import GraphBuilder, constants_of
+from heurcache.onnx_graph.session import Session
 from heurcache.training.learners.conv_features import (
     GEMM_TERMS,
     MIRRORED_TERMS,

@@ -9,10 +9,11 @@ from heurcache.errors import InvalidInput
 from heurcache.evaluation.judging import winner_of
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
-from heurcache.model.build import open_package, save
+from heurcache.model.build import open_package
 from heurcache.model.model import load_model
 from heurcache.model.package import pack
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.verification import save
 from heurcache.training import pipeline
 from heurcache.training.learners import solver
 from heurcache.training.learners.base import Job, TooFewRecords

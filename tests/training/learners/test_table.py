@@ -12,10 +12,11 @@ from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets, read_for
 from heurcache.formats.tables.measurements import read_measurements
-from heurcache.model.build import open_package, save
-from heurcache.model.graph import adds_its_inputs
+from heurcache.model.build import open_package
 from heurcache.model.package import pack
-from heurcache.model.ranker import Ranker
+from heurcache.onnx_graph.reading import adds_its_inputs
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.verification import save
 from heurcache.training import pipeline
 from heurcache.training.learners import table
 from heurcache.training.learners.base import Job

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 
 from heurcache.families.conv.convolution import EXTREME_BIT, Convolution
-from heurcache.families.conv.solvers.letters import B, Conv, F, W
 from heurcache.families.conv.solvers.needs import CORRECT_GRADIENT, LATER, Need
+from heurcache.families.conv.solvers.shape import B, Conv, F, W
 from heurcache.families.conv.solvers.table import FLOATS, GTC, NO_SOLVER, SOLVERS, Solver
 from heurcache.families.conv.solvers.versions import (
     ANY_BUILD,

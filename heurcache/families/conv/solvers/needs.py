@@ -10,7 +10,7 @@ from heurcache.families.conv.convolution import (
     HUGE_IMAGE_BIT,
     TRAIT_BITS,
 )
-from heurcache.families.conv.solvers.letters import B, Conv, F, W, divide
+from heurcache.families.conv.solvers.shape import B, Conv, F, W, divide
 from heurcache.families.conv.solvers.workspaces import subsampled_both
 
 # The bits of a problem's kind that `screen` goes by.

@@ -1,12 +1,12 @@
 """The longer tests of solvers that run only up to the MI200.
 
-Each was compared with MIOpen 3.4.0 on thousands of random layers, by `tools/check_miopen.py`.
+Each was compared with MIOpen 3.4.0 on thousands of random layers, by `tools/check/miopen.py`.
 """
 
 import math
 
-from heurcache.families.conv.solvers.letters import B, Conv, F, W, divide
 from heurcache.families.conv.solvers.needs import fills_matrix_tiles
+from heurcache.families.conv.solvers.shape import B, Conv, F, W, divide
 from heurcache.families.conv.solvers.workspaces import blocks
 
 _WINOGRAD_TILE = 3

@@ -7,15 +7,6 @@ Every rule is necessary, and none is known to be sufficient: MIOpen tests more.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from heurcache.families.conv.solvers.letters import (
-    CHANNELS_FIRST,
-    CHANNELS_LAST,
-    B,
-    Conv,
-    F,
-    W,
-    divide,
-)
 from heurcache.families.conv.solvers.needs import (
     ASM_1X1,
     CORRECT_GRADIENT,
@@ -57,6 +48,15 @@ from heurcache.families.conv.solvers.older import (
     fills_gtc_vectors,
     fills_winograd_pipeline,
     fits_weight_gradient_3x3,
+)
+from heurcache.families.conv.solvers.shape import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    B,
+    Conv,
+    F,
+    W,
+    divide,
 )
 from heurcache.families.conv.solvers.workspaces import (
     blocks,

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from heurcache.families.conv.solvers.letters import Conv
 from heurcache.families.conv.solvers.needs import GEMM_WORKSPACE_CAP, Need
+from heurcache.families.conv.solvers.shape import Conv
 
 Version = tuple[int, ...]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from heurcache.families.conv.solvers.letters import B, Conv, F, W, divide
+from heurcache.families.conv.solvers.shape import B, Conv, F, W, divide
 
 
 def unknown(_: Conv) -> None:

@@ -17,9 +17,9 @@ from heurcache.model.build import assemble
 from heurcache.model.metadata import Metadata
 from heurcache.model.model import Model, metadata_of
 from heurcache.model.package import Package
-from heurcache.model.ranker import Ranker
 from heurcache.model.recipes.instance import instance_side, read_instance
 from heurcache.model.recipes.plain import CONV_SIDE
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.descent import seeded
 from heurcache.training.learners.base import Job, Learner
 from heurcache.training.learners.config.contest import (

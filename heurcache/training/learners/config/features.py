@@ -4,8 +4,8 @@ from itertools import product
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.families.conv.convolution import ROW_FIELDS, SIZE_FIELDS
-from heurcache.model.graph import Floats
 from heurcache.model.recipes.instance import PARAMS
 from heurcache.training.terms import Scaled, Term, join
 

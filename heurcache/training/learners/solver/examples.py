@@ -7,12 +7,12 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from heurcache._runtime.arrays import Floats
 from heurcache.families.base import Record
 from heurcache.families.conv.convolution import conv_rows, kind_of
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solvers import is_naive
 from heurcache.model.catalog import Catalog
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Known
 from heurcache.training.learners.solver.rules import KIND_MASK, Screen
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.model.graph import Floats
-from heurcache.model.graph_builder import GraphBuilder
+from heurcache.onnx_graph.builder import GraphBuilder
 from heurcache.training.learners.conv_features import ConvFeatures
 from heurcache.training.learners.log_terms import Terms
 

@@ -17,8 +17,8 @@ from heurcache.families.conditions import Conditions, Facts, holds
 from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import TRAIT_BITS, kind_of
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.families.conv.solvers.letters import Conv
 from heurcache.families.conv.solvers.needs import RULE_BITS
+from heurcache.families.conv.solvers.shape import Conv
 from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.model.metadata import Known
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.evaluation.judging import rank_each
 from heurcache.families.base import Record
 from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.graph import Floats
-from heurcache.model.graph_builder import constants_of
 from heurcache.model.model import Model, metadata_of, network_of
 from heurcache.model.package import INPUT_ENCODER, digest_of, read_file, unpack
-from heurcache.model.ranker import Ranker
+from heurcache.onnx_graph.builder import constants_of
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.learners.conv_features import GEMM_TERMS, MIRRORED_TERMS, STEPPED_TERMS
 from heurcache.training.learners.solver.network import Layer, SolverWeights, standardised
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.families.conditions import Conditions
 from heurcache.families.table.values import Value, is_number, meaning
 from heurcache.formats.tables.measurements import Measurements
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Known, Side
 from heurcache.model.recipes.table import RECIPE, Field, fact_of, parts_of
 from heurcache.training.learners.table.lists import FOREIGN

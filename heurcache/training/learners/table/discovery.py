@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from heurcache._runtime.arrays import Floats
 from heurcache.devices.gpus import usual_gpu
 from heurcache.devices.names import Arch
-from heurcache.model.graph import Floats
 from heurcache.training.learners.table.tiling import Cut, Grid, Matmul, Tiling
 
 _Option = TypeVar("_Option", Cut, Grid)

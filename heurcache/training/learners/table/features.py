@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from heurcache.model.graph import Floats
+from heurcache._runtime.arrays import Floats
 from heurcache.training.terms import Linear, Scaled, Term, clip_each, join_sums
 
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256)

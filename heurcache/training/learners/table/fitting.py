@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
+from heurcache._runtime.arrays import Floats
 from heurcache.devices.names import Arch
 from heurcache.formats.tables.measurements import Measurements
-from heurcache.model.graph import Floats
 from heurcache.model.metadata import Side
 from heurcache.training.descent import descend
 from heurcache.training.learners.table import columns

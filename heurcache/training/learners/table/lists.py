@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from heurcache._runtime.arrays import Floats
 from heurcache.formats.tables.measurements import Measurements
 from heurcache.formats.tables.table import Indexes
-from heurcache.model.graph import Floats
 
 LONGEST_LIST = 64
 # Among a problem's values, marks it as another device's or a starting model's.

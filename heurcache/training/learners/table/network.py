@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from heurcache.model.graph import Floats
+from heurcache._runtime.arrays import Floats
 from heurcache.training.terms import Linear, Term, join
 
 WIDTH = 32

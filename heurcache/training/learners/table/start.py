@@ -13,7 +13,7 @@ from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.evaluation.judging import rank_each
 from heurcache.families.base import Family, Record
 from heurcache.model.model import Model, network_of
-from heurcache.model.ranker import Ranker
+from heurcache.ranking.ranker import Ranker
 
 _PROBLEMS = 1000
 _LONGEST_LIST = 256

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from heurcache.gemm import formulas
-from heurcache.model.graph_builder import GraphBuilder
+from heurcache.onnx_graph.builder import GraphBuilder
 from heurcache.training.terms import Linear, Term, clip_each, join, join_sums
 
 _BLOCKS_A_UNIT = (1, 2, 4)

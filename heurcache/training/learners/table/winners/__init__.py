@@ -15,8 +15,8 @@ from torch.nn.functional import dropout, silu
 
 from heurcache.devices.names import Arch
 from heurcache.formats.tables.measurements import Measurements
-from heurcache.model.graph_builder import GraphBuilder
 from heurcache.model.metadata import Side
+from heurcache.onnx_graph.builder import GraphBuilder
 from heurcache.training.descent import descend
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.discovery import Half, limits_of_arch

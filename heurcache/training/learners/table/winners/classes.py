@@ -10,9 +10,9 @@ from itertools import combinations
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.formats.tables.measurements import Measurements
 from heurcache.formats.tables.table import Indexes
-from heurcache.model.graph import Floats
 from heurcache.training.learners.table.discovery import Half, tile_params
 from heurcache.training.terms import Term, join
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from heurcache.model.graph import Floats
+from heurcache._runtime.arrays import Floats
 from heurcache.training.learners.table.discovery import UNITS, Half, size_params
 from heurcache.training.terms import Term
 

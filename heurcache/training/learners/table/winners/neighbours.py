@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from heurcache.model.graph import Floats
+from heurcache._runtime.arrays import Floats
 from heurcache.training.descent import descend
 from heurcache.training.learners.table.winners.classes import Classes
 from heurcache.training.terms import Term

@@ -1,0 +1,1 @@
+"""Reading, costing, building and running an ONNX graph. It knows nothing of models."""

@@ -1,0 +1,1 @@
+"""From a model and a problem to a `Ranking`. Start reading at `ranker.py`."""

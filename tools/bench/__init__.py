@@ -1,0 +1,1 @@
+"""Benchmarks. Each prints figures that the docs state."""

@@ -1,0 +1,1 @@
+"""Checks against other programs, and those that are too slow for the tests."""
