@@ -1,10 +1,15 @@
-"""The training loop that all learners share. PyTorch is optional, and training is repeatable."""
+"""The training loop that all learners share.
+
+PyTorch is an optional dependency, so each function here imports it only when it is called.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from heurcache.errors import InvalidInput
+
+_BETA1 = 0.9
 
 
 def require_torch() -> None:
@@ -22,7 +27,8 @@ def require_torch() -> None:
 def seeded(seed: int) -> Iterator[None]:
     """Make torch repeatable inside the block, and restore the caller's settings after it.
 
-    It runs on one thread: sums depend on how they are divided, and so would the model.
+    The block runs on one thread. A floating-point sum depends on how it is divided among threads,
+    so with more of them the model would depend on the machine.
     """
     import torch
 
@@ -36,35 +42,45 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def descend(
+def train_adamw(
     parameters: Iterable[Any],
     next_loss: Callable[[], Any],
     on_step: Callable[[], object],
     *,
     steps: int,
-    rate: float,
-    decay: float,
+    lr: float,
+    weight_decay: float,
     warm_up: float = 0.1,
-    memory: float = 0.99,
+    beta2: float = 0.99,
 ) -> None:
-    """Lower each batch's loss with AdamW, whose second moment has this `memory`.
+    """Take `steps` steps of AdamW, each on the loss that `next_loss` returns for a new batch.
 
-    The rate rises for the share `warm_up` of the steps, and then falls to zero.
+    The learning rate rises linearly to `lr` during the fraction `warm_up` of the steps, and then
+    falls linearly to zero. `on_step` is called after every step.
     """
     import torch
 
-    optimiser = torch.optim.AdamW(parameters, rate, (0.9, memory), weight_decay=decay, fused=True)
-    # Hopeless candidates' gradients are subnormal, which some processors multiply very slowly.
+    optimiser = torch.optim.AdamW(
+        parameters, lr, betas=(_BETA1, beta2), weight_decay=weight_decay, fused=True
+    )
+    # The gradients of hopeless candidates are subnormal numbers, which some processors multiply
+    # very slowly.
     torch.set_flush_denormal(True)
     try:
         for step in range(steps):
+            rising = (step + 1) / warm_up
+            falling = (steps - step) / (1 - warm_up)
             for group in optimiser.param_groups:
-                group["lr"] = (
-                    rate * min((step + 1) / warm_up, (steps - step) / (1 - warm_up)) / steps
-                )
+                group["lr"] = lr * min(rising, falling) / steps
             optimiser.zero_grad()
             torch.autograd.backward(next_loss())
             optimiser.step()
             on_step()
     finally:
         torch.set_flush_denormal(False)
+
+
+def descend(  # TEMPORARY
+    *arguments: Any, rate: float, decay: float, memory: float = 0.99, **rest: Any
+) -> None:
+    train_adamw(*arguments, lr=rate, weight_decay=decay, beta2=memory, **rest)
