@@ -266,6 +266,7 @@ class ModelCache:
         return keys_tried(self._settings.folders(), devices, solver)
 
 
+# TEMPORARY: the four functions below are replaced by `CacheView`.
 def ranker_by_rules_of(
     family: Family, cache: ModelCache, arch: str, borrow: str | None = None
 ) -> Ranker:

@@ -1,0 +1,54 @@
+"""`CacheView`: what the package's own components need from a cache beyond its public methods."""
+
+# This module is the only one outside `model_cache.py` that reads a cache's private members.
+# ruff: noqa: SLF001
+
+from collections.abc import Sequence
+
+from heurcache.cache.model_cache import ModelCache
+from heurcache.devices.names import parse_arch
+from heurcache.families.base import Family
+from heurcache.families.conditions import Facts
+from heurcache.model.errata import forbidden
+from heurcache.ranking.ranker import Ranker
+
+
+class CacheView:
+    """One arch's solver model and errata in a cache, as the dispatcher and the advisor see them.
+
+    A view has no state of its own, so threads may share it. Making one loads nothing.
+    """
+
+    def __init__(self, cache: ModelCache, arch: str) -> None:
+        self._cache = cache
+        self._arch = arch
+
+    def version(self) -> object:
+        """Return an object that is replaced whenever a model or the errata may have changed.
+
+        Compare two versions with `is`. This never blocks.
+        """
+        return self._cache._store.shortcuts
+
+    def mark_used(self) -> None:
+        """Count a use of the solver model, which delays its eviction. This never blocks."""
+        self._cache._ready_ranker(self._arch)
+
+    def forbidden_kernels(
+        self, family: Family, facts: Facts, kernels: Sequence[str]
+    ) -> dict[str, str]:
+        """Return the kernels that errata forbid for a problem, each with the reason.
+
+        This needs no model. It blocks while the errata file is first read.
+        """
+        device = parse_arch(self._arch)
+        errata = self._cache._errata.for_arch(device)
+        self._cache._errata.check(device, kernels=kernels)
+        applicable = [erratum for erratum in errata if erratum.applies(family, facts)]
+        reasons = forbidden(applicable, None, kernels)
+        return {kernels[position]: reason for position, reason in reasons.items()}
+
+    def ranker_with_rules(self, family: Family, borrow: str | None = None) -> Ranker:
+        """Return a new ranker of the arch's solvers, in which `family` decides what can run."""
+        shared = self._cache._ranker(self._arch, None, None, borrow)
+        return Ranker(shared.model, shared.device._replace(family=family), shared.errata)
