@@ -9,7 +9,7 @@ from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.devices import gpus
 from heurcache.errors import InvalidProblem
-from heurcache.families.base import Family, Packing, Test
+from heurcache.families.base import Family, Packing, Rules, Test
 from heurcache.families.conditions import Facts
 from heurcache.families.conv import solvers
 from heurcache.families.conv.convolution import (
@@ -38,6 +38,47 @@ def _form_words(form: Form) -> str:
     return " ".join((form.direction, *form.dtypes, *form.layouts, *extras))
 
 
+class ConvRules(Rules):
+    def __init__(self, build: Build) -> None:
+        self.build = build
+
+    def screen(self, arch: str, candidate: str, problem: ConvProblem) -> str | Test | None:
+        return solvers.screen(arch, candidate, problem, self.build)
+
+    def kernels_for(self, arch: str, problem: ConvProblem, known: Sequence[str]) -> list[str]:
+        """A model of someone's own kernels is not offered MIOpen's solvers."""
+        is_miopens = arch.startswith("gfx") and 2 * len(SOLVERS.keys() & known) > len(known)
+        return solvers.solvers_for(arch, problem, self.build) if is_miopens else []
+
+    def with_memory(self, memory_bytes: int) -> "ConvRules":
+        return ConvRules(self.build._replace(memory_bytes=memory_bytes))
+
+    def workspace_bytes(self, kernel: str, problem: ConvProblem) -> int | None:
+        return solvers.workspace_bytes(kernel, problem)
+
+    def over_workspace(self, kernel: str, problem: ConvProblem, limit: float) -> str | None:
+        return solvers.over_workspace(kernel, problem, limit)
+
+    def is_last_resort(self, kernel: str) -> bool:
+        return solvers.is_naive(kernel)
+
+    def min_times_ms(self, arch: str, kernels: Sequence[str], problem: ConvProblem) -> list[float]:
+        s, form = sizes_of(problem), form_of(problem)
+        flop_ms, byte_ms = gpus.least_costs_ms(arch, "tf32" if form.tf32 else form.dtypes[0])
+        read, window, written = s[6] * s[7] * s[8], s[9] * s[10] * s[11], s[12] * s[13] * s[14]
+        # A stride wider than the filter skips part of the input, but its gradient is all written.
+        if written * window < read and form.direction != "backward_data":
+            read = written * window
+        weights = s[2] * s[4] * window
+        elements = s[0] * (s[1] * read + s[2] * written) + weights
+        moving = byte_ms * ELEMENT_BYTES[form.dtypes[0]] * elements
+        direct = flop_ms * 2 * s[0] * written * weights
+        if direct <= moving:
+            return [moving] * len(kernels)
+        savings = map(solvers.saving, kernels)
+        return [cost if (cost := direct / saving) > moving else moving for saving in savings]
+
+
 class ConvFamily(Family):
     """`build` is the MIOpen by whose rules it tells what can run."""
 
@@ -58,7 +99,7 @@ class ConvFamily(Family):
     )
 
     def __init__(self, build: Build = ANY_BUILD) -> None:
-        self.build = build
+        self.rules = ConvRules(build)
 
     def accept(self, given: object) -> ConvProblem:
         if isinstance(given, ConvProblem):
@@ -102,45 +143,9 @@ class ConvFamily(Family):
         stem = _STEM % (s[1:4] + s[6:12] + s[15:])
         return stem, f"{_form_words(form)} {s[0]}"
 
-    def screen(self, arch: str, kernel: str, problem: ConvProblem) -> str | Test | None:
-        return solvers.screen(arch, kernel, problem, self.build)
-
-    def kernels_for(self, arch: str, problem: ConvProblem, known: Sequence[str]) -> list[str]:
-        """A model of someone's own kernels is not offered MIOpen's solvers."""
-        is_miopens = arch.startswith("gfx") and 2 * len(SOLVERS.keys() & known) > len(known)
-        return solvers.solvers_for(arch, problem, self.build) if is_miopens else []
-
-    def with_memory(self, memory_bytes: int) -> "ConvFamily":
-        return ConvFamily(self.build._replace(memory_bytes=memory_bytes))
-
-    def workspace_bytes(self, kernel: str, problem: ConvProblem) -> int | None:
-        return solvers.workspace_bytes(kernel, problem)
-
-    def over_workspace(self, kernel: str, problem: ConvProblem, limit: float) -> str | None:
-        return solvers.over_workspace(kernel, problem, limit)
-
-    def is_last_resort(self, kernel: str) -> bool:
-        return solvers.is_naive(kernel)
-
     def flops(self, problem: ConvProblem) -> int:
         s = sizes_of(problem)
         return 2 * s[0] * s[2] * s[4] * math.prod(s[9:15])
-
-    def least_ms(self, arch: str, kernels: Sequence[str], problem: ConvProblem) -> list[float]:
-        s, form = sizes_of(problem), form_of(problem)
-        flop_ms, byte_ms = gpus.least_costs_ms(arch, "tf32" if form.tf32 else form.dtypes[0])
-        read, window, written = s[6] * s[7] * s[8], s[9] * s[10] * s[11], s[12] * s[13] * s[14]
-        # A stride wider than the filter skips part of the input, but its gradient is all written.
-        if written * window < read and form.direction != "backward_data":
-            read = written * window
-        weights = s[2] * s[4] * window
-        elements = s[0] * (s[1] * read + s[2] * written) + weights
-        moving = byte_ms * ELEMENT_BYTES[form.dtypes[0]] * elements
-        direct = flop_ms * 2 * s[0] * written * weights
-        if direct <= moving:
-            return [moving] * len(kernels)
-        savings = map(solvers.saving, kernels)
-        return [cost if (cost := direct / saving) > moving else moving for saving in savings]
 
 
 CONV = ConvFamily()

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from heurcache.devices.names import Arch
-from heurcache.families.base import Candidate, Family
+from heurcache.families.base import Candidate, Family, Rules
 from heurcache.families.conditions import Facts
 from heurcache.families.serving import launch
 from heurcache.families.serving.layer import Layer, features_of, read_layer
@@ -23,10 +23,20 @@ _IDENTITY = (
 )
 
 
+class ServingRules(Rules):
+    """Rules out the configurations that would not launch, or would give wrong numbers."""
+
+    config_features = launch.FEATURES
+
+    def screen(self, arch: str, candidate: Candidate, problem: Facts) -> str | None:
+        # The problem's features describe its GPU, so `arch` is not needed.
+        return launch.misfit(problem, candidate)
+
+
 class ServingFamily(Family):
     name = "serving"
     group_noun = "shape"
-    misfit_features = launch.FEATURES
+    rules = ServingRules()
     is_tabular = True
 
     def accept(self, given: object) -> Layer:
@@ -56,9 +66,6 @@ class ServingFamily(Family):
     def address(self, problem: Facts) -> tuple[str, str]:
         """Take a problem's features, of which the rest follow from these."""
         return " ".join(f"{problem.get(name, 0):.9g}" for name in _IDENTITY), str(problem.get("m"))
-
-    def misfit(self, features: Facts, candidate: Candidate) -> str | None:
-        return launch.misfit(features, candidate)
 
 
 SERVING = ServingFamily()
