@@ -6,7 +6,7 @@ import pytest
 
 from heurcache import InvalidInput, ModelCache, ModelCorrupt, ModelNotFound
 from heurcache.model import package as hcm
-from heurcache.onnx_graph.cost import RULES
+from heurcache.onnx_graph.shape_rules import RULES
 from heurcache.ranking.verification import save, verify
 from tests import toy
 

@@ -1,4 +1,4 @@
-"""The bound on a graph's cost, and the shapes that it rests on, against onnxruntime's."""
+"""The bound on a graph's cost. The shapes that it rests on are compared with onnxruntime's."""
 
 import numpy as np
 import onnx
@@ -7,10 +7,11 @@ from onnx import helper, numpy_helper
 
 from heurcache import ModelCache, ModelCorrupt
 from heurcache.model import package as hcm
-from heurcache.onnx_graph import cost
-from heurcache.onnx_graph import reading as graph
 from heurcache.onnx_graph.builder import GraphBuilder
+from heurcache.onnx_graph.reading import vet
 from heurcache.onnx_graph.session import Session
+from heurcache.onnx_graph.shape_rules import RULES
+from heurcache.onnx_graph.shapes import ROWS_AT_ONCE, evaluate_length
 from tests import toy
 
 WIDTH = 6
@@ -18,21 +19,27 @@ END = 2**63 - 1
 
 
 def build(*steps, opset=17, width=WIDTH):
-    """A step is (operator, *inputs[, attributes]). "x" is the input, and "0" the first result."""
+    """Serialise a graph with one node for each step.
+
+    A step is (operator, *inputs), and may end with a dict of attributes. The graph's input is
+    called "x", and the result of step i is called str(i). The pseudo-attribute "others" gives a
+    node that many further outputs, before its result.
+    """
     nodes, constants = [], []
-    for place, (operator, *inputs) in enumerate(steps):
+    for index, (operator, *inputs) in enumerate(steps):
         options = dict(inputs.pop()) if isinstance(inputs[-1], dict) else {}
-        outputs = [f"{place}/{i}" for i in range(options.pop("others", 0))] + [str(place)]
-        for at, one in enumerate(inputs):
-            if not isinstance(one, str):
-                constants.append(numpy_helper.from_array(np.asarray(one), f"c{len(constants)}"))
-                inputs[at] = constants[-1].name
+        outputs = [f"{index}/{i}" for i in range(options.pop("others", 0))] + [str(index)]
+        for position, operand in enumerate(inputs):
+            if not isinstance(operand, str):
+                name = f"c{len(constants)}"
+                constants.append(numpy_helper.from_array(np.asarray(operand), name))
+                inputs[position] = name
         nodes.append(helper.make_node(operator, inputs, outputs, **options))
     given = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["n", width])
     results = [helper.make_empty_tensor_value_info(nodes[-1].output[-1])]
-    made = helper.make_graph(nodes, "test", [given], results, constants)
+    graph = helper.make_graph(nodes, "test", [given], results, constants)
     opsets = [helper.make_opsetid("", opset)]
-    return helper.make_model(made, opset_imports=opsets, ir_version=8).SerializeToString()
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
 
 def ones(*shape):
@@ -41,7 +48,7 @@ def ones(*shape):
 
 CUBE = ("Reshape", "x", [0, 2, -1])
 ROW_COUNT = [("Shape", "x"), ("Gather", "0", 0), ("Unsqueeze", "1", [0])]
-SOUND = {
+VALID = {
     "broadcast": [("Unsqueeze", "x", [-1, 1]), ("Sum", "0", ones(5), ones(4, 1, 1))],
     "where": [("Less", "x", ones(1)), ("Where", "0", ones(2, 1, 1), "x")],
     "prelu": [("Unsqueeze", "x", [2]), ("PRelu", "0", ones(1))],
@@ -82,17 +89,23 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("kind", SOUND)
-def test_the_shape_is_onnxruntimes(monkeypatch, kind):
-    model, shapes = build(*SOUND[kind], opset=9 if kind == "opset 9" else 17), []
-    operator = SOUND[kind][-1][0].encode()
-    rule = cost.RULES[operator]
-    monkeypatch.setitem(cost.RULES, operator, lambda step: shapes.append(rule(step)) or shapes[-1])
-    graph.vet(model, [WIDTH])
+@pytest.mark.parametrize("kind", VALID)
+def test_the_inferred_shape_matches_onnxruntime(monkeypatch, kind):
+    model = build(*VALID[kind], opset=9 if kind == "opset 9" else 17)
+    operator = VALID[kind][-1][0].encode()
+    rule = RULES[operator]
+    results = []
+
+    def recording_rule(step):
+        results.append(rule(step))
+        return results[-1]
+
+    monkeypatch.setitem(RULES, operator, recording_rule)
+    vet(model, [WIDTH])
+    inferred = results[-1][-1].shape
     for rows in (1, 7):
-        monkeypatch.setattr(cost, "ROWS_AT_ONCE", rows)
         expected = Session(model, kind).run(ones(rows, WIDTH))[0].shape
-        assert tuple(map(cost._evaluated, shapes[-1][-1].shape)) == expected
+        assert tuple(evaluate_length(length, rows) for length in inferred) == expected
 
 
 def doubling(operator, **options):
@@ -132,16 +145,17 @@ COSTLY = {
 
 
 @pytest.mark.parametrize("kind", COSTLY)
-def test_a_small_graph_that_asks_for_much_is_refused(kind):
+def test_a_small_graph_with_a_large_or_unbounded_cost_is_refused(kind):
     steps, cause = COSTLY[kind]
     with pytest.raises(ModelCorrupt, match=cause):
-        graph.vet(build(*steps), [WIDTH])
+        vet(build(*steps), [WIDTH])
 
 
 @pytest.mark.parametrize("member", [hcm.INPUT_ENCODER, hcm.CONFIG_ENCODER, hcm.SCORER])
 def test_each_graph_of_a_model_is_bounded_even_if_it_states_no_width(tmp_path, member):
     builder = GraphBuilder()
-    inputs = [builder.input(name, None) for name in "ab"[: 1 + (member == hcm.SCORER)]]
+    names = ["a", "b"] if member == hcm.SCORER else ["a"]
+    inputs = [builder.input(name, None) for name in names]
     large = builder.node("Add", inputs[0], ones(2**16, 1, 1))
     costly = builder.finish([builder.node("ReduceMax", large, axes=[0], keepdims=0)])
     package = toy.package()
@@ -153,5 +167,5 @@ def test_each_graph_of_a_model_is_bounded_even_if_it_states_no_width(tmp_path, m
 
 def test_no_run_has_more_rows_than_the_bound_assumes():
     counts = build(("Sign", "x"), ("CumSum", "0", 0))
-    (result,) = Session(counts, "test").run(ones(2 * cost.ROWS_AT_ONCE + 1, WIDTH))
-    assert len(result) == 2 * cost.ROWS_AT_ONCE + 1 and result.max() == cost.ROWS_AT_ONCE
+    (result,) = Session(counts, "test").run(ones(2 * ROWS_AT_ONCE + 1, WIDTH))
+    assert len(result) == 2 * ROWS_AT_ONCE + 1 and result.max() == ROWS_AT_ONCE
