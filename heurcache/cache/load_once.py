@@ -14,10 +14,8 @@ import contextlib
 import copy
 import itertools
 import logging
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Hashable
 from logging import DEBUG, INFO, WARNING
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -25,6 +23,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import cachetools
 
 from heurcache._runtime.flag import Flag
+from heurcache._runtime.forking import reset_after_fork
 from heurcache.errors import DeadlineExceeded, HeurcacheError
 
 _log = logging.getLogger(__name__)
@@ -109,7 +108,7 @@ class LoadOnce(Generic[K, V]):
         self.tick = itertools.count().__next__
         self._too_large: set[K] = set()
         self._forget_all()
-        _instances.add(self)
+        reset_after_fork(self)
 
     def get(self, key: K, timeout: float | None = None) -> Entry[V]:
         """Return the key's entry, loading it or waiting for its load as needed."""
@@ -309,7 +308,7 @@ class LoadOnce(Generic[K, V]):
                 del self._loading[key]
         flight.set()
 
-    def _renew_in_child(self) -> None:
+    def reset_thread_state(self) -> None:
         if self._lock.locked():  # A thread that the child lacks was half-way through a change.
             self._forget_all()
         self._lock = threading.Lock()
@@ -328,15 +327,3 @@ def _copy_of(error: Exception) -> Exception:
     if hasattr(error, "__notes__"):
         twin.__notes__ = list(error.__notes__)
     return twin.with_traceback(None)
-
-
-_instances: weakref.WeakSet[LoadOnce[Any, Any]] = weakref.WeakSet()
-
-
-def _renew_all_in_child() -> None:
-    for instance in list(_instances):
-        instance._renew_in_child()  # noqa: SLF001
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_all_in_child)

@@ -3,9 +3,9 @@
 import logging
 import threading
 
+from heurcache._runtime.forking import reset_after_fork
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
-from heurcache.dispatch import workers
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.quarantine_file import Key
 from heurcache.dispatch.run import Run, State, describe_error
@@ -46,9 +46,10 @@ class Faults:
         self._quarantine = quarantine
         self._latest: dict[Key, dict[ConvProblem, Fault]] = {}
         self._strikes: dict[Key, list[Fault]] = {}
-        workers.renew_after_fork(self)
+        self.reset_thread_state()
+        reset_after_fork(self)
 
-    def renew(self) -> None:
+    def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
         for faults in self._strikes.values():
             for fault in faults:

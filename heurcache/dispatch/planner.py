@@ -10,9 +10,11 @@ from functools import partial
 from time import perf_counter
 
 from heurcache._runtime.flag import Flag
+from heurcache._runtime.forking import reset_after_fork
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
-from heurcache.cache.model_cache import ModelCache, generation, ruled_out, touch
+from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.devices.names import parse_arch
 from heurcache.dispatch import workers
 from heurcache.dispatch.kernel import Kernel
@@ -53,10 +55,10 @@ class _Source:
 
 
 class _Lookup:
-    """One search for the errata and the model, good while the cache stays in `generation`."""
+    """One search for the errata and the model, good while the cache stays in `cache_version`."""
 
-    def __init__(self, generation: object, wait_until: float) -> None:
-        self.generation = generation
+    def __init__(self, cache_version: object, wait_until: float) -> None:
+        self.cache_version = cache_version
         self.wait_until = wait_until
         self.search_again_at = math.inf
         self.errata_read = Flag()  # Then there is a source, or else an error.
@@ -81,20 +83,22 @@ class Planner:
         self.arch_name = parse_arch(arch).name  # A quarantine holds whatever the compute units.
         self.kernels = {kernel.name: kernel for kernel in kernels}
         self._cache, self._deadlines, self._profile = cache, deadlines, profile
+        self._view = CacheView(cache, arch)
         self.winners = winners
         self._applies: dict[ConvProblem, dict[str, bool]] = {}
         self._counted: Model | None = None  # The model whose load is in the profile.
         self._warned = False
-        workers.renew_after_fork(self)
+        self.reset_thread_state()
+        reset_after_fork(self)
 
-    def renew(self) -> None:
+    def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
         self._lookup = _Lookup(None, 0.0)
 
     def plan(self, problem: ConvProblem, until: float) -> CallPlan | None:
         """Return the problem's plan, or None if the errata are still unread at `until`."""
         lookup = self._lookup
-        if lookup.generation is not generation(self._cache):
+        if lookup.cache_version is not self._view.version():
             lookup = self._start_lookup()
         if not lookup.done.is_set:
             lookup.done.wait(workers.time_until(min(lookup.wait_until, until)))
@@ -105,7 +109,7 @@ class Planner:
             assert lookup.error is not None
             raise copy.copy(lookup.error) from lookup.error
         if source.model is not None:
-            touch(self._cache, self.arch)
+            self._view.mark_used()
         elif perf_counter() > lookup.search_again_at:
             lookup.search_again_at = math.inf
             workers.start(partial(self._find_model, lookup, None))
@@ -115,8 +119,8 @@ class Planner:
 
     def _start_lookup(self) -> _Lookup:
         with self._lock:
-            current, lookup = generation(self._cache), self._lookup
-            if lookup.generation is not current:
+            current, lookup = self._view.version(), self._lookup
+            if lookup.cache_version is not current:
                 patience = min(self._deadlines.call / 2, MOST_LOAD_WAIT_S)
                 lookup = _Lookup(current, perf_counter() + patience)
                 workers.start(partial(self._look_up, lookup, threading.get_ident()))
@@ -125,9 +129,9 @@ class Planner:
 
     def _look_up(self, lookup: _Lookup, caller: int) -> None:
         try:
-            ruled_out(self._cache, self.arch, CONV, {}, list(self.kernels))
+            self._view.forbidden_kernels(CONV, {}, list(self.kernels))
         except Exception as error:  # Without the errata, no kernel is known to be safe.
-            lookup.error, lookup.generation = error, None
+            lookup.error, lookup.cache_version = error, None
             lookup.errata_read.set()
         else:
             lookup.source = _Source(None, f"the model of {self.arch} is still loading")
@@ -158,7 +162,7 @@ class Planner:
 
     def _make_plan(self, source: _Source, problem: ConvProblem, until: float) -> CallPlan:
         names, ranking, why_fixed = list(self.kernels), None, source.why_none
-        forbidden = ruled_out(self._cache, self.arch, CONV, problem.facts(), names)
+        forbidden = self._view.forbidden_kernels(CONV, problem.facts(), names)
         if source.model is not None and names:
             try:
                 ranking = self._cache.rank(

@@ -8,8 +8,8 @@ from json import dumps
 from time import perf_counter
 from typing import Any
 
+from heurcache._runtime.forking import reset_after_fork
 from heurcache._runtime.text import aligned
-from heurcache.dispatch import workers
 from heurcache.families.conv.problem import ConvProblem
 
 Path = tuple[str, ...]
@@ -49,9 +49,10 @@ class Profile:
         self._calls: deque[tuple[int, ConvProblem, Sequence[Span]]] = deque(maxlen=MOST_TRACED)
         self._loads: deque[tuple[int, None, Sequence[Span]]] = deque(maxlen=MOST_TRACED)
         self._pending: deque[_Ended] = deque()
-        workers.renew_after_fork(self)
+        self.reset_thread_state()
+        reset_after_fork(self)
 
-    def renew(self) -> None:
+    def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
 
     def add_call(

@@ -10,6 +10,7 @@ from time import perf_counter
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.flag import Flag
+from heurcache._runtime.forking import reset_after_fork
 from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
 from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry, QuarantineFile
@@ -36,9 +37,10 @@ class Quarantine:
         self.entries: dict[Key, QuarantineEntry] = {}
         self._unsaved: _Changes = {}
         self._complaint = ""
-        workers.renew_after_fork(self)
+        self.reset_thread_state()
+        reset_after_fork(self)
 
-    def renew(self) -> None:
+    def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
         self._disk = threading.Lock()
         self._next: Flag | None = None  # The end of an exchange that has yet to begin.

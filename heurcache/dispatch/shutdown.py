@@ -17,6 +17,8 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import TypeVar
 
+from heurcache._runtime.forking import call_after_fork
+
 _T = TypeVar("_T")
 
 GRACE_S = 0.25
@@ -88,5 +90,4 @@ def _forget_in_child() -> None:
 
 
 atexit.register(_wind_down)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+call_after_fork(_forget_in_child)

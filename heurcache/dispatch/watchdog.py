@@ -19,6 +19,7 @@ from queue import SimpleQueue
 from time import perf_counter
 
 from heurcache._runtime.flag import Flag
+from heurcache._runtime.forking import reset_after_fork
 from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.kernel import call_cancel
@@ -56,9 +57,10 @@ class Watchdog:
         self._history: list[Step] = []  # Only appended to, or replaced, so runs need not copy it.
         self._most_callers = 1
         self.resets = 0  # Read before choosing a kernel: a reset makes the choice stale.
-        workers.renew_after_fork(self)
+        self.reset_thread_state()
+        reset_after_fork(self)
 
-    def renew(self) -> None:
+    def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
         self._running: dict[Run, None] = {}  # Oldest first.
         self._abandoned: set[object] = set()

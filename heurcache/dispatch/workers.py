@@ -6,14 +6,12 @@ single list operations are atomic with and without the GIL.
 
 import contextlib
 import logging
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Protocol
 
+from heurcache._runtime.forking import call_after_fork
 from heurcache.errors import HeurcacheError
 
 IDLE_S = 10.0
@@ -77,25 +75,4 @@ def _serve(inbox: _Inbox) -> None:
             done.put(None)
 
 
-class Renewable(Protocol):
-    def renew(self) -> None:
-        """Replace locks, and forget work in progress: a forked child lacks its threads."""
-
-
-_renewables: weakref.WeakSet[Renewable] = weakref.WeakSet()
-
-
-def renew_after_fork(instance: Renewable) -> None:
-    """Call `instance.renew` now, and in every forked child."""
-    instance.renew()
-    _renewables.add(instance)
-
-
-def _renew_in_child() -> None:
-    _idle.clear()
-    for instance in list(_renewables):
-        instance.renew()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_in_child)
+call_after_fork(_idle.clear)  # The child has none of the idle threads.

@@ -14,7 +14,7 @@ from pathlib import Path
 from heurcache.stress import contention, preemption, processes
 from heurcache.stress.harness import Harness, Rounds, Unusable, describe, first_traceback
 from heurcache.stress.report import histogram
-from heurcache.stress.runner import Job
+from heurcache.stress.runner import ScenarioJob
 
 _SCENARIOS: dict[str, Callable[[Harness], Rounds]] = {
     "latch": contention.latch,
@@ -45,7 +45,7 @@ def main() -> None:
     os._exit(0)  # Whatever its other threads are stuck in, the finding is complete.
 
 
-def _run(job: Job) -> None:
+def _run(job: ScenarioJob) -> None:
     def begin_round() -> None:
         # It prints every thread's stack and ends the process, and needs no GIL to do so.
         faulthandler.dump_traceback_later(job.options.round_deadline_s, exit=True)

@@ -25,7 +25,7 @@ from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model, metadata_of
 from heurcache.ranking.ranking import Ranking
-from heurcache.stress.runner import Job
+from heurcache.stress.runner import ScenarioJob
 from heurcache.stress.targets import VERSIONS, Target
 
 _PROBLEMS = 6
@@ -147,7 +147,7 @@ def blaming(context: str) -> Iterator[None]:
 class Harness:
     """Any thread may call `timed` and `ask`. One thread at a time changes the files."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ScenarioJob) -> None:
         self.options, self.targets = job.options, job.targets
         self.random = Random(f"{job.options.seed} {job.scenario} {job.number}")
         self.cache_type: Callable[..., ModelCache] = pkgutil.resolve_name(job.options.cache)

@@ -14,26 +14,37 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
+from heurcache import model as model_package
+from heurcache import onnx_graph
+from heurcache import ranking as ranking_package
 from heurcache._runtime import sharing
 from heurcache.cache import load_once, model_cache, source
 from heurcache.cache.locate import Key
 from heurcache.cache.model_cache import ModelCache
 from heurcache.model.model import Model
-from heurcache.onnx_graph import session
-from heurcache.stress.harness import Harness, Rounds, blaming, require
+from heurcache.stress.harness import Harness, Rounds, Unusable, blaming, require
 from heurcache.stress.targets import Target
 
 _on_block: dict[int, Callable[[], object]] = {}  # By thread.
 
 _Step = Callable[[ModelCache], object]
 
-# Where threads share state: the cache's code, and for a model's own calls its code too.
-_CACHE_FILES = tuple(inspect.getfile(module) for module in (load_once, model_cache, sharing))
-_MODEL_FILES = (os.path.dirname(inspect.getfile(session)) + os.sep, inspect.getfile(sharing))
+
+def _source_path(module: ModuleType) -> str:
+    """Return the path of a module's file, or the prefix that all the files of a package share."""
+    file = inspect.getfile(module)
+    return os.path.dirname(file) + os.sep if hasattr(module, "__path__") else file
+
+
+# The code in which threads share state. Whole packages are named where possible, so that a new
+# module in one of them is covered without being listed here.
+_CACHE_CORE = (_source_path(load_once), _source_path(model_cache))
+_CACHE_FILES = (*_CACHE_CORE, _source_path(sharing))
+_MODEL_FILES = tuple(map(_source_path, (ranking_package, model_package, onnx_graph, sharing)))
 
 
 class _WatchedLock:
@@ -135,7 +146,12 @@ def _preempt(
 
 
 class Pair(NamedTuple):
-    """`before` and `after` run alone, on the same fresh cache as `first` and `second`."""
+    """Two calls to run against each other, on a fresh cache each time.
+
+    `before` and `after` run alone on that cache. `first` is stopped at each line that it runs in
+    `files`, which are path prefixes, but only at moments when `allowed()` is true. It must run at
+    least one line under each prefix in `must_reach`.
+    """
 
     name: str
     first: _Step
@@ -143,6 +159,7 @@ class Pair(NamedTuple):
     before: _Step = lambda _: None
     after: _Step = lambda _: None
     files: tuple[str, ...] = _CACHE_FILES
+    must_reach: tuple[str, ...] = _CACHE_CORE
     allowed: Callable[[], bool] = lambda: True
 
 
@@ -162,22 +179,30 @@ def reusing_models() -> Iterator[None]:
 
 def sweep(harness: Harness, pair: Pair) -> Rounds:
     """Run `pair` once for each line that its first call runs."""
-    lines: dict[Line, None] = {}
-    with blaming(f"{pair.name}, in one thread"):
-        for files in (
-            (),
-            (*pair.files, inspect.getfile(harness.cache_type)),
-        ):  # Warm up, then trace.
-            cache = harness.cold_cache()
-            pair.before(cache)
-            _trace(partial(pair.first, cache), files, lines.setdefault)
-    for line in lines:
+    for line in _find_switch_points(harness, pair):
         with blaming(f"{pair.name}, stopped at {line}"), _watched_locks():
             cache = harness.cold_cache()
             pair.before(cache)
             _preempt(partial(pair.first, cache), partial(pair.second, cache), line, pair.allowed)
             pair.after(cache)
         yield cache.stats().loads
+
+
+def _find_switch_points(harness: Harness, pair: Pair) -> list[Line]:
+    """Return the lines that the pair's first call runs, in the order in which it reaches them."""
+    lines: dict[Line, None] = {}
+    traced_files = (*pair.files, inspect.getfile(harness.cache_type))
+    with blaming(f"{pair.name}, in one thread"):
+        # The first pass traces nothing. It uses up the work that a process does only once.
+        for files in ((), traced_files):
+            cache = harness.cold_cache()
+            pair.before(cache)
+            _trace(partial(pair.first, cache), files, lines.setdefault)
+    # Without this check, moving code to another file would silently take it out of the scenario.
+    for prefix in pair.must_reach:
+        if not any(line.file.startswith(prefix) for line in lines):
+            raise Unusable(f"{pair.name}: the stress runner found no line to stop at in {prefix}")
+    return list(lines)
 
 
 def preempt_each_line(harness: Harness) -> Rounds:
@@ -226,13 +251,16 @@ def _loading_pairs(harness: Harness, target: Target) -> Iterator[Pair]:
 
 
 def _serving_pairs(harness: Harness, target: Target) -> Iterator[Pair]:
+    """Yield pairs of calls of the same kind on a model that is already loaded."""
     questions = harness.questions[target]
     for kind in dict.fromkeys(question.kind for question in questions):
         alike = [question for question in questions if question.kind == kind]
+        entry_package = model_package if kind == "encode" else ranking_package
         yield Pair(
             f"{kind} against another",
             partial(harness.ask, question=alike[0]),
             partial(harness.ask, question=alike[-1]),
             before=lambda cache: cache.get_model(target.arch, target.solver),
             files=_MODEL_FILES,
+            must_reach=(_source_path(entry_package), _source_path(onnx_graph)),
         )

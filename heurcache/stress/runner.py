@@ -29,7 +29,7 @@ _MOST_STACK_BYTES = 2**20
 Progress = Callable[[Tally], object]
 
 
-class Job(NamedTuple):
+class ScenarioJob(NamedTuple):
     """One child process's work. `until` is a `time.time()`; `copy_models` has filled `scratch`."""
 
     options: StressOptions
@@ -56,14 +56,14 @@ def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda 
                 tally.skipped = "this system has no fork"
                 continue
             progress(tally)
-            for job in _jobs(Job(options, report.targets, scratch, name, 0, until)):
+            for job in _jobs(ScenarioJob(options, report.targets, scratch, name, 0, until)):
                 if finding := _supervise(job, tally, progress):
                     report.findings.append(finding)
                     break
     return report
 
 
-def _jobs(first: Job) -> Iterator[Job]:
+def _jobs(first: ScenarioJob) -> Iterator[ScenarioJob]:
     yield first
     if first.scenario == "exit":
         for number in itertools.count(1):
@@ -77,7 +77,7 @@ def _jobs(first: Job) -> Iterator[Job]:
             yield first._replace(number=number)
 
 
-def _supervise(job: Job, tally: Tally, progress: Progress) -> Finding | None:
+def _supervise(job: ScenarioJob, tally: Tally, progress: Progress) -> Finding | None:
     last: dict[str, Any] = {}
     patience_s = job.options.round_deadline_s + _GRACE_S
     with tempfile.TemporaryFile(dir=job.scratch) as stderr:
@@ -109,7 +109,7 @@ def _supervise(job: Job, tally: Tally, progress: Progress) -> Finding | None:
     return Finding(job.scenario, number, "crash", f"{what} ended with {_ending(status)}", stacks)
 
 
-def _start(job: Job, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
+def _start(job: ScenarioJob, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "heurcache.stress.child"],
         stdin=subprocess.PIPE,

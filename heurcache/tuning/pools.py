@@ -131,7 +131,7 @@ def _taken_from(waiting: deque[Sequence[Any]]) -> Iterator[Sequence[Any]]:
             yield waiting.popleft()
 
 
-class _Job(NamedTuple):
+class _ClusterRun(NamedTuple):
     """`settings` are the client's, and take the place of those that Dask gave a worker."""
 
     run_id: str
@@ -155,7 +155,7 @@ class DaskPool:
             ) from error
         self._address = address
         ours = {name: one for name, one in _own_environment().items() if name in _SET_BY_DASK}
-        self._job = _Job(uuid.uuid4().hex, setup, ours)
+        self._cluster_run = _ClusterRun(uuid.uuid4().hex, setup, ours)
         if not address.strip():  # Dask would start a cluster of its own.
             raise InvalidInput("the scheduler's address is empty; it looks like tcp://host:8786")
         try:
@@ -169,7 +169,7 @@ class DaskPool:
         if len({address.rpartition(":")[0] for address in addresses}) < len(addresses):
             _log.warning("several Dask workers share a machine, so they will slow each other")
         # Each prefers its own worker, but moves if that one is lost.
-        start = partial(_start, self._job)
+        start = partial(_start, self._cluster_run)
         futures = [
             self._submit(start, workers=[one], allow_other_workers=True) for one in addresses
         ]
@@ -187,7 +187,7 @@ class DaskPool:
         while True:
             for batch in itertools.islice(waiting, _IN_FLIGHT - len(running)):
                 # As arguments, Dask would look into the items and rebuild their tuples and lists.
-                future = self._submit(partial(_run_batch, self._job, function, batch))
+                future = self._submit(partial(_run_batch, self._cluster_run, function, batch))
                 running[future] = batch
                 future.add_done_callback(ended.put)
             if not running:
@@ -209,7 +209,7 @@ class DaskPool:
         # A worker that cannot be told ends its process at the next run, or when it exits.
         with suppress(Exception):
             if self._client.status == "running":
-                self._client.run(_end, self._job.run_id, on_error="ignore")
+                self._client.run(_end, self._cluster_run.run_id, on_error="ignore")
         self._client.close()
 
     def _submit(self, task: Callable[[], Any], **options: Any) -> Any:
@@ -258,22 +258,26 @@ _turn = threading.Lock()
 _children: dict[str, ChildProcess] = {}
 
 
-def _child(job: _Job) -> ChildProcess:
-    if job.run_id not in _children:
+def _child(cluster_run: _ClusterRun) -> ChildProcess:
+    if cluster_run.run_id not in _children:
         while _children:
             _children.popitem()[1].close()
-        _children[job.run_id] = ChildProcess(job.setup, job.settings | _without_dasks(os.environ))
-    return _children[job.run_id]
+        _children[cluster_run.run_id] = ChildProcess(
+            cluster_run.setup, cluster_run.settings | _without_dasks(os.environ)
+        )
+    return _children[cluster_run.run_id]
 
 
-def _start(job: _Job) -> Any:
+def _start(cluster_run: _ClusterRun) -> Any:
     with _turn:
-        return _child(job).start()
+        return _child(cluster_run).start()
 
 
-def _run_batch(job: _Job, function: Callable[[Any], Any], batch: Sequence[Any]) -> list[Done]:
+def _run_batch(
+    cluster_run: _ClusterRun, function: Callable[[Any], Any], batch: Sequence[Any]
+) -> list[Done]:
     with _turn:
-        child = _child(job)
+        child = _child(cluster_run)
         return [child.run(function, item)._replace(item=None) for item in batch]
 
 

@@ -13,10 +13,18 @@ from types import SimpleNamespace
 from tests.toy import HANG_S
 
 
-def lines_matching(module, pattern):
-    """Return the (file, line) pairs at which a thread may be switched out."""
-    lines = enumerate(inspect.getsource(module).splitlines(), 1)
-    return {(module.__file__, number) for number, text in lines if re.search(pattern, text)}
+def lines_matching(module, *patterns):
+    """Return the (file, line) pairs that match a pattern. A thread may be switched out at each.
+
+    Every pattern must match, or else a change to the module could quietly leave fewer schedules.
+    """
+    lines = list(enumerate(inspect.getsource(module).splitlines(), 1))
+    points = set()
+    for pattern in patterns:
+        found = {(module.__file__, number) for number, text in lines if re.search(pattern, text)}
+        assert found, f"no line of {module.__name__} matches {pattern}"
+        points |= found
+    return points
 
 
 class Schedule:
@@ -29,6 +37,7 @@ class Schedule:
         self._batons, self._current = {}, None
         self._over = threading.Event()
         self.choices, self.story, self.errors = [], [], []
+        self.files_reached = set()  # The files in which a thread came to a switch point.
 
     def primitives(self):
         """Return a stand-in for the `threading` module, whose waits this schedule knows of."""
@@ -44,6 +53,10 @@ class Schedule:
 
             def release(self, *_):
                 self.held = False
+
+            def locked(self):
+                # If a later test forks, the child asks this of any cache that is still alive.
+                return self.held
 
             __enter__, __exit__ = acquire, release
 
@@ -96,6 +109,7 @@ class Schedule:
     def _thread(self, number, call):
         def each_line(frame, event, _):
             if event == "line" and (frame.f_code.co_filename, frame.f_lineno) in self._points:
+                self.files_reached.add(frame.f_code.co_filename)
                 self.pause(f"{frame.f_code.co_name}:{frame.f_lineno}")
             return each_line
 

@@ -11,11 +11,14 @@ from heurcache.cache import load_once, model_cache
 from tests.cache.explorer import explore, lines_matching
 from tests.cache.fake_disk import BAD, Disk
 
-# Each taking and leaving of the lock, and all that threads share outside it.
+# A thread may be switched out wherever it takes or leaves the lock, and wherever it touches state
+# that threads share outside the lock.
 POINTS = (
-    lines_matching(load_once, r"with self\._lock|if flight\.e")
-    | lines_matching(flag, r"self\.is_set (= True|or)|\[waiter\] =|for waiter in")
-    | lines_matching(model_cache, r"shortcuts\b|\.used = ")
+    lines_matching(load_once, r"with self\._lock", r"if flight\.entry", r"if flight\.error")
+    | lines_matching(
+        flag, r"self\.is_set = True", r"self\.is_set or", r"\[waiter\] =", "for waiter in"
+    )
+    | lines_matching(model_cache, r"shortcuts\b", r"\.used = ")
 )
 
 
@@ -107,8 +110,13 @@ def test_every_schedule_keeps_the_promises(start, program, preemptions, record_p
             world = World(schedule, monkeypatch, start)
             schedule.run([getattr(world, name) for name in program.split()])
             world.check(program.split())
+        files_reached.update(schedule.files_reached)
 
+    files_reached = set()
     count = explore(trial, preemptions, POINTS)
+    assert {load_once.__file__, flag.__file__} <= files_reached
+    if "get" in program:
+        assert model_cache.__file__ in files_reached
     record_property("schedules", count)
     assert count > 10
 
@@ -144,3 +152,8 @@ def test_the_explorer_finds_a_deadlock():
 
     with pytest.raises(AssertionError, match="deadlocked"):
         explore(trial, 1, set())
+
+
+def test_a_pattern_that_matches_no_line_is_an_error():
+    with pytest.raises(AssertionError, match="no line of"):
+        lines_matching(flag, "def wait", "def no_such_function")

@@ -269,7 +269,7 @@ def test_no_kernel_runs_under_errata_that_cannot_be_read(make, tmp_path):
 
 def test_stuck_errata_end_at_the_call_deadline(make, monkeypatch, block):
     stuck = block()
-    monkeypatch.setattr(planner, "ruled_out", lambda *_: stuck())
+    monkeypatch.setattr(planner.CacheView, "forbidden_kernels", lambda *_: stuck())
     with pytest.raises(DeadlineExceeded, match=r"call deadline.*errata"):
         make(*FOUR, deadlines=Deadlines(0.02, 0.02, 0.05)).conv(X, W)
 

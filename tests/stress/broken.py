@@ -77,7 +77,7 @@ class StaleAfterClear(_WithStore):
 
 class InheritedLock(_WithStore):
     class Store(LoadOnce):
-        def _renew_in_child(self):
+        def reset_thread_state(self):
             self._loading = {}
             self.shortcuts = {}
 

@@ -1,9 +1,13 @@
 """Each broken cache once. tools/check/stress.py runs them 20 times."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from heurcache import ModelCache
+from heurcache.stress.harness import Unusable
+from heurcache.stress.preemption import Pair, sweep
 from heurcache.stress.report import StressOptions, Tally, histogram
 from heurcache.stress.runner import run
 from heurcache.stress.targets import choose
@@ -72,3 +76,10 @@ def test_percentiles_are_within_two_percent():
     assert tally.percentile_us(50) == pytest.approx(500, rel=0.02)
     assert tally.percentile_us(99) == pytest.approx(990, rel=0.02)
     assert Tally("none").percentile_us(50) is None
+
+
+def test_a_sweep_that_finds_no_line_to_stop_at_is_an_error():
+    harness = SimpleNamespace(cache_type=ModelCache, cold_cache=lambda: ModelCache([]))
+    idle = Pair("two idle calls", lambda cache: None, lambda cache: None)
+    with pytest.raises(Unusable, match=r"no line to stop at in .*load_once\.py"):
+        list(sweep(harness, idle))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper
 
 from heurcache._runtime import gate
 from heurcache.dispatch.kernels.pieces import (
@@ -25,6 +24,7 @@ from heurcache.dispatch.kernels.pieces import (
     work_of,
 )
 from heurcache.families.conv.problem import ConvProblem
+from heurcache.onnx_graph.builder import single_operator_graph
 
 # A matrix product with fewer rows or columns than these spends its time packing the other side.
 _LEAST_FILTERS = 128
@@ -171,21 +171,11 @@ def _run(session: Any, a: Array, b: Array, out: Array) -> None:
 
 @lru_cache(maxsize=_MOST_SESSIONS)
 def _session(operator: str, **attributes: Any) -> Any:
-    a, b, out = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("a", "b", "out")
-    )
-    node = helper.make_node(operator, ["a", "b"], ["out"], **attributes)
-    model = helper.make_model(
-        helper.make_graph([node], operator, [a, b], [out]),
-        opset_imports=[helper.make_opsetid("", 17)],
-        ir_version=8,
-    )
+    graph = single_operator_graph(operator, ["a", "b"], "out", **attributes)
     with gate.Pass():
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = _FATAL_ONLY
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from heurcache._runtime.forking import reset_after_fork
 from heurcache.families.conv.problem import ConvProblem
 
 Array = NDArray[Any]
@@ -149,13 +150,13 @@ def spread(work: Callable[[_Piece], None], pieces: Sequence[_Piece]) -> None:
             for piece in pieces:
                 work(piece)
         return
-    job = _Job(work, pieces)
+    job = _PieceQueue(work, pieces)
     _helpers.invite(job, len(pieces) - 1)
     job.take_part()
     job.finish()
 
 
-class _Job:
+class _PieceQueue:
     """`_lock` guards every field. No piece runs under it."""
 
     def __init__(self, work: Callable[[Any], None], pieces: Sequence[Any]) -> None:
@@ -201,14 +202,14 @@ class _Helpers:
     """Daemon threads, started at first need. `_lock` guards `_started`."""
 
     def __init__(self) -> None:
-        self.forget()
+        self.reset_thread_state()
 
-    def forget(self) -> None:
+    def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
         self._started = 0
-        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._jobs: SimpleQueue[_PieceQueue] = SimpleQueue()
 
-    def invite(self, job: _Job, wanted: int) -> None:
+    def invite(self, job: _PieceQueue, wanted: int) -> None:
         wanted = min(wanted, thread_count() - 1)
         with self._lock:
             while self._started < wanted:
@@ -227,5 +228,4 @@ class _Helpers:
 
 
 _helpers = _Helpers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.forget)
+reset_after_fork(_helpers)
