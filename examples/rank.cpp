@@ -1,4 +1,5 @@
-// Scores convolutions with a graph from `heurcache export onnx`: one load, 32 threads, one latch.
+// Scores convolutions with a graph written by `heurcache export onnx`. A latch releases 32 threads
+// at the same moment, and they share one session, which is loaded once.
 //
 //   g++ -std=c++20 -O2 -pthread rank.cpp -lonnxruntime -o rank
 //   ./rank gfx942.onnx < problems.txt
@@ -35,7 +36,7 @@ class Scorer {
     auto memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
     auto input = Ort::Value::CreateTensor<float>(memory, fields.data(), fields.size(), shape, 2);
     const char* inputs[] = {"problem"};
-    const char* outputs[] = {"scores", "times_ms"};  // A model of winners alone has no times.
+    const char* outputs[] = {"scores", "times_ms"};  // Some models have no times_ms.
     Row values;
     for (auto& output : session_.Run(Ort::RunOptions{nullptr}, inputs, &input, 1, outputs,
                                      session_.GetOutputCount())) {
@@ -48,7 +49,7 @@ class Scorer {
  private:
   static Ort::SessionOptions Options() {
     Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(1);  // The network is too small to share out.
+    options.SetIntraOpNumThreads(1);  // The network is too small to gain from threads.
     return options;
   }
 
@@ -56,8 +57,8 @@ class Scorer {
   Ort::Session session_;
 };
 
-// The first caller loads it, and C++ makes the others wait until it is whole.
-Scorer& TheScorer(const char* path) {
+// The first caller loads the graph. C++ makes other callers wait until a static is constructed.
+Scorer& SharedScorer(const char* path) {
   static Scorer scorer(path);
   return scorer;
 }
@@ -83,7 +84,7 @@ int main(int argc, char** argv) try {
   for (int first = 0; first < kThreads; ++first) {
     threads.push_back(std::async(std::launch::async, [&, first] {
       start.arrive_and_wait();
-      Scorer& scorer = TheScorer(argv[1]);  // All threads meet it cold.
+      Scorer& scorer = SharedScorer(argv[1]);  // All threads ask before it is loaded.
       for (size_t i = first; i < problems.size(); i += kThreads) answers[i] = scorer.Score(problems[i]);
     }));
   }

@@ -1,4 +1,4 @@
-"""Comparing today's behaviour with the files in `golden/`, and the problems to ask about.
+"""Helpers that compare the present behaviour with the expected output stored in `golden/`.
 
 These tests use only public names and the command, so that they outlive any refactoring. After a
 change that is meant to alter an answer, run the failing test with `REPIN=1` and read the diff.
@@ -40,7 +40,10 @@ def golden(name, found):
 
 
 def assert_holds(found, pinned, where="$"):
-    """A document may gain fields, and its numbers may differ by a processor's rounding."""
+    """Assert that the JSON document `found` contains everything that `pinned` does.
+
+    A document may gain fields, and its numbers may differ by a processor's rounding.
+    """
     if isinstance(pinned, dict):
         assert not pinned.keys() - found.keys(), where
         for key, value in pinned.items():
@@ -56,7 +59,7 @@ def assert_holds(found, pinned, where="$"):
 
 
 def assert_same_text(found, pinned):
-    """The last digit of a decimal may differ by one."""
+    """Assert that two texts are equal, except that a decimal's last digit may differ by one."""
     assert _DECIMAL.sub("#", found) == _DECIMAL.sub("#", pinned)
     for new, old in zip(_DECIMAL.finditer(found), _DECIMAL.finditer(pinned), strict=True):
         assert float(new[0]) == pytest.approx(float(old[0]), rel=1e-4, abs=1.1 / 10 ** len(old[1]))
@@ -67,7 +70,9 @@ def convolutions(count):
     source = random.Random(0)
 
     def pick(*options):
-        return options[int(source.random() * len(options))]  # Stable in every Python.
+        return options[
+            int(source.random() * len(options))
+        ]  # Unlike choice(), the same in every Python.
 
     problems = []
     for index in range(count):

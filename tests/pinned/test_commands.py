@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 
+import onnxruntime
 import pytest
 
 import heurcache as hc
@@ -22,6 +23,9 @@ INSTANCES = f"--models instance-1 --arch gfx942 --solver {CK}"
 TOWERS = "--models miopen-recipes --arch gfx942 --candidates instances.txt"
 ALGORITHM = "0,miopenConvolutionFwdAlgoGEMM"
 FIND_DB = "gfx942130.HIP.fdb.txt"
+USER_FIND_DB = "gfx942130.HIP.3_5_2_9d056e8e328.ufdb.txt"
+PLAN = "plan run.log --models format-2 --arch gfx942"
+EXPORT = f"export miopen --db user-db --name {USER_FIND_DB}"
 
 INPUTS = {
     "run.log": f"noise\nMIOpenDriver {LINE}\nMIOpenDriver {LINE[:-1]}2\nMIOpenDriver {LINE}\n",
@@ -63,6 +67,13 @@ TEXT = {
         "quarantine lift --all --state-dir state",
         "quarantine --state-dir state",
     ],
+    "plan": [PLAN, f"{PLAN} --top 1", f"{PLAN} --budget 1", "plan absent.log --arch gfx942"],
+    "export": [
+        f"{EXPORT} run.log --check",
+        f"{EXPORT} run.log",
+        f"{EXPORT} run.log --check",
+        f"{EXPORT} --undo",
+    ],
 }
 
 JSON = {
@@ -79,6 +90,8 @@ JSON = {
     "eval": [f"eval {FIND_DB} {TOY}", f"eval mm.csv {TABLE}"],
     "diff": [f"diff format-1/gfx942.hcm miopen-recipes/gfx942.hcm {FIND_DB}"],
     "quarantine": ["quarantine list --state-dir state"],
+    "plan": [f"{PLAN} --budget 1"],
+    "export": [f"{EXPORT} run.log"],
 }
 
 
@@ -90,6 +103,12 @@ def here(tmp_path, monkeypatch):
     shutil.copy(FIXTURES / "quarantine-1.jsonl", tmp_path / "state" / "quarantine.jsonl")
     for name, text in INPUTS.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "user-db").mkdir()
+    # A MIOpen that is installed on this machine must not change what the export prints.
+    monkeypatch.setenv("MIOPEN_SYSTEM_DB_PATH", str(tmp_path / "system-db"))
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    for variable in ("MIOPEN_USER_DB_PATH", "MIOPEN_FIND_MODE", "MIOPEN_FIND_ENFORCE"):
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -99,7 +118,7 @@ def documents(out):
 
 
 @pytest.mark.parametrize("command", TEXT)
-def test_text(cli, here, command):
+def test_a_command_prints_the_pinned_text(cli, here, command):
     transcript = ""
     for line in TEXT[command]:
         status, out, err = cli(*shlex.split(line))
@@ -109,21 +128,21 @@ def test_text(cli, here, command):
 
 
 @pytest.mark.parametrize("command", JSON)
-def test_json(cli, command):
+def test_a_command_prints_the_pinned_json(cli, here, command):
     found = {}
     for line in JSON[command]:
         status, out, err = cli(*shlex.split(line), "--json")
         assert status == 0, err
-        found[line] = documents(out)
+        found[line] = documents(out.replace(f"{here}/", ""))
     assert_holds(found, golden(f"{command}.json", found))
 
 
-def test_models(cli, here):
+def test_models_lists_a_stored_model(cli, here):
     arguments = "models", "--models", "table-1", "--arch", "sm90"
     (row,) = [line for line in cli(*arguments)[1].splitlines() if line.split()[1] == "mm"]
     assert re.fullmatch(r"sm90 +mm +7 kB +made-up.csv +slowdown 0.0%, open 1.000 .*", row)
     listed = documents(cli(*arguments, "--json")[1].replace(f"{here}/", ""))
-    found = [one for one in listed if one["solver"] == "mm"]
+    found = [model for model in listed if model["solver"] == "mm"]
     assert_holds(found, golden("models.json", found))
 
 
@@ -141,8 +160,39 @@ def test_pack_makes_a_stored_model_again_from_its_parts(cli, here):
     assert status == 0
     assert re.fullmatch(r"packed/sm90.mm.hcm: [\d,]+ bytes, 3 test vectors, \w{12}\n", out)
     problem = {"m": 120, "dtype": "fp16", "causal": True}
-    old, new = (hc.ModelCache([one]).rank("sm90", problem, "mm") for one in ("table-1", "packed"))
+    old = hc.ModelCache(["table-1"]).rank("sm90", problem, "mm")
+    new = hc.ModelCache(["packed"]).rank("sm90", problem, "mm")
     assert (new.names, new.scores, new.times_ms) == (old.names, old.scores, old.times_ms)
+
+
+def test_convert_writes_the_pinned_tables(cli, here):
+    transcript = ""
+    for name in ("softmax.autotune.json", "kernel-tuner.json", "inductor.log", "tunableop.csv"):
+        table = f"{name}.converted.csv"
+        status, out, err = cli("convert", f"tuners/{name}", "-o", table)
+        assert status == 0, err
+        transcript += f"{out}{(here / table).read_text()}\n"
+    assert_same_text(transcript, golden("convert.txt", transcript))
+
+
+def test_export_onnx_writes_a_graph_with_the_documented_names(cli):
+    assert cli(*f"export onnx {TOY} -o graph.onnx".split())[0] == 0
+    session = onnxruntime.InferenceSession("graph.onnx")
+    assert [tensor.name for tensor in session.get_inputs()] == ["problem"]
+    assert [tensor.name for tensor in session.get_outputs()] == ["scores", "times_ms"]
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert {"fields", "candidates", "rules", "domain", "input", "arch", "digest"} <= metadata.keys()
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_serving_export_has_the_pinned_file_name_and_keys(cli, here, engine):
+    options = "--device H200 --experts 48 --width 2560 --dtype fp8_w8a8 -o tuned"
+    status, _, err = cli("export", engine, *options.split())
+    assert status == 0, err
+    (path,) = (here / "tuned").rglob("*.json")
+    rows = json.loads(path.read_text())
+    found = {"path": path.relative_to(here).as_posix(), "rows": list(rows), "keys": list(rows["1"])}
+    assert_holds(found, golden(f"export-{engine}.json", found))
 
 
 def test_a_dispatcher_obeys_a_stored_quarantine():
@@ -160,7 +210,7 @@ def test_stored_timings_are_read_whole(cli):
 def test_a_stored_recording_is_read_whole(cli, table):
     arguments = f"rank {TABLE} m=1,dtype=fp16,causal=true --json --candidates table-1/{table}"
     (ranking,) = documents(cli(*arguments.split())[1])
-    found = [one["name"] for one in ranking["candidates"]]
+    found = [candidate["name"] for candidate in ranking["candidates"]]
     assert_holds(found, golden("recorded.json", found))
 
 

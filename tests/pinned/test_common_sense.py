@@ -39,13 +39,14 @@ def cache():
 @pytest.mark.parametrize("arch", GPUS)
 def test_the_naive_solver_trails_on_resnet(cache, arch):
     rankings = cache.rank_many(arch, RESNET)
-    assert not [one.best for one in rankings if "Naive" in one.best]
-    assert fmean("Naive" in " ".join(one.names[-2:]) for one in rankings) > 0.7
+    assert not [ranking.best for ranking in rankings if "Naive" in ranking.best]
+    assert fmean("Naive" in " ".join(ranking.names[-2:]) for ranking in rankings) > 0.7
 
 
 @pytest.mark.parametrize("arch", [*GPUS, "cpu"])
 def test_a_high_score_goes_with_a_low_predicted_time(cache, arch):
-    rankings = [cache.rank(arch, one) for one in RESNET if arch != "cpu" or one.key[-1] == "F"]
+    problems = [problem for problem in RESNET if arch != "cpu" or problem.direction == "forward"]
+    rankings = [cache.rank(arch, problem) for problem in problems]
     predicted = [list(filter(None, ranking.times_ms)) for ranking in rankings]
     assert fmean(times_ms[0] <= 1.25 * min(times_ms) for times_ms in predicted) > 0.8
     assert fmean(times_ms[0] < times_ms[-1] for times_ms in predicted) > 0.9
@@ -53,7 +54,7 @@ def test_a_high_score_goes_with_a_low_predicted_time(cache, arch):
 
 def test_a_newer_gpu_is_faster(cache):
     def typical_ms(arch):
-        return geometric_mean(one.times_ms[0] for one in cache.rank_many(arch, RESNET))
+        return geometric_mean(ranking.times_ms[0] for ranking in cache.rank_many(arch, RESNET))
 
     assert typical_ms("gfx950") < typical_ms("gfx942") < typical_ms("gfx90a") < typical_ms("gfx906")
     assert typical_ms("gfx942") < typical_ms("gfx908") < typical_ms("gfx906")
@@ -88,7 +89,12 @@ def tile_area(configuration):
 def test_a_large_problem_gets_a_larger_tile_than_a_small_one(cache, stem):
     arch, solver = stem.split(".")
     dims = 3 if "3D" in solver else 2
-    direction = DIRECTIONS[("Bwd" in solver) + 2 * ("Wrw" in solver)]
+    if "Wrw" in solver:
+        direction = "backward_weights"
+    elif "Bwd" in solver:
+        direction = "backward_data"
+    else:
+        direction = "forward"
 
     def typical_area(batch, width, size):
         problems = [
@@ -104,6 +110,6 @@ def test_a_large_problem_gets_a_larger_tile_than_a_small_one(cache, stem):
             for dtype in (["fp32"] if "Wrw" in solver else ["fp16", "bf16"])
         ]
         rankings = cache.rank_many(arch, problems, solver)
-        return geometric_mean(tile_area(name) for one in rankings for name in one.names[:3])
+        return geometric_mean(tile_area(name) for ranking in rankings for name in ranking.names[:3])
 
     assert typical_area(64, 512, 28) > 2 * typical_area(1, 32, 8)

@@ -1,3 +1,5 @@
+"""What the shipped configuration models offer, and what they must never offer."""
+
 from itertools import product
 from pathlib import Path
 
@@ -16,7 +18,11 @@ from tools.bench import configs as bench_configs
 
 MODELS = Path(__file__).parents[2] / "models"
 FILES = sorted(MODELS.glob("gfx*.Conv*.hcm"))
-CK = [(arch, *one) for arch in ("gfx942", "gfx950") for one in ((SOLVER, 2), (TWIN, 3))]
+CK = [
+    (arch, solver, dims)
+    for arch in ("gfx942", "gfx950")
+    for solver, dims in ((SOLVER, 2), (TWIN, 3))
+]
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -43,7 +49,7 @@ def test_only_what_can_serve_is_offered(arch, solver, dims):
             hc.rank(arch, problem, solver)
 
 
-def test_a_passed_misfit_follows_what_fits_and_a_new_type_is_flagged():
+def test_an_ineligible_candidate_ranks_lower_and_a_new_type_is_out_of_domain():
     passed = ["nonsense", ck(192, "Filter1x1Pad0"), ck(16)]
     assert list(hc.rank("gfx950", conv(64, 192), SOLVER, candidates=passed).order) == [2, 1, 0]
     assert hc.rank("gfx950", conv(64, 192), SOLVER).in_domain
@@ -51,8 +57,8 @@ def test_a_passed_misfit_follows_what_fits_and_a_new_type_is_flagged():
 
 
 def test_the_largest_problem_has_finite_scores():
-    most = 2**31 - 32
-    problem = hc.ConvProblem((most,) * 5, (most, most, *[most // 2] * 3), dtype="bf16")
+    size = 2**31 - 32
+    problem = hc.ConvProblem((size,) * 5, (size, size, *[size // 2] * 3), dtype="bf16")
     assert np.isfinite(hc.rank("gfx942", problem, TWIN).scores).all()
 
 
@@ -60,10 +66,10 @@ def test_the_largest_problem_has_finite_scores():
 def test_in_domain_the_first_pick_is_built_for_the_type(path):
     """CK's names leave the type out, and where no kernel of a type fits, others are offered."""
     arch, solver = path.stem.split(".")
-    seen = {
-        one.name: one.seen["dtype"] for one in metadata_of(hc.get_model(arch, solver)).candidates
-    }
-    depth, direction = [1] * ("3D" in solver), directions_of(solver)[0]
+    candidates = metadata_of(hc.get_model(arch, solver)).candidates
+    seen = {candidate.name: candidate.seen["dtype"] for candidate in candidates}
+    depth = [1] if "3D" in solver else []
+    direction = directions_of(solver)[0]
     cases = product((3, 6, 20, 64), (3, 6, 20, 64), (1, 3), ("fp32", "fp16", "bf16"))
     problems = [
         hc.ConvProblem(
@@ -86,7 +92,7 @@ def test_the_user_databases_winners_come_back_first(data):
                 assert [(r.best,) for r in rankings if r.measured] == list(winners)
 
 
-def test_the_nearest_rival_names_distinct_winners_that_can_serve():
+def test_the_nearest_problem_baseline_names_distinct_winners_that_can_serve():
     ranker = Ranker(hc.get_model("gfx942", SOLVER))
     first, second = ranker.rank(conv(64, 64)).names[:2]
     learnt = [(64, "unknown"), (72, first), (80, first), (512, second)]

@@ -11,7 +11,7 @@ import heurcache as hc
 from tests.pinned.pins import ROOT, SHIPPED, convolutions, golden
 
 PROBLEMS = convolutions(300)
-PLACES = 3  # How much of each ranking is pinned.
+PLACES = 3  # This many of the best candidates of each ranking are pinned.
 SCORE_ROUNDING = 0.02
 CONVOLUTION_MODELS = [path.stem for path in SHIPPED if path.name.startswith(("cpu", "gfx"))]
 
@@ -19,7 +19,8 @@ CONVOLUTION_MODELS = [path.stem for path in SHIPPED if path.name.startswith(("cp
 @functools.cache
 def rankings(stem):
     """Return the model's rankings by problem, for the problems that it serves."""
-    cache, (arch, _, solver) = hc.ModelCache([ROOT / "models"]), stem.partition(".")
+    cache = hc.ModelCache([ROOT / "models"])
+    arch, _, solver = stem.partition(".")
     if not isinstance(cache.get_model(arch, solver or None).candidates[0], str):
         return {}  # It ranks a table's rows, not a convolution's kernels.
     found = {}
@@ -44,7 +45,7 @@ def pinned():
         stem: {key: summary(ranking) for key, ranking in rankings(stem).items()}
         for stem in CONVOLUTION_MODELS
     }
-    return golden("shipped.json.xz", {stem: one for stem, one in found.items() if one})
+    return golden("shipped.json.xz", {stem: answers for stem, answers in found.items() if answers})
 
 
 def test_the_pinned_models_are_the_shipped_ones(pinned):

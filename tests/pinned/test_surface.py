@@ -1,4 +1,4 @@
-"""Released names, arguments and flags stay. New ones may join them."""
+"""Every released name, argument and command-line flag must stay. New ones may be added."""
 
 import dataclasses
 import importlib
@@ -14,22 +14,47 @@ MODULES = [
     "heurcache.dispatch",
     "heurcache.gemm",
     "heurcache.miopen",
+    "heurcache.search",
     "heurcache.triton",
+    "heurcache.workload",
 ]
-COMMANDS = "diff eval explain models pack quarantine rank stress train tune verify".split()  # noqa: SIM905
-# The cache makes these; their constructors take its internals.
-HANDED_OUT = {"Model", "Ranking", "Profile"}
+COMMANDS = [
+    "convert",
+    "diff",
+    "eval",
+    "explain",
+    "export miopen",
+    "export onnx",
+    "export sglang",
+    "export vllm",
+    "models",
+    "pack",
+    "plan",
+    "quarantine",
+    "rank",
+    "stress",
+    "train",
+    "tune",
+    "verify",
+]
+# Users receive these objects and never build them, so their constructors are not pinned.
+PRIVATE_CONSTRUCTORS = {"Advice", "Model", "Profile", "Ranking"}
 
 
 def parameters(function):
-    """Return each as `name` or `name=default`, with a `*` before those that need a keyword."""
+    """Return the parameters as `name` or `name=default`, with a `*` before keyword-only ones."""
     shown = []
-    for one in inspect.signature(function).parameters.values():
-        plain = isinstance(one.default, (bool, int, float, str, tuple, type(None)))
-        default = "" if one.default is one.empty else f"={one.default!r}" if plain else "=..."
-        variadic = one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
-        if not variadic:
-            shown.append(f"{'*' * (one.kind is one.KEYWORD_ONLY)}{one.name}{default}")
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if parameter.default is parameter.empty:
+            default = ""
+        elif isinstance(parameter.default, (bool, int, float, str, tuple, type(None))):
+            default = f"={parameter.default!r}"
+        else:
+            default = "=..."
+        prefix = "*" if parameter.kind is parameter.KEYWORD_ONLY else ""
+        shown.append(f"{prefix}{parameter.name}{default}")
     return " ".join(shown)
 
 
@@ -43,6 +68,7 @@ def members(kind):
 
 
 def surface(module):
+    """Map each public name of a module to its parameters, or to `None` if it has none to pin."""
     found = {}
     for name in module.__all__:
         value = getattr(module, name)
@@ -52,7 +78,7 @@ def surface(module):
             found[name] = None
             found |= {f"{name} is a {base.__name__}": None for base in value.__mro__[1:-3]}
         else:
-            found[name] = None if name in HANDED_OUT else parameters(value)
+            found[name] = None if name in PRIVATE_CONSTRUCTORS else parameters(value)
             for member in members(value):
                 held = getattr(value, member, None)
                 found[f"{name}.{member}"] = parameters(held) if inspect.isroutine(held) else None
@@ -67,9 +93,10 @@ def test_every_released_call_still_binds(name):
     for member, signature in pinned.items():
         if signature is not None:
             old, new = signature.split(), found[member].split()
-            positional = [one for one in old if one[0] != "*"]
+            positional = [parameter for parameter in old if not parameter.startswith("*")]
             assert new[: len(positional)] == positional, member
-            old, new = ({one.lstrip("*") for one in side} for side in (old, new))
+            old = {parameter.lstrip("*") for parameter in old}
+            new = {parameter.lstrip("*") for parameter in new}
             assert old <= new, member
             assert all("=" in added for added in new - old), member
 
@@ -77,7 +104,7 @@ def test_every_released_call_still_binds(name):
 def test_every_released_flag_is_still_there(cli):
     found = {}
     for command in COMMANDS:
-        status, out, _ = cli(command, "--help")
+        status, out, _ = cli(*command.split(), "--help")
         assert status == 0
         listed = re.findall(r"^  ((?:-[\w-]+(?:, )?)+)", out.partition("Options:")[2], re.M)
         found[command] = " ".join(listed).replace(",", "")
