@@ -1,1 +1,1 @@
-"""What any program needs: files, text, threads and processes."""
+"""General helpers for files, text, threads and processes. None knows about models."""

@@ -1,4 +1,4 @@
-"""The type of the arrays that models read and give."""
+"""The type of the arrays that models take as input and return as output."""
 
 import numpy as np
 from numpy.typing import NDArray

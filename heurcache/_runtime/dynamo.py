@@ -1,40 +1,49 @@
-"""Keeps torch.compile from tracing this package, without importing torch or slowing any call.
+"""Stops torch.compile from tracing this package, without importing torch.
 
-Dynamo would rewrite our numpy as torch, and freeze the cache's answers into its graph. Told to skip
-our files, as it skips onnxruntime's, it breaks the graph there and runs each call with real values.
-Its public switch, `torch.compiler.disable`, needs torch, costs more than a remembered ranking, and
-would be needed on every entry and every lazy attribute.
+If Dynamo, the tracer behind torch.compile, traced our code, it would rewrite our numpy calls as
+torch calls and freeze the cache's answers into its graph. We add our files to its skip list
+instead, where onnxruntime's files already are. Dynamo then breaks the graph at each call into this
+package and runs the call with real values. This slows no call.
+
+The public way to opt out is `torch.compiler.disable`. It needs torch, it costs more than a
+remembered ranking does, and it would have to wrap every entry point and every lazy attribute.
 """
 
 import os
 import sys
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-# What in `dispatch` puts a convolution of tensors into the graph, and so must be traced.
+# These parts of `dispatch` put a convolution of tensors into the graph, so Dynamo must trace them.
 _TRACED = ("dispatcher.py", "pytorch")
 
 
-class _Watch:
-    """An import finder that finds nothing. Dynamo imports much more after its rules."""
+class _DynamoImportWatcher:
+    """An import finder that imports nothing; it only watches.
 
-    _told = False
+    Dynamo imports many more modules after it has loaded its rules. The first of those imports is
+    our chance to add this package to its skip list.
+    """
+
+    _skip_list_extended = False
 
     def find_spec(self, *_: object) -> None:
-        rules = None if self._told else sys.modules.get("torch._dynamo.trace_rules")
+        rules = None if self._skip_list_extended else sys.modules.get("torch._dynamo.trace_rules")
         if rules is not None and hasattr(rules, "_recompile_re"):
-            self._told = True
+            self._skip_list_extended = True
             rules.SKIP_DIRS.extend(_files_and_folders_to_skip())
             rules._recompile_re()  # noqa: SLF001
 
 
 def keep_dynamo_out() -> None:
-    """Tell Dynamo now if it is loaded, or else as it loads."""
-    watch = _Watch()
-    watch.find_spec()
-    sys.meta_path.insert(0, watch)
+    """Add this package to Dynamo's skip list now if Dynamo is loaded, or else when it loads."""
+    watcher = _DynamoImportWatcher()
+    watcher.find_spec()
+    sys.meta_path.insert(0, watcher)
 
 
 def _files_and_folders_to_skip() -> list[str]:
     dispatch = os.path.join(_PACKAGE, "dispatch")
-    with os.scandir(_PACKAGE) as top, os.scandir(dispatch) as below:
-        return [one.path for one in (*top, *below) if one.name not in ("dispatch", *_TRACED)]
+    not_skipped = ("dispatch", *_TRACED)
+    with os.scandir(_PACKAGE) as in_package, os.scandir(dispatch) as in_dispatch:
+        entries = [*in_package, *in_dispatch]
+    return [entry.path for entry in entries if entry.name not in not_skipped]

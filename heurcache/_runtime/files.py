@@ -1,4 +1,4 @@
-"""Reading users' files as they saved them, and writing ours whole or not at all."""
+"""Reads users' files in any common compression or encoding, and writes files atomically."""
 
 import io
 import os
@@ -15,14 +15,18 @@ from heurcache.errors import InvalidInput
 
 StrPath = str | os.PathLike[str]
 
+_READ_BUFFER_BYTES = 2**16
+_READ_WRITE_BITS = 0o666  # A file that takes its mode from a folder must not become executable.
+_UNCHANGED = -1  # Tells `os.fchown` to leave the owner or the group as it is.
+
 
 def label(path: StrPath) -> str:
-    """Return what to call `path` in a message."""
+    """Return the name to use for `path` in a message."""
     return "standard input" if os.fspath(path) == "-" else os.fspath(path)
 
 
-class _Content(io.RawIOBase):
-    """Fails with `OSError` alone, where each decompressor has an error class of its own."""
+class _DecompressedStream(io.RawIOBase):
+    """Turns every read error into `OSError`, since each decompressor has its own error class."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -43,7 +47,8 @@ def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
 
     A failure to open or read, also inside the `with` block, raises `InvalidInput`.
     """
-    from xopen import xopen  # It loads four decompressors, which a pick does not need.
+    # Imported late, because it loads four decompressors that ranking does not need.
+    from xopen import xopen
 
     try:
         with ExitStack() as stack:
@@ -53,10 +58,13 @@ def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
                 stream = io.BufferedReader(cast(Any, sys.stdin.buffer))
                 stack.callback(stream.detach)
             else:
-                # By number, since xopen would trust a name's suffix over the content.
-                number = stack.enter_context(open(path, "rb")).fileno()
-                stream = stack.enter_context(open(number, "rb", closefd=False))
-            yield io.BufferedReader(_Content(xopen(stream, "rb", threads=0)), 2**16)
+                # We reopen the file by its descriptor to hide its name from xopen, which would
+                # trust the name's suffix over the content.
+                descriptor = stack.enter_context(open(path, "rb")).fileno()
+                stream = stack.enter_context(open(descriptor, "rb", closefd=False))
+            yield io.BufferedReader(
+                _DecompressedStream(xopen(stream, "rb", threads=0)), _READ_BUFFER_BYTES
+            )
     except OSError as error:
         cause = error.strerror or error
         raise InvalidInput(f"{label(path)}: cannot read it: {cause}") from error
@@ -64,7 +72,10 @@ def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
 
 @contextmanager
 def open_text(path: StrPath, *, errors: str = "replace") -> Iterator[TextIO]:
-    """Like `open_bytes`, as text: UTF-16 after its byte-order mark, otherwise UTF-8."""
+    """Open `path` as `open_bytes` does, and decode it.
+
+    The text is read as UTF-16 if it starts with that byte-order mark, and as UTF-8 otherwise.
+    """
     with open_bytes(path) as stream:
         _, encoding = webencodings.decode(stream.peek(2)[:2], webencodings.UTF8)
         text = io.TextIOWrapper(
@@ -84,25 +95,31 @@ def open_text(path: StrPath, *, errors: str = "replace") -> Iterator[TextIO]:
 def atomic_writer(
     path: StrPath, *, replace: bool = True, owned_like: Path | None = None
 ) -> Iterator[IO[bytes]]:
-    """Give a stream whose content appears at `path` only when the block ends without error.
+    """Yield a stream whose content appears at `path` only when the block ends without error.
 
-    Missing folders are made. With `replace=False` an existing file is an error. A file that is
-    replaced keeps its owner and mode, and a new one gets those of the file or folder `owned_like`.
+    Missing folders are created. With `replace=False`, an existing file is an error. A file that is
+    replaced keeps its owner and mode. A new file gets the owner and mode of `owned_like`, which may
+    be a file or a folder. Any failure to write raises `InvalidInput`.
     """
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
-        if target.exists() and not target.is_file():  # A rename would replace /dev/null too.
+        # Without this check, the rename would also replace a device such as /dev/null.
+        if target.exists() and not target.is_file():
             raise InvalidInput(f"{path}: cannot write it: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "xb") as stream:
-                if example := (target if target.is_file() else owned_like):
-                    _copy_owner_and_mode(example, stream.fileno())
+                template = target if target.is_file() else owned_like
+                if template is not None:
+                    _copy_owner_and_mode(template, stream.fileno())
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            (os.replace if replace else os.link)(partial, target)
+            if replace:
+                os.replace(partial, target)
+            else:
+                os.link(partial, target)  # Unlike a rename, this fails if the target exists.
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -118,23 +135,28 @@ def write_atomically(
 
 
 def make_folders(path: Path) -> None:
-    """Make a folder and its parents. Those that root makes in a user's folder are that user's."""
+    """Create a folder and its missing parents.
+
+    When root creates a folder inside a user's folder, the new folder is given to that user.
+    """
     for folder in reversed((path, *path.parents)):
         if not folder.is_dir():
             folder.mkdir(exist_ok=True)
             if os.name == "posix" and os.geteuid() == 0:
                 parent = folder.parent.stat()
-                with suppress(OSError):  # Root has no such right on most network file systems.
+                # Most network file systems do not let even root change a folder's owner.
+                with suppress(OSError):
                     os.chown(folder, parent.st_uid, parent.st_gid, follow_symlinks=False)
 
 
-def _copy_owner_and_mode(example: Path, descriptor: int) -> None:
+def _copy_owner_and_mode(template: Path, descriptor: int) -> None:
     if os.name != "posix":
         return
-    status = example.stat()
-    # Only root may give a file away, but anyone may give it to a group that they are in.
-    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+    status = template.stat()
+    # The group and the owner are set separately. Only root may change a file's owner, but any user
+    # may change its group to one that they belong to.
+    for owner, group in ((_UNCHANGED, status.st_gid), (status.st_uid, _UNCHANGED)):
         with suppress(OSError):
             os.fchown(descriptor, owner, group)
     mode = stat.S_IMODE(status.st_mode)
-    os.fchmod(descriptor, mode & 0o666 if stat.S_ISDIR(status.st_mode) else mode)
+    os.fchmod(descriptor, mode & _READ_WRITE_BITS if stat.S_ISDIR(status.st_mode) else mode)

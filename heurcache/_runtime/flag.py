@@ -7,12 +7,16 @@ from contextlib import suppress
 
 
 class Flag:
-    """Like `threading.Event`, but each waiter has a lock of its own.
+    """Works like `threading.Event`, but each waiter has a lock of its own.
 
-    Ctrl-C in a waiter of an Event can leave the event's lock held, and so hang its setter and every
-    other waiter. Here a waiter enters itself before it reads `is_set`, and `set` writes that before
-    it reads the waiters, so none is missed. This relies on single dict operations being atomic,
-    with or without the GIL. To lower the flag again, assign to `is_set`.
+    If Ctrl-C interrupts a thread that waits on an `Event`, the event's lock can stay held. That
+    hangs the thread that sets the event, and every other waiter.
+
+    No lock guards this class's fields. A waiter registers itself before it reads `is_set`, and
+    `set` writes `is_set` before it reads the waiters, so no waiter is missed. This relies on single
+    dict operations being atomic, which they are with or without the GIL.
+
+    To clear the flag, assign False to `is_set`.
     """
 
     def __init__(self, *, is_set: bool = False) -> None:
@@ -20,14 +24,17 @@ class Flag:
         self._waiters: dict[threading.Lock, None] = {}
 
     def set(self) -> None:
-        """Wake the waiters. Any thread may call it again, as after an interrupt."""
+        """Set the flag and wake its waiters.
+
+        Any thread may call this again, for example when an earlier call was interrupted.
+        """
         self.is_set = True
         for waiter in self._waiters.copy():
             with suppress(RuntimeError):  # An earlier call has released it.
                 waiter.release()
 
     def wait(self, timeout: float | None) -> bool:
-        """Say whether it was set within `timeout` seconds."""
+        """Wait for at most `timeout` seconds, and return whether the flag was set."""
         seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         waiter = threading.Lock()
         waiter.acquire()

@@ -7,7 +7,7 @@ _V = TypeVar("_V")
 
 
 class FrozenDict(dict[str, Any]):
-    """A dict that threads can share, and that still prints, pickles and dumps as a dict."""
+    """A read-only dict, which threads can share. It prints, pickles and dumps as a plain dict."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("this mapping belongs to a shared model; change a copy of it")
@@ -20,7 +20,10 @@ class FrozenDict(dict[str, Any]):
 
 
 def remember(table: dict[_K, _V], key: _K, value: _V, limit: int) -> _V:
-    """Store in a table that starts afresh when full. Racing threads only repeat some work."""
+    """Store `value` in `table` and return it. A table with `limit` entries is emptied first.
+
+    No lock is needed. The worst that a race can cause is that a value is computed again.
+    """
     if len(table) >= limit:
         table.clear()
     table[key] = value

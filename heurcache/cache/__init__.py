@@ -1,1 +1,1 @@
-"""Finding models, loading each once, and holding them."""
+"""The model cache: it finds models, loads each of them once, and keeps them in memory."""

@@ -1,4 +1,4 @@
-"""A cache's errata: keeping them current, and reporting those that would protect nobody."""
+"""A cache's errata file: loading it, reloading it, and warning of errata that match nothing."""
 
 import contextlib
 import importlib
@@ -20,13 +20,16 @@ from heurcache.model.package import read_file, unpack
 
 _log = logging.getLogger(__name__)
 
-_KEY = "the errata"
+# The store's only key. It appears in log messages, such as "loaded the errata".
+_STORE_KEY = "the errata"
 
 
 class ErrataFile:
-    """Held by a `LoadOnce` of its own, so errata are loaded, swapped and forked as models are.
+    """The errata of one cache. Any number of threads may share it.
 
-    `_checked` is only added to or replaced, so it needs no lock: a race repeats a warning.
+    The errata are held in a `LoadOnce` of their own, so they behave as models do under concurrent
+    loads, reloads and forks. `_latest` is only ever replaced, and `_checked` is only added to or
+    replaced, so neither needs a lock. The worst that a race can cause is a repeated warning.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -35,40 +38,36 @@ class ErrataFile:
             self._load, lambda _: 1, max_bytes=1
         )
         self._latest: tuple[Erratum, ...] = ()
+        # Pairs of an erratum's number and what has been checked about it: "arch", "kernel" or the
+        # digest of a model.
         self._checked: set[tuple[int, object]] = set()
 
     def for_arch(self, arch: Arch, timeout: float | None = None) -> tuple[Erratum, ...]:
-        """Return the errata that concern `arch`. A file that was never sound raises."""
+        """Return the errata that concern `arch`. Raises if the file has never been read
+        successfully.
+        """
         if self._settings.errata() is None:
             return ()
-        errata = self._store.get(_KEY, timeout).value
-        return tuple(one for one in errata if one.concerns(arch))
+        errata = self._store.get(_STORE_KEY, timeout).value
+        return tuple(erratum for erratum in errata if erratum.concerns(arch))
 
     def check(self, arch: Arch, model: Model | None = None, kernels: Iterable[str] = ()) -> None:
-        """Warn, once, of each erratum that cannot match, given what is about to rank for `arch`."""
+        """Log a warning for each erratum that may never match, for example because of a typo.
+
+        `model` and `kernels` are about to be used for `arch`. Each warning is logged only once.
+        """
         if not self._latest or (path := self._settings.errata()) is None:
             return
-        names = [*kernels]
+        names = list(kernels)
         if model is not None:
             names += [model.solver or "", *names_of(model.candidates)]
         for number, erratum in enumerate(self._latest, 1):
-            doubts: list[str] = []
-            if not erratum.concerns(arch):
-                doubts += self._of_arch(erratum) if self._is_new(number, "arch") else ()
-            elif not any(map(erratum.names, filter(None, names))):
-                is_due = names and self._is_new(number, "kernel")
-                doubts += self._of_kernel(erratum, names) if is_due else ()
-            else:
-                self._checked.add((number, "kernel"))
-                if model is not None and self._is_new(number, model.digest):
-                    found = erratum.doubts(network_of(model))
-                    doubts += (f"in {model.path.name}, {doubt}." for doubt in found)
-            for doubt in doubts:
-                _log.warning("%s: erratum %d may match nothing: %s", path, number, doubt)
+            for warning in self._new_warnings(number, erratum, arch, model, names):
+                _log.warning("%s: erratum %d may match nothing: %s", path, number, warning)
 
     def refresh(self) -> bool:
-        """Take up a changed file, and say whether it had changed. A bad one raises."""
-        swapped = self._store.refresh(_KEY, self._differ) is not None
+        """Reload the file if it has changed, and return whether it had. Raises if it is invalid."""
+        swapped = self._store.refresh(_STORE_KEY, self._has_changed) is not None
         self._store.reconsider()
         return swapped
 
@@ -82,47 +81,71 @@ class ErrataFile:
         return errata
 
     def _read(self) -> tuple[Erratum, ...]:
-        with gate.Pass():  # A fork must not catch the reader's import half-way.
+        # The reader imports xopen lazily. A fork during that import would leave it half done.
+        with gate.Pass():
             importlib.import_module("xopen")
         path = self._settings.errata()
         return () if path is None else read_errata(path, may_be_empty=not self._latest)
 
-    def _differ(self, errata: tuple[Erratum, ...]) -> bool:
+    def _has_changed(self, errata: tuple[Erratum, ...]) -> bool:
         try:
             return self._read() != errata
         except ValueError:
-            return True  # The reload meets the fault again, and reports it.
+            return True  # The reload will hit the same error, and report it.
 
-    def _is_new(self, number: int, subject: object) -> bool:
+    def _new_warnings(
+        self, number: int, erratum: Erratum, arch: Arch, model: Model | None, names: list[str]
+    ) -> Iterator[str]:
+        """Check an erratum's arch, kernel or conditions, whichever can be judged now."""
+        if not erratum.concerns(arch):
+            if self._mark_checked(number, "arch"):
+                yield from self._arch_warnings(erratum)
+        elif not any(erratum.names(name) for name in names if name):
+            if names and self._mark_checked(number, "kernel"):
+                yield from self._kernel_warnings(erratum, names)
+        else:
+            self._mark_checked(number, "kernel")
+            if model is not None and self._mark_checked(number, model.digest):
+                for warning in erratum.doubts(network_of(model)):
+                    yield f"in {model.path.name}, {warning}."
+
+    def _mark_checked(self, number: int, subject: object) -> bool:
+        """Record that this check has been made, and return whether this is the first time."""
         is_new = (number, subject) not in self._checked
         self._checked.add((number, subject))
         return is_new
 
-    def _of_arch(self, erratum: Erratum) -> Iterator[str]:
+    def _arch_warnings(self, erratum: Erratum) -> Iterator[str]:
+        """Warn if the erratum's arch is neither a known GPU's nor that of any model."""
         name = erratum.arch.name if erratum.arch else ""
         if not (is_known(name) or re.fullmatch("sm[0-9]{2,3}", name)):
             archs = {key.arch.name for key in available(self._settings.folders())}
             if name not in archs:
                 yield f"no known GPU or model has the arch {name}.{likely_meant(name, archs)}"
 
-    def _of_kernel(self, erratum: Erratum, names: list[str]) -> Iterator[str]:
-        """It may be meant for another model, whose candidates are read without loading it."""
+    def _kernel_warnings(self, erratum: Erratum, names: list[str]) -> Iterator[str]:
+        """Warn if no model has the erratum's kernel.
+
+        The kernel may belong to a model that is not loaded. The candidates of such models are read
+        from their metadata, without loading them.
+        """
         keys = [key for key in available(self._settings.folders()) if erratum.concerns(key.arch)]
         seen = [*names, *SOLVERS, *(key.solver for key in keys if key.solver)]
         if any(map(erratum.names, seen)):
             return
         for key in keys:
-            seen += (theirs := self._names_in(key))
-            if any(map(erratum.names, theirs)):
+            candidate_names = self._candidate_names(key)
+            if any(map(erratum.names, candidate_names)):
                 return
+            seen += candidate_names
         yield (
             f"no model has the kernel {brief(erratum.kernel)}, so it counts only for a candidate "
             f"that is passed under that name.{likely_meant(erratum.kernel, seen)}"
         )
 
-    def _names_in(self, key: Key) -> list[str]:
-        with contextlib.suppress(HeurcacheError):  # A fault is for whoever loads it to report.
+    def _candidate_names(self, key: Key) -> list[str]:
+        with contextlib.suppress(HeurcacheError):  # A bad file is reported when it is loaded.
             path, *_ = locate(self._settings.folders(), key)
-            known = unpack(read_file(path)).metadata.candidates
-            return list(names_of(one.name for one in known))
+            candidates = unpack(read_file(path)).metadata.candidates
+            return list(names_of(candidate.name for candidate in candidates))
         return []

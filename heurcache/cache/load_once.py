@@ -1,13 +1,13 @@
-"""The cache's core: load each key once, hold it by bytes, and survive forks.
+"""The cache's core. It loads each key once, bounds the bytes that it holds, and survives forks.
 
-It takes a loader and a clock, and knows nothing of models. A key is in one of these states:
+It takes a loader and a clock, and knows nothing about models. A key is in one of these states:
 
     absent --get--> loading --> ready --refresh--> ready and loading --> ready
                             \\-> failed (for FAILURE_MEMORY_S) --> absent
 
-`clear` and `invalidate` make a key absent from any state. A load that they cut off still answers
-the callers who were already waiting for it, but is not stored.
-docs/reference/cache.md lists the promises.
+`clear` and `invalidate` make a key absent, whatever its state. A load that was under way at that
+moment still answers the callers who were already waiting for it, but its result is not stored.
+docs/reference/cache.md lists the cache's guarantees.
 """
 
 import contextlib
@@ -31,13 +31,17 @@ _log = logging.getLogger(__name__)
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# Long enough that a crowd which arrives just after a failure does not retry it one by one.
+# How long a failed load is remembered. Without this, threads that arrive just after a failure would
+# each repeat the failing load, one after another.
 FAILURE_MEMORY_S = 0.5
-_MOST_FAILURES = 256
+_MAX_REMEMBERED_FAILURES = 256
 
 
 class Stats(NamedTuple):
-    """Each request is one hit or one miss. `loads` counts successes, swaps included."""
+    """A cache's counters.
+
+    Each request counts as one hit or one miss. `loads` counts successful loads, including reloads.
+    """
 
     hits: int
     misses: int
@@ -48,7 +52,12 @@ class Stats(NamedTuple):
 
 
 class Entry(Generic[V]):
-    """`used` is written without the lock; a lost write only blurs the order of eviction."""
+    """A loaded value and its size in bytes.
+
+    `used` is the tick of the entry's latest use. It is written without the lock, since a lost write
+    can only change the order of eviction slightly. `last_failure` is the message of the latest
+    failed attempt to reload the value.
+    """
 
     __slots__ = ("last_failure", "size", "used", "value")
 
@@ -60,9 +69,11 @@ class Entry(Generic[V]):
 
 
 class Flight(Flag, Generic[V]):
-    """One attempt to load, set once it is over. Only its owner writes the outcome, before that.
+    """One attempt to load a key. The flag is set when the attempt is over.
 
-    Set with neither an entry nor an error, it was interrupted, and its waiters try again.
+    `owner` is the thread that runs the loader. Only that thread writes `entry` or `error`, and it
+    does so before it sets the flag. If the flag is set and both are still None, the attempt was
+    interrupted, and its waiters try again.
     """
 
     owner: int | None = None
@@ -70,8 +81,8 @@ class Flight(Flag, Generic[V]):
     error: Exception | None = None
 
 
-class _Store(cachetools.Cache[Any, Entry[Any]]):
-    """Evicts by `Entry.used`, so that a hit need not reorder anything."""
+class _LruStore(cachetools.Cache[Any, Entry[Any]]):
+    """Evicts the entry with the lowest `Entry.used`, so that a hit need not reorder anything."""
 
     def __init__(self, max_bytes: int) -> None:
         super().__init__(max_bytes, getsizeof=lambda entry: entry.size)
@@ -82,15 +93,22 @@ class _Store(cachetools.Cache[Any, Entry[Any]]):
 
 
 class LoadOnce(Generic[K, V]):
-    """Values by key, shared between threads.
+    """Loaded values by key, shared between threads.
 
-    `_lock` guards `_ready`, `_loading`, `_failed`, `_too_large` and `_counts`, reads included. No
-    loader, wait, log call or value's destructor runs under it.
+    `_lock` guards `_ready`, `_loading`, `_failed`, `_too_large` and `_counts`, for reads as well as
+    writes. Loaders, waits, log calls and values' destructors never run under it. That is why
+    methods keep the values that they drop in a local, `dropped`, until they have released the lock.
 
-    `shortcuts` lets the owner answer hits with no lock. It takes the dict *before* calling `get`,
-    may put the entry there under any name, and counts a hit as `entry.used = tick()`. Whenever an
-    entry stops being current the dict is replaced, so a late write lands where nobody reads. This
-    relies on single dict operations and `itertools.count` being atomic, with or without the GIL.
+    `shortcuts` is a dict in which the owner of this object can answer hits without the lock. The
+    owner follows these rules:
+
+    1. Read the `shortcuts` attribute *before* calling `get`.
+    2. Store the entry in that dict, under any key.
+    3. Count each later hit with `entry.used = tick()`.
+
+    Whenever an entry stops being current, `shortcuts` is replaced by a new dict. A late write then
+    goes to the old dict, which nobody reads any more. This relies on single dict operations and
+    `itertools.count` being atomic, which they are with or without the GIL.
     """
 
     shortcuts: dict[Hashable, Any]
@@ -104,34 +122,45 @@ class LoadOnce(Generic[K, V]):
     ) -> None:
         self._load, self._size_of, self._max_bytes, self._clock = load, size_of, max_bytes, clock
         self._lock = threading.Lock()
-        self._counts = dict.fromkeys(("misses", "loads", "failures", "evictions", "peeks"), 0)
+        self._counts = dict.fromkeys(
+            ("misses", "loads", "failures", "evictions", "uncounted_ticks"), 0
+        )
+        # This counter both orders the entries for eviction and counts hits. The number of hits is
+        # the number of ticks less those that `_uncounted_tick_locked` took.
         self.tick = itertools.count().__next__
         self._too_large: set[K] = set()
         self._forget_all()
         reset_after_fork(self)
 
     def get(self, key: K, timeout: float | None = None) -> Entry[V]:
-        """Return the key's entry, loading it or waiting for its load as needed."""
+        """Return the key's entry, loading it or waiting for another thread's load as needed.
+
+        Raises a copy of the loader's error if the load fails, or `DeadlineExceeded` after `timeout`
+        seconds.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         first_try, in_background = True, deadline is not None
         while True:
-            mine: Flight[V] = Flight()
+            own_flight: Flight[V] = Flight()
             try:
                 with self._lock:
                     entry = self._ready.get(key)
                     if entry is not None:
-                        entry.used = self.tick() if first_try else self._peek_locked()
+                        entry.used = self.tick() if first_try else self._uncounted_tick_locked()
                         return entry
-                    self._counts["misses"] += first_try
+                    if first_try:
+                        self._counts["misses"] += 1
                     failure = self._failed.get(key)
                     if failure is not None:
                         raise _copy_of(failure)
-                    flight = self._loading.setdefault(key, mine)
-                if flight is mine:
-                    self._start(key, mine, in_background=in_background)
-                    in_background = False  # Only at exit does a background load end unanswered.
+                    flight = self._loading.setdefault(key, own_flight)
+                if flight is own_flight:
+                    self._start(key, own_flight, in_background=in_background)
+                    # A background load ends without an outcome only when the process is exiting, so
+                    # any further attempt runs in this thread.
+                    in_background = False
             except BaseException:
-                self._abandon(key, mine)
+                self._end_flight(key, own_flight)
                 raise
             first_try = False
             self._wait(key, flight, deadline)
@@ -141,10 +170,11 @@ class LoadOnce(Generic[K, V]):
                 raise _copy_of(flight.error) from flight.error.__cause__ or flight.error
 
     def refresh(self, key: K, is_stale: Callable[[V], bool]) -> Entry[V] | None:
-        """Reload a held key if it is stale, and then return its new entry.
+        """Reload a key whose value is stale, and return the new entry, or else None.
 
-        The old value serves meanwhile, and stays if the load raises. A load that is under way may
-        have read the old file, so it is waited for first.
+        The old value is served during the reload, and it stays if the loader raises. A load that is
+        already under way may have read the old file, so this waits for it before it asks
+        `is_stale`.
         """
         while True:
             with self._lock:
@@ -154,19 +184,19 @@ class LoadOnce(Generic[K, V]):
                 continue
             if entry is None or not is_stale(entry.value):
                 return None
-            mine: Flight[V] = Flight()
+            own_flight: Flight[V] = Flight()
             try:
                 with self._lock:
                     if key in self._loading or self._ready.get(key) is not entry:
                         continue
-                    self._loading[key] = mine
-                self._fly(key, mine)
+                    self._loading[key] = own_flight
+                self._run_load(key, own_flight)
             except BaseException:
-                self._abandon(key, mine)
+                self._end_flight(key, own_flight)
                 raise
-            if mine.error is not None:
-                raise _copy_of(mine.error) from mine.error.__cause__ or mine.error
-            return mine.entry
+            if own_flight.error is not None:
+                raise _copy_of(own_flight.error) from own_flight.error.__cause__ or own_flight.error
+            return own_flight.entry
 
     def keys(self) -> list[K]:
         """Return the keys that are ready, then those that are loading."""
@@ -174,6 +204,7 @@ class LoadOnce(Generic[K, V]):
             return list(dict.fromkeys([*self._ready, *self._loading]))
 
     def invalidate(self, key: K) -> None:
+        """Make one key absent."""
         with self._lock:
             dropped = (self._ready.pop(key, None), self.shortcuts)
             self._loading.pop(key, None)
@@ -182,13 +213,14 @@ class LoadOnce(Generic[K, V]):
         del dropped
 
     def clear(self) -> None:
+        """Make every key absent. The counters keep their values."""
         with self._lock:
             dropped = (self._ready, self.shortcuts)
             self._forget_all()
         del dropped
 
     def reconsider(self) -> None:
-        """Forget failures and shortcuts: what they rest on may have changed."""
+        """Forget failures and shortcuts, because the files that they depend on may have changed."""
         with self._lock:
             dropped = self.shortcuts
             self._failed.clear()
@@ -199,7 +231,7 @@ class LoadOnce(Generic[K, V]):
         with self._lock:
             counts = self._counts
             return Stats(
-                hits=self._peek_locked() + 1 - counts["peeks"],
+                hits=self._uncounted_tick_locked() + 1 - counts["uncounted_ticks"],
                 misses=counts["misses"],
                 loads=counts["loads"],
                 failures=counts["failures"],
@@ -208,28 +240,30 @@ class LoadOnce(Generic[K, V]):
             )
 
     def _forget_all(self) -> None:
-        self._ready: cachetools.Cache[K, Entry[V]] = _Store(self._max_bytes)
+        self._ready: cachetools.Cache[K, Entry[V]] = _LruStore(self._max_bytes)
         self._loading: dict[K, Flight[V]] = {}
         self._failed: cachetools.Cache[K, Exception] = cachetools.TTLCache(
-            _MOST_FAILURES, FAILURE_MEMORY_S, self._clock
+            _MAX_REMEMBERED_FAILURES, FAILURE_MEMORY_S, self._clock
         )
         self.shortcuts = {}
 
-    def _peek_locked(self) -> int:
-        """Take a tick that is not a hit."""
-        self._counts["peeks"] += 1
+    def _uncounted_tick_locked(self) -> int:
+        """Take a tick that does not count as a hit."""
+        self._counts["uncounted_ticks"] += 1
         return self.tick()
 
     def _start(self, key: K, flight: Flight[V], *, in_background: bool) -> None:
-        if in_background:  # So that the caller can leave at its timeout while the load goes on.
+        """Run a load. In the background, it goes on even if the caller leaves at its timeout."""
+        if in_background:
             name = f"heurcache load {key}"
-            thread = threading.Thread(target=self._fly, args=(key, flight), name=name, daemon=True)
-            with contextlib.suppress(
-                RuntimeError
-            ):  # No thread to be had: late is better than never.
+            thread = threading.Thread(
+                target=self._run_load, args=(key, flight), name=name, daemon=True
+            )
+            # If no thread can be started, a late answer from this thread is better than none.
+            with contextlib.suppress(RuntimeError):
                 thread.start()
                 return
-        self._fly(key, flight)
+        self._run_load(key, flight)
 
     def _wait(self, key: K, flight: Flight[V], deadline: float | None) -> None:
         if flight.owner == threading.get_ident() and not flight.is_set:
@@ -237,7 +271,7 @@ class LoadOnce(Generic[K, V]):
         if not flight.wait(None if deadline is None else deadline - time.monotonic()):
             raise DeadlineExceeded(f"{key} was still loading at the timeout; the load goes on")
 
-    def _fly(self, key: K, flight: Flight[V]) -> None:
+    def _run_load(self, key: K, flight: Flight[V]) -> None:
         try:
             flight.owner = threading.get_ident()
             started = self._clock()
@@ -245,14 +279,17 @@ class LoadOnce(Generic[K, V]):
                 value = self._load(key)
                 entry = Entry(value, self._size_of(value))
             except Exception as error:
-                level, message = self._fail(key, flight, error)
+                level, message = self._record_failure(key, flight, error)
             else:
-                level, message = self._land(key, flight, entry, self._clock() - started)
+                level, message = self._record_success(key, flight, entry, self._clock() - started)
         finally:
-            self._abandon(key, flight)
+            self._end_flight(key, flight)
         _log.log(level, "%s", message)
 
-    def _land(self, key: K, flight: Flight[V], entry: Entry[V], took_s: float) -> tuple[int, str]:
+    def _record_success(
+        self, key: K, flight: Flight[V], entry: Entry[V], took_s: float
+    ) -> tuple[int, str]:
+        """Store a loaded entry if it is still wanted. Return the level and message to log."""
         fits = entry.size <= self._max_bytes
         with self._lock:
             self._counts["loads"] += 1
@@ -262,11 +299,12 @@ class LoadOnce(Generic[K, V]):
             del self._loading[key]
             dropped = (dict(self._ready), self.shortcuts)
             swapped = self._ready.pop(key, None) is not None
-            others = len(self._ready)
+            evicted = 0
             if fits:
-                entry.used = self._peek_locked()
+                count_without_eviction = len(self._ready) + 1
+                entry.used = self._uncounted_tick_locked()
                 self._ready[key] = entry
-            evicted = others + fits - len(self._ready)
+                evicted = count_without_eviction - len(self._ready)
             self._counts["evictions"] += evicted
             if swapped or evicted or not fits:
                 self.shortcuts = {}
@@ -283,33 +321,37 @@ class LoadOnce(Generic[K, V]):
         message = f"{verb} {key}: {entry.value} in {took_s * 1e3:.1f} ms"
         return INFO, message + (f", evicting {evicted}" if evicted else "")
 
-    def _fail(self, key: K, flight: Flight[V], error: Exception) -> tuple[int, str]:
-        # The copy has no traceback, which would keep the loader's data alive.
+    def _record_failure(self, key: K, flight: Flight[V], error: Exception) -> tuple[int, str]:
+        """Hand a loader's error to the flight's waiters. Return the level and message to log."""
+        # We remember a copy without the traceback, which would keep the loader's data alive.
         remembered, cause = _copy_of(error), str(error)
         with self._lock:
             self._counts["failures"] += 1
             flight.error = error
-            serving = self._ready.get(key)
+            current_entry = self._ready.get(key)
             if self._loading.get(key) is flight:
                 del self._loading[key]
-                if serving is None:
+                if current_entry is None:
                     self._failed[key] = remembered
-            if serving is None:
-                return INFO, f"could not load {key}: {cause}"  # Its callers are told.
-            # A periodic refresh meets the same bad file again and again.
-            level = DEBUG if serving.last_failure == cause else WARNING
-            serving.last_failure = cause
+            if current_entry is None:
+                # The callers get the error, so it is not logged as a warning.
+                return INFO, f"could not load {key}: {cause}"
+            # A periodic refresh fails on the same bad file again and again. Warn only once.
+            level = DEBUG if current_entry.last_failure == cause else WARNING
+            current_entry.last_failure = cause
         return level, f"could not swap {key}, so the old one still serves: {cause}"
 
-    def _abandon(self, key: K, flight: Flight[V]) -> None:
-        """End a flight, whatever has become of it, and wake its waiters."""
+    def _end_flight(self, key: K, flight: Flight[V]) -> None:
+        """End a flight, whether or not it has an outcome, and wake its waiters."""
         with self._lock:
             if self._loading.get(key) is flight:
                 del self._loading[key]
         flight.set()
 
     def reset_thread_state(self) -> None:
-        if self._lock.locked():  # A thread that the child lacks was half-way through a change.
+        """In a forked child, forget the lock and the loads of the parent's other threads."""
+        if self._lock.locked():
+            # Another thread was in the middle of a change, so the tables cannot be trusted.
             self._forget_all()
         self._lock = threading.Lock()
         self._loading = {}
@@ -317,13 +359,17 @@ class LoadOnce(Generic[K, V]):
 
 
 def _copy_of(error: Exception) -> Exception:
-    """Threads that raised one exception object would garble each other's tracebacks."""
+    """Return a copy of `error` without its traceback.
+
+    Threads that raised the same exception object would garble each other's tracebacks.
+    """
     try:
-        twin = copy.copy(error)
+        duplicate = copy.copy(error)
     except Exception:
         return HeurcacheError(f"{type(error).__name__}: {error}")
-    # Once Dask has installed tblib's pickling, a copy shares the attributes and has the traceback.
-    twin.__dict__ = dict(twin.__dict__)
+    # Dask installs tblib's pickling of exceptions. After that, `copy.copy` shares the original's
+    # attributes and keeps its traceback, so both are replaced here.
+    duplicate.__dict__ = dict(duplicate.__dict__)
     if hasattr(error, "__notes__"):
-        twin.__notes__ = list(error.__notes__)
-    return twin.with_traceback(None)
+        duplicate.__notes__ = list(error.__notes__)
+    return duplicate.with_traceback(None)

@@ -1,4 +1,4 @@
-"""Finding a model's files in a list of folders."""
+"""Finds a model's files in a list of folders."""
 
 import contextlib
 import errno
@@ -16,15 +16,21 @@ from heurcache.model.package import check_solver_name, file_name, read_file, unp
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 _ARCH = r"[a-z0-9][a-z0-9_-]*"
 _NAME_PATTERNS = (
-    rf"({_ARCH})(?:@({_ARCH}))?(?:\.(.+))?\.hcm",
-    rf"([a-z0-9]+)()_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)})\.tn\.model",
-    r"([a-z0-9]+)()(?:_metadata)?()\.tn\.model",
+    # One of our own files.
+    rf"(?P<arch>{_ARCH})(?:@(?P<variant>{_ARCH}))?(?:\.(?P<solver>.+))?\.hcm",
+    # One of the three files of MIOpen's model of a solver's configurations.
+    rf"(?P<arch>[a-z0-9]+)_(?P<solver>.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)})\.tn\.model",
+    # One of the two files of MIOpen's solver model.
+    r"(?P<arch>[a-z0-9]+)(?:_metadata)?\.tn\.model",
 )
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL)
+_ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL)
 
 
 class Key(NamedTuple):
-    """One model. The arch has compute units only for a model made for that count."""
+    """Identifies one model. `solver` is None for the model that ranks solvers.
+
+    The arch includes a number of compute units only if the model was made for that number.
+    """
 
     arch: Arch
     solver: str | None
@@ -34,57 +40,71 @@ class Key(NamedTuple):
 
 
 def exists(folders: Sequence[StrPath], key: Key) -> bool:
-    """Say whether any file of the model is there, sound or not."""
-    return any(_present(path) for paths in _places(folders, key) for path in paths)
+    """Return whether any file of the model exists, even a damaged one."""
+    return any(_is_present(path) for paths in _file_sets(folders, key) for path in paths)
 
 
 def keys_tried(folders: Sequence[StrPath], devices: list[Arch], solver: str | None) -> list[Key]:
-    """Return the models that have no file, then the one that answers.
+    """Return the keys in the order in which they are looked for, up to the first that exists.
 
-    The narrowest wins: the product's, its compute units', the arch's, and one for any GPU. Before
-    the next device's are tried, another product of the same arch stands in.
+    The most specific model wins: the product's, then the one for its number of compute units, then
+    the arch's, then a model for any GPU. If none exists, the model of another product of the same
+    arch is used. Only after that is the next of `devices` tried.
     """
     keys: list[Key] = []
     for device in devices:
-        if device.compute_units and (former := _under_former_name(folders, device, solver)):
-            return [*keys, former]
-        for key in [Key(arch, solver) for arch in device.widening()]:
-            keys += [key] * (key not in keys)
+        if device.compute_units and (alias := _named_after_product(folders, device, solver)):
+            return [*keys, alias]
+        for arch in device.widening():
+            key = Key(arch, solver)
+            if key not in keys:
+                keys.append(key)
             if exists(folders, key):
                 return keys
-        if stand_in := _stand_in(folders, device, solver):
-            return [*keys, stand_in]
+        if substitute := _substitute(folders, device, solver):
+            return [*keys, substitute]
     return keys
 
 
-def _under_former_name(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
-    """A name such as rtx4090 was an arch of its own before the product was known."""
+def _named_after_product(
+    folders: Sequence[StrPath], device: Arch, solver: str | None
+) -> Key | None:
+    """Find a model that was stored with the device's product name as its arch.
+
+    A name such as rtx4090 counted as an arch of its own until heurcache came to know the product,
+    and users may still have models from that time.
+    """
     for key in available(folders):
         with contextlib.suppress(ModelNotFound):
             is_alias = key.solver == solver and key.arch.name != device.name
             if is_alias and parse_arch(str(key.arch)) == device:
                 stated = unpack(read_file(locate(folders, key)[0])).metadata.arch
-                if stated == key.arch.name:  # Else it is a renamed copy, which never answered.
+                # A file that states another arch is a renamed copy, which was never accepted.
+                if stated == key.arch.name:
                     return key
     return None
 
 
-def _stand_in(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
-    if former := _under_former_name(folders, device, solver):
-        return former
+def _substitute(folders: Sequence[StrPath], device: Arch, solver: str | None) -> Key | None:
+    """Return the model to use for a device that has none under its own name, if there is one."""
+    if alias := _named_after_product(folders, device, solver):
+        return alias
     keys = [key for key in available(folders) if key.solver == solver]
     if Key(ANY, solver) in keys and gpu_of(device):
         return Key(ANY, solver)
     siblings = [key for key in keys if key.arch.product and key.arch.name == device.name]
-    alike = [key for key in siblings if key.arch.compute_units == device.compute_units] or siblings
-    # Among several, a device that does not say which product it is would get one by chance.
-    return alike[0] if len(alike) == 1 or (alike and device.product) else None
+    same_size = [key for key in siblings if key.arch.compute_units == device.compute_units]
+    closest = same_size or siblings
+    # If the device does not say which product it is, a choice among several would be arbitrary.
+    if not closest or (len(closest) > 1 and not device.product):
+        return None
+    return closest[0]
 
 
 def locate(folders: Sequence[StrPath], key: Key) -> tuple[Path, ...]:
     """Return the model's file, or MIOpen's set of files, from the first folder that has any."""
-    for paths in _places(folders, key):
-        missing = [path.name for path in paths if not _present(path)]
+    for paths in _file_sets(folders, key):
+        missing = [path.name for path in paths if not _is_present(path)]
         if not missing:
             return paths
         if len(missing) < len(paths):
@@ -96,22 +116,37 @@ def locate(folders: Sequence[StrPath], key: Key) -> tuple[Path, ...]:
 
 
 def available(folders: Sequence[StrPath]) -> list[Key]:
-    """Return the models that the folders hold, going by the files' names."""
+    """Return the models that the folders hold, judging by the files' names alone."""
     keys = set()
-    for name in (name for folder in folders for name in _listing(folder)):
-        match = next(filter(None, (re.fullmatch(one, name) for one in _NAME_PATTERNS)), None)
-        if match:
-            with contextlib.suppress(ModelNotFound):  # A stray copy, such as "gfx942.mm (1).hcm".
-                check_solver_name(solver := match[3] or None)
-                spelt = f"{match[1]}@{match[2]}"
-                arch = parse_arch(spelt) if match[2] else Arch(match[1])
-                if not match[2] or str(arch) == spelt:
-                    keys.add(Key(arch, solver))
+    for folder in folders:
+        for name in _listing(folder):
+            if key := _key_from_file_name(name):
+                keys.add(key)
     return sorted(keys, key=lambda key: (str(key.arch), key.solver or ""))
 
 
+def _key_from_file_name(name: str) -> Key | None:
+    """Return the model that a file belongs to, or None if that is not a model file's name."""
+    for name_pattern in _NAME_PATTERNS:
+        if match := re.fullmatch(name_pattern, name):
+            break
+    else:
+        return None
+    parts = match.groupdict()
+    solver, variant = parts.get("solver"), parts.get("variant")
+    try:
+        check_solver_name(solver)
+        if variant is None:
+            return Key(Arch(parts["arch"]), solver)
+        spelling = f"{parts['arch']}@{variant}"
+        arch = parse_arch(spelling)
+    except ModelNotFound:  # The file is a stray copy, such as "gfx942.mm (1).hcm".
+        return None
+    return Key(arch, solver) if str(arch) == spelling else None
+
+
 def describe_archs(folders: Sequence[StrPath]) -> str:
-    """Name the archs that have a model."""
+    """Return a comma-separated list of the archs that have a model."""
     return ", ".join(dict.fromkeys(str(key.arch) for key in available(folders))) or "none"
 
 
@@ -120,28 +155,30 @@ def describe_places(folders: Sequence[StrPath], key: Key) -> list[str]:
     lines = []
     for folder in folders:
         note = "" if os.path.isdir(folder) else " (not a folder)"
-        lines += [f"  {path}{note}" for paths in _places([folder], key) for path in paths]
+        lines += [f"  {path}{note}" for paths in _file_sets([folder], key) for path in paths]
     return lines
 
 
-def _places(folders: Sequence[StrPath], key: Key) -> Iterator[tuple[Path, ...]]:
-    sets, arch = [[file_name(*key)]], key.arch.name
-    if key.arch.compute_units is None:
-        parts = (
-            [f"_{key.solver}_{p}" for p in _TWO_TOWER_PARTS] if key.solver else ["", "_metadata"]
-        )
-        sets.append([f"{arch}{part}.tn.model" for part in parts])
+def _file_sets(folders: Sequence[StrPath], key: Key) -> Iterator[tuple[Path, ...]]:
+    """Yield each set of paths that could hold the model. In a folder, our own file comes first."""
+    name_sets = [[file_name(*key)]]
+    if key.arch.compute_units is None:  # MIOpen has no models for a number of compute units.
+        if key.solver:
+            suffixes = [f"_{key.solver}_{part}" for part in _TWO_TOWER_PARTS]
+        else:
+            suffixes = ["", "_metadata"]
+        name_sets.append([f"{key.arch.name}{suffix}.tn.model" for suffix in suffixes])
     for folder in folders:
-        for names in sets:
+        for names in name_sets:
             yield tuple(Path(folder, name) for name in names)
 
 
-def _present(path: Path) -> bool:
-    # Passing over a folder that cannot be read would let another model answer silently.
+def _is_present(path: Path) -> bool:
+    # An unreadable folder is an error. If we skipped it, another model would answer silently.
     try:
         os.lstat(path)
     except OSError as error:
-        if error.errno in _ABSENT:
+        if error.errno in _ABSENT_ERRNOS:
             return False
         raise ModelCorrupt(f"{path}: it cannot be read: {error.strerror}") from error
     return True
@@ -155,13 +192,16 @@ def _listing(folder: StrPath) -> list[str]:
 
 
 def _not_found(folders: Sequence[StrPath], key: Key) -> ModelNotFound:
+    """Build an error that lists where we looked, which models exist, and what the user can try."""
     lines = [f"cannot find {key}. Tried:", *describe_places(folders, key)]
     lines.append(f"Archs with models: {describe_archs(folders)}.")
-    others = [one.solver or "(no solver)" for one in available(folders) if one.arch == key.arch]
-    if others:
-        lines.append(f"Models for {key.arch}: {', '.join(others)}.")
-    lenders = [one.arch.name for one in available(folders) if one.solver == key.solver]
-    if lender := nearest(key.arch.name, lenders):
+    solvers = [
+        other.solver or "(no solver)" for other in available(folders) if other.arch == key.arch
+    ]
+    if solvers:
+        lines.append(f"Models for {key.arch}: {', '.join(solvers)}.")
+    borrowable = [other.arch.name for other in available(folders) if other.solver == key.solver]
+    if lender := nearest(key.arch.name, borrowable):
         lines.append(
             f"The nearest is {lender}: --borrow {lender} (in Python, borrow={lender!r}) lets its "
             "model answer, out of domain."

@@ -1,4 +1,7 @@
-"""Where a cache looks for models and errata. Only here are its environment variables read."""
+"""Where a cache looks for models and errata.
+
+This is the only module that reads the cache's environment variables.
+"""
 
 import os
 from collections.abc import Iterable
@@ -8,14 +11,14 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-# A wheel has the models inside the package, and a checkout beside it.
+# In a wheel, the shipped models are inside the package. In a checkout, they are beside it.
 SHIPPED = os.path.join(_PACKAGE, "models")
 if not os.path.isdir(SHIPPED):
     SHIPPED = os.path.join(os.path.dirname(_PACKAGE), "models")
 
 
 class Settings:
-    """Fixed folders and a fixed errata file."""
+    """A fixed list of model folders and a fixed errata file."""
 
     def __init__(self, folders: StrPath | Iterable[StrPath], errata: StrPath | None) -> None:
         try:
@@ -33,17 +36,21 @@ class Settings:
 
 
 class EnvironmentSettings(Settings):
-    """Read anew at each load, so a program may set the variables after importing heurcache."""
+    """Settings that come from environment variables, ahead of the fixed folders.
+
+    The variables are read again at each load, so a program may set them after importing heurcache.
+    """
 
     def folders(self) -> tuple[str, ...]:
         listed = os.environ.get("HEURCACHE_MODEL_PATH", "").split(os.pathsep)
-        return (*(_absolute(one) for one in listed if one), *self._folders)
+        return (*(_absolute(folder) for folder in listed if folder), *self._folders)
 
     def errata(self) -> str | None:
         return errata_by_default()
 
 
 def errata_by_default() -> str | None:
+    """Return the errata file that `HEURCACHE_ERRATA` names, if it names one."""
     path = os.environ.get("HEURCACHE_ERRATA")
     return _absolute(path) if path else None
 
@@ -52,5 +59,5 @@ def _absolute(path: StrPath) -> str:
     if "\0" in os.fspath(path):
         raise InvalidInput(f"{brief(path)} is not a path: it holds a NUL character")
     expanded = os.path.expanduser(path)
-    # Not abspath, which would read `link/..` as if the link were a plain folder.
+    # We avoid `abspath`, which would resolve `link/..` as if the link were a plain folder.
     return expanded if os.path.isabs(expanded) else os.path.join(os.getcwd(), expanded)

@@ -1,4 +1,4 @@
-"""`heurcache quarantine`."""
+"""The `heurcache quarantine` command, which lists and lifts kernels' quarantines."""
 
 import os
 from dataclasses import asdict
@@ -58,8 +58,9 @@ def command(
             )
 
         def without_them(contents: Contents) -> dict[Key, QuarantineEntry]:
+            # Another process may have changed the file since we read it without the lock.
             found[:] = filter(is_wanted, contents.entries.values())
-            return {key: one for key, one in contents.entries.items() if not is_wanted(one)}
+            return {key: entry for key, entry in contents.entries.items() if not is_wanted(entry)}
 
         if found or contents.damage:
             file.change(without_them)
@@ -76,9 +77,12 @@ def _show(entries: list[QuarantineEntry], action: str, *, calls: bool, as_json: 
         for entry in entries:
             say(f"lifted {entry.kernel} on {entry.arch}")
     else:
-        rows = [(one.arch, one.kernel, one.time, one.problem, one.reason) for one in entries]
+        rows = [
+            (entry.arch, entry.kernel, entry.time, entry.problem, entry.reason) for entry in entries
+        ]
         say_table(("arch", "kernel", "since", "problem", "reason"), rows)
-        for entry in entries if calls else ():
-            say(f"\nBefore {entry.kernel} on {entry.arch}, oldest first:")
-            for call in entry.last_calls:
-                say(f"  {call}")
+        if calls:
+            for entry in entries:
+                say(f"\nBefore {entry.kernel} on {entry.arch}, oldest first:")
+                for call in entry.last_calls:
+                    say(f"  {call}")

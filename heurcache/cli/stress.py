@@ -1,4 +1,4 @@
-"""`heurcache stress`."""
+"""The `heurcache stress` command, which runs the stress scenarios and prints their report."""
 
 import secrets
 import sys
@@ -20,8 +20,10 @@ from heurcache.stress.runner import Progress, run
 from heurcache.stress.targets import choose, with_second_model
 
 MAX_THREADS = 4096
-MAX_CALLS_A_ROUND = 10**7
-MAX_SECONDS = 30 * 86400
+MAX_CALLS_PER_ROUND = 10**7
+MAX_ROUNDS = 10**9
+MIN_SECONDS = 0.001
+MAX_SECONDS = 30 * 24 * 3600
 _LOG_EVERY_S = 10
 
 
@@ -72,18 +74,20 @@ def command(
       heurcache stress --models my-models --arch gfx942 --threads 64 --duration 60
     """
     _check_range("--threads", threads, 1, MAX_THREADS)
-    _check_range("--iterations", iterations, 1, MAX_CALLS_A_ROUND // threads)
-    _check_range("--rounds", rounds, 1, 10**9)
-    _check_range("--duration", duration, 0.001, MAX_SECONDS)
-    _check_range("--deadline", deadline, 0.001, MAX_SECONDS)
+    _check_range("--iterations", iterations, 1, MAX_CALLS_PER_ROUND // threads)
+    _check_range("--rounds", rounds, 1, MAX_ROUNDS)
+    _check_range("--duration", duration, MIN_SECONDS, MAX_SECONDS)
+    _check_range("--deadline", deadline, MIN_SECONDS, MAX_SECONDS)
+    if rounds is None and duration is None:
+        rounds = DEFAULT_ROUNDS
     options = StressOptions(
-        _scenarios(scenarios),
-        threads,
-        iterations,
-        rounds or (None if duration else DEFAULT_ROUNDS),
-        duration,
-        secrets.randbelow(10**6) if seed is None else seed,
-        deadline,
+        scenarios=_scenarios(scenarios),
+        threads=threads,
+        iterations=iterations,
+        rounds=rounds,
+        duration_s=duration,
+        seed=secrets.randbelow(10**6) if seed is None else seed,
+        deadline_s=deadline,
     )
     folders = open_cache(models).folders
     chosen = choose(folders, archs or (), solver, own=folders[: len(models or ())])
@@ -99,13 +103,13 @@ def command(
         raise typer.Exit(CHECK_FAILED)
 
 
-def _check_range(option: str, value: float | None, least: float, most: float) -> None:
-    if value is not None and not least <= value <= most:
-        raise InvalidInput(f"{option} must be from {least} to {most}, not {brief(value)}")
+def _check_range(option: str, value: float | None, minimum: float, maximum: float) -> None:
+    if value is not None and not minimum <= value <= maximum:
+        raise InvalidInput(f"{option} must be from {minimum} to {maximum}, not {brief(value)}")
 
 
 def _scenarios(given: list[str] | None) -> tuple[str, ...]:
-    names = [name.strip().lower() for one in given or SCENARIOS for name in one.split(",")]
+    names = [name.strip().lower() for option in given or SCENARIOS for name in option.split(",")]
     for name in names:
         if name not in SCENARIOS:
             raise InvalidInput(f"--scenario {brief(name)} is not one of {', '.join(SCENARIOS)}")
@@ -114,7 +118,10 @@ def _scenarios(given: list[str] | None) -> tuple[str, ...]:
 
 @contextmanager
 def _progress(options: StressOptions) -> Iterator[Progress]:
-    """Keep one line current on a terminal; in a log, add one now and then."""
+    """Yield a progress callback.
+
+    On a terminal it keeps one status line up to date. Elsewhere it prints a line now and then.
+    """
 
     def line(tally: Tally) -> str:
         place = f"{options.scenarios.index(tally.name) + 1}/{len(options.scenarios)}"
@@ -125,13 +132,13 @@ def _progress(options: StressOptions) -> Iterator[Progress]:
         with Console(stderr=True).status("starting") as status:
             yield lambda tally: status.update(Text(line(tally)))
         return
-    due = 0.0
+    next_log_at = 0.0
 
     def log(tally: Tally) -> None:
-        nonlocal due
-        if not tally.rounds or time.monotonic() > due:
+        nonlocal next_log_at
+        if not tally.rounds or time.monotonic() > next_log_at:
             complain(line(tally))
-            due = time.monotonic() + _LOG_EVERY_S
+            next_log_at = time.monotonic() + _LOG_EVERY_S
 
     yield log
 
@@ -142,16 +149,22 @@ def _show(report: Report) -> None:
     for target in report.targets:
         say(f"model: {target}, from {target.origin}")
     say()
-    results = {one.scenario: one.kind.upper() for one in report.findings}
+    results = {finding.scenario: finding.kind.upper() for finding in report.findings}
     results["all"] = "FAILED" if report.findings else "ok"
     numbers = ("rounds", "loads", "calls", "calls/s", "p50 us", "p99 us")
     rows = []
-    for one in (*report.tallies, report.total()):
-        rates = (one.calls_per_s, one.percentile_us(50), one.percentile_us(99))
-        shown = ["-" if rate is None else f"{rate:.{int(rate < 100)}f}" for rate in rates]
-        result = f"skipped: {one.skipped}" if one.skipped else results.get(one.name, "ok")
-        rows.append([one.name, one.rounds, one.loads, one.calls, *shown, result])
+    for tally in (*report.tallies, report.total()):
+        rates = (tally.calls_per_s, tally.percentile_us(50), tally.percentile_us(99))
+        shown = [_format_rate(rate) for rate in rates]
+        result = f"skipped: {tally.skipped}" if tally.skipped else results.get(tally.name, "ok")
+        rows.append([tally.name, tally.rounds, tally.loads, tally.calls, *shown, result])
     say_table(("scenario", *numbers, "result"), rows, right=numbers)
     for finding in report.findings:
         say(f"\n{finding.scenario}, round {finding.round}: {finding.message}")
         say(finding.stacks.rstrip())
+
+
+def _format_rate(rate: float | None) -> str:
+    if rate is None:
+        return "-"
+    return f"{rate:.1f}" if rate < 100 else f"{rate:.0f}"

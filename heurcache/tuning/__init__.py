@@ -1,1 +1,1 @@
-"""Timing kernels on a workload, on this machine or a cluster."""
+"""Times kernels on a workload, on this machine or on a cluster."""

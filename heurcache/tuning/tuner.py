@@ -1,4 +1,4 @@
-"""A tuning run: choose the problems and kernels, skip what the table holds, and time the rest."""
+"""A tuning run: choose the problems and kernels, skip those already timed, and time the rest."""
 
 import logging
 import math
@@ -18,11 +18,18 @@ from heurcache.formats.timings import OK, Device, Result, Results, appending
 from heurcache.tuning.measure import Measurement, Task, load_kernels, measure, prepare
 from heurcache.tuning.pools import open_pool
 
+_FLOAT32_BYTES = 4
+_GIBIBYTE = 2**30
+
 _log = logging.getLogger("heurcache")
 
 
 class TuneOptions(NamedTuple):
-    """`source` is `module:name` of the kernels, or `None` for the built-in ones."""
+    """The options of a tuning run.
+
+    `source` names the kernels as `module:name`, or is None for the built-in ones. With `retry`,
+    kernels that failed in an earlier run are timed again.
+    """
 
     arch: str = "cpu"
     source: str | None = None
@@ -33,7 +40,11 @@ class TuneOptions(NamedTuple):
 
 
 class Tuned(NamedTuple):
-    """`results` has one list for each problem and device that timed it, fastest first."""
+    """The outcome of a tuning run.
+
+    `results` has one list, fastest first, for each problem and each device that timed it. `added`
+    counts the new results, and `lost` counts the tasks whose machine was lost.
+    """
 
     results: list[list[Result]]
     added: int
@@ -46,30 +57,37 @@ def runnable(
     max_batch: int | None = None,
     max_bytes: float = math.inf,
 ) -> tuple[list[ConvProblem], Counter[str]]:
-    """Return distinct forward, channels-first fp32 or fp16 problems, and counts of the changes."""
+    """Convert problems to the form in which they can be timed, and drop duplicates.
+
+    That form is a forward convolution, channels first, in fp32 or fp16. The second result counts
+    how many problems were changed or dropped for each reason.
+    """
     found: dict[ConvProblem, None] = {}
     notes: Counter[str] = Counter()
     for problem in dict.fromkeys(problems):
         batch, *image = problem.input_shape
-        plain = ConvProblem(
+        converted = ConvProblem(
             (min(batch, max_batch or batch), *image),
             problem.weight_shape,
-            *(problem.stride, problem.padding, problem.dilation, problem.groups),
+            problem.stride,
+            problem.padding,
+            problem.dilation,
+            problem.groups,
             dtype="fp16" if problem.dtype == "fp16" else "fp32",
         )
-        shapes = plain.input_shape, plain.weight_shape, plain.output_shape
-        if 4 * sum(map(math.prod, shapes)) > max_bytes:
-            notes[f"passed over, with arrays above {max_bytes / 2**30:g} GiB (--max-gib)"] += 1
+        shapes = converted.input_shape, converted.weight_shape, converted.output_shape
+        if _FLOAT32_BYTES * sum(map(math.prod, shapes)) > max_bytes:
+            notes[f"passed over, with arrays above {max_bytes / _GIBIBYTE:g} GiB (--max-gib)"] += 1
             continue
         changes = {
             "backward, timed as the layer's forward convolution": problem.direction != "forward",
-            "of another type, timed in fp32": problem.dtype != plain.dtype,
-            "of another layout, timed channels first": problem.layout != plain.layout,
-            f"timed at batch {max_batch}": batch != plain.input_shape[0],
-            "then the same as another, timed once": plain in found,
+            "of another type, timed in fp32": problem.dtype != converted.dtype,
+            "of another layout, timed channels first": problem.layout != converted.layout,
+            f"timed at batch {max_batch}": batch != converted.input_shape[0],
+            "then the same as another, timed once": converted in found,
         }
         notes.update(note for note, made in changes.items() if made)
-        found[plain] = None
+        found[converted] = None
     return list(found), notes
 
 
@@ -82,8 +100,12 @@ def applicable_kernels(
         if name not in kernels:
             raise InvalidInput(f"no kernel is named {brief(name)}; there are {', '.join(kernels)}")
     chosen = [kernel for name, kernel in kernels.items() if name in only or not only]
-    lists = {one: [k.name for k in chosen if _applies(k, one)] for one in problems}
-    return {problem: names for problem, names in lists.items() if names}
+    applicable = {}
+    for problem in problems:
+        names = [kernel.name for kernel in chosen if _applies(kernel, problem)]
+        if names:
+            applicable[problem] = names
+    return applicable
 
 
 def _applies(kernel: Kernel, problem: ConvProblem) -> bool:
@@ -101,47 +123,66 @@ def tune(
     options: TuneOptions,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Tuned:
-    """Time what `path` lacks of `wanted`. `progress` counts results, those kept from before too."""
+    """Time the kernels in `wanted` that the table at `path` lacks, and append the results to it.
+
+    `progress` receives the number of results so far and the total. Both include the results that
+    the table already held.
+    """
     names = frozenset(name for kernels in wanted.values() for name in kernels)
     setup = Setup(partial(prepare, options.source, options.arch, names), options.timeout)
     with closing(open_pool(options.scheduler, setup)) as pool, appending(path) as out:
         if out.table.skipped:
             _log.warning("%s: %s", path, out.table.damage())
         devices = dict.fromkeys(pool.survey())
-        if others := [one for one in (*out.table.results, *devices) if one != next(iter(devices))]:
-            known = "; ".join(map(str, dict.fromkeys([*devices, *others])))
-            _log.warning("%s will hold unlike devices' timings, kept apart: %s", path, known)
-        lacking = partial(_lacking, out.table, options.retry)
-        batches = []
-        for problem, kernels in wanted.items():
-            # A batch may land on any device, and there it must complete the problem.
-            missing = [lacking(device, problem, kernels) for device in devices]
-            if all(missing):
-                batches.append([Task(problem, k) for k in kernels if any(k in m for m in missing)])
+        all_devices = dict.fromkeys([*devices, *out.table.results])
+        if len(all_devices) > 1:
+            listed = "; ".join(map(str, all_devices))
+            _log.warning("%s will hold unlike devices' timings, kept apart: %s", path, listed)
+        batches = _plan_batches(wanted, out.table, list(devices), options.retry)
         total = sum(map(len, wanted.values()))
-        done, added, lost = total - sum(map(len, batches)), 0, 0
+        done = total - sum(map(len, batches))
+        added = lost = 0
         progress(done, total)
-        for (problem, kernel), value, error, device in pool.run(
-            partial(measure, options.source, options.repeats), batches
-        ):
-            if error is not None and error.kind == "lost":  # No fault of the kernel's.
-                lost += 1
-            elif lacking(device, problem, [kernel]):
+        measure_task = partial(measure, options.source, options.repeats)
+        for (problem, kernel), value, error, device in pool.run(measure_task, batches):
+            if error is not None and error.kind == "lost":
+                lost += 1  # The kernel is not at fault, so nothing is recorded against it.
+            elif _untimed(out.table, options.retry, device, problem, [kernel]):
                 out.append(Result(device, problem, kernel, *_measurement(value, error)))
                 devices[device] = None
                 added += 1
             done += 1
             progress(done, total)
-    found = (out.table.of(device, problem) for problem in wanted for device in devices)
-    by_time = [sorted(one.values(), key=lambda result: result.time_ms) for one in found if one]
-    return Tuned(by_time, added, lost)
+    results = []
+    for problem in wanted:
+        for device in devices:
+            if by_kernel := out.table.of(device, problem):
+                results.append(sorted(by_kernel.values(), key=lambda result: result.time_ms))
+    return Tuned(results, added, lost)
 
 
-def _lacking(
+def _plan_batches(
+    wanted: Mapping[ConvProblem, Sequence[str]], table: Results, devices: list[Device], retry: bool
+) -> list[list[Task]]:
+    """Return one batch of tasks for each problem that no device has timed completely."""
+    batches = []
+    for problem, kernels in wanted.items():
+        untimed_by_device = [_untimed(table, retry, device, problem, kernels) for device in devices]
+        if all(untimed_by_device):
+            # The batch may run on any device, and it must complete the problem there.
+            untimed = {kernel for names in untimed_by_device for kernel in names}
+            batches.append([Task(problem, kernel) for kernel in kernels if kernel in untimed])
+    return batches
+
+
+def _untimed(
     table: Results, retry: bool, device: Device, problem: ConvProblem, kernels: Sequence[str]
 ) -> list[str]:
-    held = table.of(device, problem)
-    return [name for name in kernels if name not in held or (retry and held[name].status != OK)]
+    """Return those of `kernels` that still have to be timed for this device and problem."""
+    recorded = table.of(device, problem)
+    return [
+        name for name in kernels if name not in recorded or (retry and recorded[name].status != OK)
+    ]
 
 
 def _measurement(value: Measurement, error: TaskFailed | None) -> Measurement:

@@ -98,16 +98,16 @@ def test_no_new_encoder_starts_while_a_fork_waits(cache, fork_waits, monkeypatch
     forker = spawn(in_child, lambda: True)
     assert fork_waits.wait(HANG_S)
     model = cache.get_model("gfx942")
-    turned_back, door = threading.Event(), gate._door
+    turned_back, fork_lock = threading.Event(), gate._fork_lock
 
-    class Door:
-        locked, release, __exit__ = door.locked, door.release, door.__exit__
+    class WatchedForkLock:
+        locked, release, __exit__ = fork_lock.locked, fork_lock.release, fork_lock.__exit__
 
         def __enter__(self):
             turned_back.set()
-            door.acquire()
+            fork_lock.acquire()
 
-    monkeypatch.setattr(gate, "_door", Door())
+    monkeypatch.setattr(gate, "_fork_lock", WatchedForkLock())
     late = spawn(model.encode_input, dict.fromkeys(model.input_params, 1.0))
     until(lambda: turned_back.is_set() or late.done())
     ran_early = late.done()

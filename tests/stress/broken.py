@@ -57,11 +57,11 @@ class HalfBuilt(_WithStore):
     """Those who wait for the load get a whole model; one who comes just as it ends may not."""
 
     class Store(LoadOnce):
-        def _land(self, key, flight, entry, took_s):
+        def _record_success(self, key, flight, entry, took_s):
             whole, shell = entry.value.model, Model.__new__(Model)
             shell._network = SimpleNamespace(path=whole.path, digest=whole.digest)
             entry.value.model = shell
-            outcome = super()._land(key, flight, entry, took_s)
+            outcome = super()._record_success(key, flight, entry, took_s)
             for name in _FIELDS:
                 setattr(shell, name, getattr(whole, name))
             return outcome
@@ -95,9 +95,9 @@ class _ScratchModel(Model):
 
 class SharedScratch(_WithStore):
     class Store(LoadOnce):
-        def _land(self, key, flight, entry, took_s):
+        def _record_success(self, key, flight, entry, took_s):
             entry.value.model = _ScratchModel(entry.value.model)
-            return super()._land(key, flight, entry, took_s)
+            return super()._record_success(key, flight, entry, took_s)
 
 
 class OneLoadAtATime(ModelCache):
