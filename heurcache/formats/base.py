@@ -1,4 +1,8 @@
-"""`Format`: a kind of file that holds measurements. `Dataset`: what one is read as."""
+"""The types that all readers share.
+
+A `Format` is a kind of file that holds measurements. It reads its files into `Dataset`s, guided by
+the user's `ReadOptions`.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,13 +15,34 @@ from heurcache.errors import InvalidInput
 from heurcache.families.base import Family, Problem, Record
 from heurcache.families.table import TABLE
 
+_MAX_FILES_IN_NAME = 4
+
+Head = str  # TEMPORARY
+
 
 class Dataset(NamedTuple):
-    """The records of one device and one solver; `solver` is `None` where they rank solvers.
+    """The measured records of one solver on one device.
 
-    `skipped` counts, by cause, what was left out of `sources`, and `summary` tells the user what
-    was read. A model that learns from the dataset keeps its `provenance`. Problems that agree in
-    the facts `hold_out_by` are held out together; without any, the family says which are.
+    Attributes:
+        family: The family that the records' problems belong to.
+        sources: The files that the records were read from.
+        solver: The solver whose configurations the records compare, or `None` if the records
+            compare the solvers themselves.
+        records: One record for each problem.
+        device: The arch that the records were measured on, if the files tell.
+        skipped: How many entries of the files were left out, by cause.
+        summary: A message for the user about what was read.
+        hold_out_by: Problems that agree in these facts are held out of training together. If
+            there are none, the family decides which problems belong together.
+        counts: The size of a dataset that was read from rows and columns, in words, such as
+            "64 problems, 12 configurations, 768 timings".
+        names_devices: Whether the files name their devices, so that `--device` can choose one.
+        device_name: The device as the files spell it, where all records must come from one.
+        time_column: The column that the times came from.
+        time_unit: The unit that the user gave for that column.
+        where: The `--where` filters that the rows passed.
+        kernels: The kernels that were taken from tuners' files.
+        tuned_files: The content of vLLM's or SGLang's files, which a model keeps for export.
     """
 
     family: Family
@@ -27,55 +52,117 @@ class Dataset(NamedTuple):
     device: Arch | None = None
     skipped: Mapping[str, int] = FrozenDict()
     summary: str = ""
-    provenance: Mapping[str, Any] = FrozenDict()
+    provenance: Mapping[str, Any] = FrozenDict()  # TEMPORARY
     hold_out_by: Sequence[str] = ()
+    counts: str = ""
+    names_devices: bool = False
+    device_name: str | None = None
+    time_column: str | None = None
+    time_unit: str | None = None
+    where: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    tuned_files: Mapping[str, Any] | None = None
+
+    @property
+    def file_names(self) -> list[str]:
+        """The names of the source files, without their folders."""
+        return [os.path.basename(source) for source in self.sources]
+
+    @property
+    def name(self) -> str:
+        """What to call the dataset in a message: the names of its first few files."""
+        return some_of(self.file_names, _MAX_FILES_IN_NAME)
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether the records came from rows and columns, which options such as `--time` name."""
+        return bool(self.counts)
 
     @property
     def group_noun(self) -> str:
-        named = f"({', '.join(self.hold_out_by)}) group"
-        return named if self.hold_out_by else self.family.group_noun
+        """What to call, in a message, a group of problems that is held out together."""
+        if not self.hold_out_by:
+            return self.family.group_noun
+        return f"({', '.join(self.hold_out_by)}) group"
 
     def group(self, problem: Problem) -> str:
-        """Name what is held out together."""
+        """Return the name of the group of problems that `problem` is held out with."""
         if not self.hold_out_by:
             return self.family.group(problem)
         facts = self.family.facts(problem)
         return TABLE.group({name: facts.get(name) for name in self.hold_out_by})
 
     def held_out_by(self, columns: Sequence[str]) -> "Dataset":
-        """Group by these facts, in any letter case. Raises `InvalidInput` for one that it lacks."""
+        """Return a copy that groups its problems by these facts, given in any letter case.
+
+        Raises `InvalidInput` if the problems have no such fact.
+        """
         facts = self.family.facts(self.records[0].problem) if self.records else columns
-        spelt = {name.casefold(): name for name in facts} | {name: name for name in facts}
-        names = [spelt.get(name) or spelt.get(name.casefold(), "") for name in columns]
-        if "" in names:
-            raise InvalidInput(
-                f"--hold-out-by: {brief(columns[names.index('')])} is not part of the problem, "
-                f"which has {', '.join(facts)}"
-            )
+        spellings = {name.casefold(): name for name in facts} | {name: name for name in facts}
+        names = []
+        for column in columns:
+            name = spellings.get(column) or spellings.get(column.casefold())
+            if not name:
+                raise InvalidInput(
+                    f"--hold-out-by: {brief(column)} is not part of the problem, "
+                    f"which has {', '.join(facts)}"
+                )
+            names.append(name)
         return self._replace(hold_out_by=tuple(dict.fromkeys(names)))
 
-    @property
-    def file_names(self) -> list[str]:
-        return [os.path.basename(source) for source in self.sources]
+    def to_provenance(self) -> dict[str, Any]:
+        """Return what a model that is trained on this dataset records about it.
 
-    @property
-    def name(self) -> str:
-        return some_of(self.file_names, 4)
+        These keys are stored in model files, so they must not change.
+        """
+        stated = {
+            "time": self.time_column,
+            "time_unit": self.time_unit,
+            "where": list(self.where),
+            "summary": self.counts,
+            "kernels": list(self.kernels),
+        }
+        provenance: dict[str, Any] = {key: value for key, value in stated.items() if value}
+        if self.names_devices:
+            provenance["device"] = self.device_name
+        if self.tuned_files is not None:
+            provenance["tuned_files"] = self.tuned_files
+        return provenance
+
+
+def with_old_provenance(dataset: Dataset) -> Dataset:  # TEMPORARY
+    if old := dataset.provenance:
+        dataset = dataset._replace(
+            counts=old.get("summary", ""),
+            names_devices="device" in old,
+            tuned_files=old.get("tuned_files"),
+        )
+    return dataset._replace(provenance=dataset.to_provenance())
 
 
 def device_of(datasets: Sequence[Dataset]) -> Arch | None:
-    """Return the device that measured them all, or else their one arch, if they tell."""
-    devices = {one.device for one in datasets}
-    names = {device and device.name for device in devices}
-    if len(names) != 1 or None in names:
+    """Return the device that all the datasets were measured on.
+
+    Where the devices differ but share an arch, the result is that bare arch. It is `None` if the
+    archs differ, or if any dataset's device is unknown.
+    """
+    devices = {dataset.device for dataset in datasets}
+    arch_names = {device.name for device in devices if device is not None}
+    if None in devices or len(arch_names) != 1:
         return None
-    return devices.pop() if len(devices) == 1 else Arch(str(names.pop()))
+    return devices.pop() if len(devices) == 1 else Arch(arch_names.pop())
 
 
 class ReadOptions(NamedTuple):
-    """What a file may not say for itself. Each is the command line's option of the same name.
+    """What a reader needs to know and a file may not say for itself.
 
-    Where they are a model's, which is to be judged on the files, `learnt` is its provenance.
+    The fields up to `where` are the command line's options of the same names. The last two are
+    set when files are read in order to evaluate a table model on them.
+
+    Attributes:
+        for_model: Whether `problem` and `config` are a model's columns, not the user's.
+        model_kernels: The kernels that the model was trained on, or `None` if it was not trained
+            on tuners' files.
     """
 
     solver: str | None = None
@@ -85,21 +172,21 @@ class ReadOptions(NamedTuple):
     time: str | None = None
     time_unit: str | None = None
     where: Sequence[str] = ()
-    learnt: Mapping[str, Any] | None = None
+    for_model: bool = False
+    model_kernels: Sequence[str] | None = None
 
-
-class Head(str):
-    """A file's first characters, decompressed. Few formats need its `path` or the `options` too."""
-
-    path: str
-    options: ReadOptions
+    @property
+    def names_columns(self) -> bool:
+        """Whether any option says what a table's columns hold."""
+        given = (self.problem, self.config, self.time, self.time_unit)
+        return any(option is not None for option in given)
 
 
 class Format(Protocol):
-    """To add one, write its file and list it in `reading.FORMATS`."""
+    """A kind of file that holds measurements. To add one, list it in `reading.FORMATS`."""
 
-    def claims(self, head: Head) -> bool:
-        """Say whether the file is of this format."""
+    def accepts(self, prefix: str) -> bool:
+        """Say whether a file that starts with this text is of this format. It does no I/O."""
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         """Read all the files of this format that were given together. Raises `InvalidInput`."""

@@ -1,6 +1,7 @@
-"""The table that `heurcache tune` writes: JSON Lines, one result a line, only ever appended to.
+"""The table of timings that `heurcache tune` writes.
 
-Each line names its format and device, so tables can be joined with `cat` and cut with `grep`.
+It is JSON Lines with one result on each line, and it is only ever appended to. Each line names its
+format and its device, so tables can be joined with `cat` and filtered with `grep`.
 """
 
 import json
@@ -9,8 +10,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from heurcache._runtime.files import StrPath, label, open_text
 from heurcache._runtime.text import brief
@@ -19,17 +19,21 @@ from heurcache.errors import HeurcacheError, InvalidInput
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem, from_key
-from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.appending import LineFile, open_line_file
+from heurcache.formats.base import Dataset, Format, ReadOptions, with_old_provenance
 
-VERSION = 1
-MARK = "heurcache_timings"
+FORMAT_KEY = "heurcache_timings"  # Every line starts with this key. Its value is the version.
+FORMAT_VERSION = 1
 OK = "ok"
-MAX_LINE = 2**16
-MAX_NOTE = 500
+MAX_LINE_CHARS = 2**16
+MAX_NOTE_CHARS = 500
+
+_MAX_TIME_MS = 1e30
+_PREFIX_BYTES = 4096
 
 
 class Device(NamedTuple):
-    """Timings are comparable only if both fields are equal."""
+    """The device that a result was timed on. Timings compare only if both fields are equal."""
 
     arch: str
     name: str
@@ -39,7 +43,11 @@ class Device(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`status` is `ok`, `wrong`, `error`, `timeout` or `crash`. Unless ok, `time_ms` is inf."""
+    """The outcome of timing one kernel on one problem.
+
+    `status` is `ok`, `wrong`, `error`, `timeout` or `crash`. `time_ms` is infinite unless the
+    status is `ok`.
+    """
 
     device: Device
     problem: ConvProblem
@@ -50,190 +58,203 @@ class Result(NamedTuple):
 
 
 class Results:
-    """Results by device, problem and kernel. The later of two counts; of two times, the less."""
+    """The results in a table, by device, problem and kernel.
+
+    `skipped` counts the table's torn or damaged lines.
+    """
 
     def __init__(self) -> None:
         self.results: dict[Device, dict[ConvProblem, dict[str, Result]]] = {}
-        self.skipped = self.first_skipped = 0
-
-    def damage(self) -> str:
-        """Describe the lines that were skipped, if any were."""
-        text = (
-            f"skipped {self.skipped} torn or damaged lines, the first at line {self.first_skipped}"
-        )
-        return text if self.skipped else ""
+        self.skipped = 0
+        self._first_skipped_line = 0
 
     def add(self, result: Result) -> None:
-        kernels = self.results.setdefault(result.device, {}).setdefault(result.problem, {})
-        earlier = kernels.get(result.kernel)
+        """Add a result. It replaces an earlier one, except that of two times the shorter stays."""
+        by_kernel = self.results.setdefault(result.device, {}).setdefault(result.problem, {})
+        earlier = by_kernel.get(result.kernel)
         if earlier is None or result.status != OK or result.time_ms < earlier.time_ms:
-            kernels[result.kernel] = result
+            by_kernel[result.kernel] = result
 
     def of(self, device: Device, problem: ConvProblem) -> dict[str, Result]:
+        """Return the results of one problem on one device, by kernel."""
         return self.results.get(device, {}).get(problem, {})
 
+    def skip_line(self, line_number: int) -> None:
+        """Count a line that could not be read."""
+        if not self.skipped:
+            self._first_skipped_line = line_number
+        self.skipped += 1
 
-class _Timings:
-    def claims(self, head: str) -> bool:
-        return f'"{MARK}"' in head
+    def damage(self) -> str:
+        """Describe the lines that were skipped. The text is empty if there were none."""
+        if not self.skipped:
+            return ""
+        return (
+            f"skipped {self.skipped} torn or damaged lines, "
+            f"the first at line {self._first_skipped_line}"
+        )
+
+
+class _TimingsFormat:
+    def accepts(self, prefix: str) -> bool:
+        return f'"{FORMAT_KEY}"' in prefix
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         datasets = [read_timings(path, options.device) for path in paths]
-        files = {Device(str(d.device), d.provenance["device"]): d.sources[0] for d in datasets}
-        if len(files) > 1:
+        file_by_device = {
+            Device(str(dataset.device), str(dataset.device_name)): dataset.sources[0]
+            for dataset in datasets
+        }
+        if len(file_by_device) > 1:
             raise InvalidInput(
                 "timings from unlike devices are never mixed: "
-                + "; ".join(f"{path} is from {device}" for device, path in files.items())
+                + "; ".join(f"{path} is from {device}" for device, path in file_by_device.items())
             )
-        return datasets
+        return [dataset._replace(provenance={}) for dataset in datasets]  # TEMPORARY
 
 
-TIMINGS: Format = _Timings()
+TIMINGS: Format = _TimingsFormat()
 
 
 def read_timings(path: StrPath, device: str | None = None) -> Dataset:
-    """Read the table's only device, or the one whose name is or contains `device`."""
+    """Read the timings of one device. Raises `InvalidInput`.
+
+    If the table holds several devices, `device` must be the name of one, or part of its name.
+    """
     table = read_results(path)
     if not table.results:
         raise InvalidInput(
             f"{label(path)}: it holds no result of `heurcache tune`, which writes one JSON object "
             f"a line; {table.damage() or 'it is empty'}"
         )
-    found = list(table.results)
-    if device is not None:
-        exact = [one for one in found if device in (one.name, str(one))]
-        found = exact or [one for one in found if device.lower() in str(one).lower()]
-    if len(found) != 1:
-        fault = "timings from unlike devices are never mixed" if found else "no such device"
-        raise InvalidInput(
-            f"{label(path)}: {fault}. Choose with --device among: "
-            + "; ".join(map(str, table.results))
-        )
+    chosen = _choose_device(list(table.results), device, path)
     records = [
-        Record(problem, tuple(kernels), tuple(result.time_ms for result in kernels.values()))
-        for problem, kernels in table.results[found[0]].items()
+        Record(problem, tuple(by_kernel), tuple(result.time_ms for result in by_kernel.values()))
+        for problem, by_kernel in table.results[chosen].items()
     ]
-    (arch, name), times = found[0], [time for one in records for time in one.times_ms or ()]
-    summary = f"{label(path)}: {len(records)} problems, {len(times)} results from {name}"
-    if failed := times.count(math.inf):
-        summary += f", {failed} failed"
+
+    times_ms = [time_ms for record in records for time_ms in record.times_ms or ()]
+    summary = f"{label(path)}: {len(records)} problems, {len(times_ms)} results from {chosen.name}"
+    if failures := times_ms.count(math.inf):
+        summary += f", {failures} failed"
     if table.skipped:
         summary += f"; {table.damage()}"
-    skipped = {"torn or damaged line": table.skipped} if table.skipped else {}
-    return Dataset(
-        CONV, (label(path),), None, records, parse_arch(arch), skipped, summary, {"device": name}
+    dataset = Dataset(
+        family=CONV,
+        sources=(label(path),),
+        solver=None,
+        records=records,
+        device=parse_arch(chosen.arch),
+        skipped={"torn or damaged line": table.skipped} if table.skipped else {},
+        summary=summary,
+        names_devices=True,
+        device_name=chosen.name,
     )
+    return with_old_provenance(dataset)  # TEMPORARY
+
+
+def _choose_device(devices: list[Device], wanted: str | None, path: StrPath) -> Device:
+    """Return the one device that `wanted` names. An exact name wins over part of a name."""
+    matches = devices
+    if wanted is not None:
+        matches = [device for device in devices if wanted in (device.name, str(device))]
+        if not matches:
+            matches = [device for device in devices if wanted.lower() in str(device).lower()]
+    if len(matches) != 1:
+        cause = "timings from unlike devices are never mixed" if matches else "no such device"
+        raise InvalidInput(
+            f"{label(path)}: {cause}. Choose with --device among: {'; '.join(map(str, devices))}"
+        )
+    return matches[0]
 
 
 def read_results(path: StrPath) -> Results:
-    """Read every result. Lines that are torn or damaged are counted in `skipped`."""
+    """Read every result in a table, skipping and counting lines that are torn or damaged."""
     table = Results()
-    problems: dict[str, ConvProblem] = {}
+    problem_by_key: dict[str, ConvProblem] = {}
     with open_text(path) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise InvalidInput(f"{label(path)}: line {number} is too long for a timing")
+        for line_number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARS), ""), 1):
+            if len(line) == MAX_LINE_CHARS:
+                raise InvalidInput(f"{label(path)}: line {line_number} is too long for a timing")
             if not line.strip():
                 continue
             try:
-                row = json.loads(line.strip().lstrip("\ufeff\0"))
-                version = row[MARK]
-                if version == VERSION:
-                    table.add(_result(row, problems))
+                row = json.loads(line.strip().lstrip("\N{BYTE ORDER MARK}\0"))
+                version = row[FORMAT_KEY]
+                if version == FORMAT_VERSION:
+                    table.add(_parse_result(row, problem_by_key))
                     continue
-                if type(version) is not int:
-                    raise TypeError
             except (HeurcacheError, ValueError, LookupError, TypeError, RecursionError):
-                table.skipped += 1
-                table.first_skipped = table.first_skipped or number
-                continue
-            raise InvalidInput(
-                f"{label(path)}: line {number} has format {brief(version)}, but this release "
-                f"reads {VERSION}. Upgrade heurcache."
-            )
+                version = None
+            if type(version) is int:
+                raise InvalidInput(
+                    f"{label(path)}: line {line_number} has format {brief(version)}, but this "
+                    f"release reads {FORMAT_VERSION}. Upgrade heurcache."
+                )
+            table.skip_line(line_number)
     return table
 
 
-def _result(row: dict[str, Any], problems: dict[str, ConvProblem]) -> Result:
+def _parse_result(row: dict[str, Any], problem_by_key: dict[str, ConvProblem]) -> Result:
+    """Read one line's object. `problem_by_key` caches the problems that were already parsed."""
     texts = [row[field] for field in ("arch", "device", "problem", "kernel", "status")]
     if not all(isinstance(text, str) and text for text in texts):
-        raise TypeError
-    arch, device, key, kernel, status = map(sys.intern, texts)
-    time_ms = row["time_ms"] if status == OK else math.inf
-    if status == OK and not (type(time_ms) in (int, float) and 0 < time_ms < 1e30):
-        raise ValueError
-    if key not in problems:
-        problems[key] = from_key(key)
-    where = Device(str(parse_arch(arch)), device)
-    return Result(where, problems[key], kernel, status, float(time_ms), str(row.get("note", "")))
+        raise TypeError("a field is empty or is not text")
+    arch, device_name, key, kernel, status = map(sys.intern, texts)
+    time_ms = math.inf
+    if status == OK:
+        time_ms = row["time_ms"]
+        if type(time_ms) not in (int, float) or not 0 < time_ms < _MAX_TIME_MS:
+            raise ValueError("the time is impossible")
+    if key not in problem_by_key:
+        problem_by_key[key] = from_key(key)
+    device = Device(str(parse_arch(arch)), device_name)
+    note = str(row.get("note", ""))
+    return Result(device, problem_by_key[key], kernel, status, float(time_ms), note)
 
 
 class ResultWriter:
-    """A table and its file, kept in step."""
+    """Appends results to a file. `table` holds the file's results, old and new."""
 
-    def __init__(self, path: StrPath, stream: IO[bytes]) -> None:
-        self._path = path
-        self._stream = stream
-        stream.seek(0)
-        head, opening = stream.read(4096), f'{{"{MARK}"'.encode()
-        # A kill may have torn the very first line, even within its opening.
-        if MARK.encode() not in head and not opening.startswith(head.strip()):
+    def __init__(self, file: LineFile) -> None:
+        self._file = file
+        prefix = file.read_start(_PREFIX_BYTES)
+        # A kill may have torn the very first line before its first key was complete.
+        is_empty_or_torn = f'{{"{FORMAT_KEY}"'.encode().startswith(prefix.strip())
+        if FORMAT_KEY.encode() not in prefix and not is_empty_or_torn:
             raise InvalidInput(
-                f"{path}: it exists and is not a plain UTF-8 table of timings, so it is left "
+                f"{file.path}: it exists and is not a plain UTF-8 table of timings, so it is left "
                 "alone. Name another output."
             )
-        self.table = read_results(path)
-        stream.seek(-1 if head else 0, os.SEEK_END)
-        self._lead = b"" if stream.read(1) in (b"", b"\n") else b"\n"
+        self.table = read_results(file.path)
 
     def append(self, result: Result) -> None:
+        """Add a result to the file and to `table`. Raises `InvalidInput` if the write fails."""
         row = {
-            MARK: VERSION,
+            FORMAT_KEY: FORMAT_VERSION,
             "arch": result.device.arch,
             "device": result.device.name,
             "problem": result.problem.key,
             "kernel": result.kernel,
             "status": result.status,
             "time_ms": result.time_ms if result.status == OK else None,
-        } | ({"note": result.note[:MAX_NOTE]} if result.note else {})
-        line = self._lead + json.dumps(row, allow_nan=False).encode() + b"\n"
-        self._lead = b"\n"  # Until the line is whole, so that the next never joins a torn one.
-        with _writing(self._path):
-            while line:
-                line = line[self._stream.write(line) :]
-        self._lead = b""
+        }
+        if result.note:
+            row["note"] = result.note[:MAX_NOTE_CHARS]
+        self._file.append(json.dumps(row, allow_nan=False).encode() + b"\n")
         self.table.add(result)
 
 
 @contextmanager
 def appending(path: StrPath) -> Iterator[ResultWriter]:
-    """Open or create a table, for this process alone. Each result reaches the system at once."""
+    """Open or create a table of timings, and keep other writers out until the block ends.
+
+    Each result reaches the operating system as soon as it is appended.
+    """
     if os.fspath(path) == "-" or (os.path.exists(path) and not os.path.isfile(path)):
         raise InvalidInput(f"{path}: the table of timings must be a regular file")
-    with _writing(path):
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        stream = open(path, "a+b", buffering=0)  # noqa: SIM115
-    with stream:
-        _lock(path, stream)
-        yield ResultWriter(path, stream)
-        with _writing(path):
-            os.fsync(stream.fileno())
-
-
-@contextmanager
-def _writing(path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InvalidInput(f"{path}: cannot write it: {error.strerror or error}") from error
-
-
-def _lock(path: StrPath, stream: IO[bytes]) -> None:
-    try:
-        import fcntl
-
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InvalidInput(f"{path}: another `heurcache tune` is writing to it") from None
-    except (ImportError, OSError):  # No locks here. Appended lines still stay whole.
-        pass
+    with open_line_file(path) as file:
+        if not file.try_lock():
+            raise InvalidInput(f"{path}: another `heurcache tune` is writing to it")
+        yield ResultWriter(file)
+        file.sync()

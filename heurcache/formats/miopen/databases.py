@@ -43,6 +43,8 @@ _QUERY = (
     "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.rowid"
 )
 
+_DATABASE_SUFFIXES = {"db", "udb", "fdb", "ufdb"}
+
 _DAMAGED_LINE = "damaged line"
 _DAMAGED_ITEM = "damaged item"
 _GUESS = "exported prediction"
@@ -54,9 +56,9 @@ _REPEATED_SOLVER = "repeated solver"
 
 
 class _Databases:
-    def claims(self, head: str) -> bool:
-        keys = re.findall(r"(?m)^\s*([\w-]+)\s*=[^:=\n]+:", head)
-        return head.startswith(SQLITE_MAGIC.decode()) or any(
+    def accepts(self, prefix: str) -> bool:
+        keys = re.findall(r"(?m)^\s*([\w-]+)\s*=[^:=\n]+:", prefix)
+        return prefix.startswith(SQLITE_MAGIC.decode()) or any(
             is_find_key(key) or is_perf_key(key) for key in keys
         )
 
@@ -71,6 +73,21 @@ class _Databases:
 
 
 DATABASES: Format = _Databases()
+
+
+def is_database(path: StrPath) -> bool:
+    """Say whether a file is a database, even if its first lines do not show it.
+
+    It is one if it is named as MIOpen names its databases, or if any line starts with a key.
+    Raises `InvalidInput` if the file cannot be read.
+    """
+    if _DATABASE_SUFFIXES.intersection(Path(path).name.lower().split(".")[1:]):
+        return True
+    return any(_is_key(without_strides(key)) for key, _ in records_in(path))
+
+
+def _is_key(text: str) -> bool:
+    return is_find_key(text) or is_perf_key(text)
 
 
 def read_database(path: StrPath) -> list[Dataset]:

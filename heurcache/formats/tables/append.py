@@ -1,88 +1,88 @@
-"""Adding rows to a table one at a time, so that a run that is killed keeps what it measured."""
+"""Adding rows to a CSV, TSV or JSON Lines table, one row at a time."""
 
 import csv
 import io
 import json
 import logging
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.table.values import Value
+from heurcache.formats.appending import open_line_file
 from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION, MAX_LINE_CHARS
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+_SEPARATOR_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+_USUAL_LINE_BYTES = 2**12  # Nearly every line is shorter, so one small read finds its end.
 
 _log = logging.getLogger(__name__)
 
 
 class MissingColumns(InvalidInput):
-    """A table's first line lacks `names`, which a row to be added has."""
+    """A row cannot be added, because the table's header lacks the columns in `names`."""
 
     names: list[str]
 
 
 class Appender:
-    """Threads and processes may share a file: each row is one write, under a lock on the file."""
+    """Adds rows to a table, whose suffix decides its format.
+
+    Threads and processes may share a file, because each row is written under a lock on the file.
+    """
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path).absolute()
-        if self.path.suffix.lower() not in _SEPARATORS:
-            raise InvalidInput(f"{path}: a table to write must end in {', '.join(_SEPARATORS)}")
-        self._separator = _SEPARATORS[self.path.suffix.lower()]
+        suffix = self.path.suffix.lower()
+        if suffix not in _SEPARATOR_BY_SUFFIX:
+            raise InvalidInput(
+                f"{path}: a table to write must end in {', '.join(_SEPARATOR_BY_SUFFIX)}"
+            )
+        self._separator = _SEPARATOR_BY_SUFFIX[suffix]
 
     def append(self, values: Mapping[str, Value]) -> None:
-        """Add a whole row, or none of it and raise `InvalidInput`. Missing folders are made."""
-        import fcntl  # Windows lacks it, and Triton too.
-
+        """Add a whole row, or add nothing and raise `InvalidInput`. Missing folders are created."""
         row = {FORMAT_COLUMN: FORMAT_VERSION, **values}
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.path, "a+b", buffering=0) as stream:
-                fcntl.flock(stream, fcntl.LOCK_EX)
-                self._add(stream, row)
-        except OSError as error:
-            raise InvalidInput(f"{self.path}: cannot write it: {error.strerror}") from error
+        with open_line_file(self.path) as file:
+            file.lock()
+            first_line = _split_lines(file.read_start)[0]
+            unended_line = _split_lines(file.read_end)[-1]
+            if unended_line and self._is_torn(unended_line, first_line):
+                _log.warning("%s: removed a torn last row, %s", self.path, brief(unended_line))
+                file.remove_end(len(unended_line))
+                if file.size() == 0:
+                    first_line = b""
+            file.append(self._format_row(row, first_line.decode("utf-8-sig", "replace")).encode())
 
-    def _add(self, stream: IO[bytes], row: Mapping[str, Value]) -> None:
-        size = stream.seek(0, os.SEEK_END)
-        first, last = (_end_line(stream.fileno(), size, at_start) for at_start in (True, False))
-        if last and self._is_torn(first, last):
-            _log.warning("%s: removed a torn last row, %s", self.path, brief(last))
-            size = stream.truncate(size - len(last))
-            first, last = first if size else b"", b""
-        data = (b"\n" if last else b"") + self._text(
-            row, first.decode("utf-8-sig", "replace")
-        ).encode()
-        try:
-            while data:
-                data = data[stream.write(data) :]
-        except BaseException:  # What a full disk left of 125.5 would be read as 1.
-            stream.truncate(size)
-            raise
+    def _is_torn(self, unended_line: bytes, first_line: bytes) -> bool:
+        """Say whether a last line that has no line end was cut short.
 
-    def _is_torn(self, first: bytes, last: bytes) -> bool:
-        """We end every line. A file that someone else wrote or saved need not."""
-        if self._separator is not None:
-            ours = (FORMAT_COLUMN + self._separator).encode()
-            return first.startswith(ours) or (first == last and ours.startswith(last))
-        try:
-            json.loads(last)
-        except (ValueError, RecursionError):
-            return last.startswith(b"{")
-        return False
+        In a table that heurcache started it was, because heurcache ends every line. A table that
+        another program wrote or saved may simply lack its last line end.
+        """
+        if self._separator is None:
+            try:
+                json.loads(unended_line)
+            except (ValueError, RecursionError):
+                return unended_line.startswith(b"{")
+            return False
+        header_start = (FORMAT_COLUMN + self._separator).encode()
+        is_torn_header = unended_line == first_line and header_start.startswith(unended_line)
+        return first_line.startswith(header_start) or is_torn_header
 
-    def _text(self, row: Mapping[str, Value], first_line: str) -> str:
+    def _format_row(self, row: Mapping[str, Value], first_line: str) -> str:
+        """Return a row's line, in the order of the file's header. A new file gets a header too."""
         if self._separator is None:
             return json.dumps(row) + "\n"
-        header: Sequence[str] = list(row)
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
         if first_line:
             header = next(csv.reader(first_line.splitlines(), delimiter=self._separator))
+        else:
+            header = list(row)
+            writer.writerow(header)
         if missing := [name for name in row if name not in header]:
             error = MissingColumns(
                 f"{self.path}: its first line lacks the columns {brief(missing)}. "
@@ -90,25 +90,21 @@ class Appender:
             )
             error.names = missing
             raise error
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
-        if not first_line:
-            writer.writerow(header)
-        writer.writerow(as_cell(row.get(name)) for name in header)
+        writer.writerow(format_cell(row.get(name)) for name in header)
         return text.getvalue()
 
 
-def _end_line(file: int, size: int, at_start: bool) -> bytes:
-    """Return the first line, or what follows the last line end."""
-    for reach in (2**12, MAX_LINE_CHARS):
-        piece = os.pread(file, reach, 0 if at_start else max(0, size - reach))
-        lines = re.split(rb"[\r\n]", piece)
-        if len(lines) > 1:
-            break
-    return lines[0 if at_start else -1]
+def _split_lines(read: Callable[[int], bytes]) -> list[bytes]:
+    """Read enough of one end of a file to find a line end, and split it at the line ends."""
+    lines = re.split(rb"[\r\n]", read(_USUAL_LINE_BYTES))
+    return lines if len(lines) > 1 else re.split(rb"[\r\n]", read(MAX_LINE_CHARS))
 
 
-def as_cell(value: Value) -> str:
-    """A spreadsheet would run text that starts like a formula. The reader drops the apostrophe."""
-    is_risky = isinstance(value, str) and re.match(r"'*[=+@-]", value)
-    return f"'{value}" if is_risky else str(value)
+def format_cell(value: Value) -> str:
+    """Return the text of a cell.
+
+    A spreadsheet would execute text that starts like a formula, so such text gets an apostrophe in
+    front. `Table` removes the apostrophe again when it reads the cell.
+    """
+    looks_like_formula = isinstance(value, str) and re.match(r"'*[=+@-]", value)
+    return f"'{value}" if looks_like_formula else str(value)

@@ -1,349 +1,256 @@
-"""Tables as problems, configurations and one time for each pair of them."""
+"""Reading a user's own tables of measurements, by the columns that the user names."""
 
 import logging
+import math
 import re
-from array import array
-from collections.abc import Hashable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from heurcache._runtime.files import StrPath, label, open_text
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.families.base import Record, candidate_key
+from heurcache.families.base import Record
 from heurcache.families.table import TABLE
-from heurcache.families.table.values import Value, is_number, meaning
-from heurcache.formats.base import Dataset, Format, Head, ReadOptions
+from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.tables.arrays import Measurements as Measurements  # TEMPORARY
+from heurcache.formats.tables.arrays import measurements_of as measurements_of  # TEMPORARY
+from heurcache.formats.tables.columns import MAX_NAMED_COLUMNS, MergedColumn, distinct_rows
+from heurcache.formats.tables.combining import combine_runs, describe_counts
 from heurcache.formats.tables.rows import FORMAT_COLUMN, read_rows
-from heurcache.formats.tables.table import Column, Indexes, Table, read_table
-from heurcache.formats.tables.times import parse_unit, times_ms
+from heurcache.formats.tables.table import Table, read_table
+from heurcache.formats.tables.times import parse_unit, read_times_ms
 from heurcache.formats.tables.where import parse_filter
 
+# Columns of the tables that heurcache records from Triton kernels.
 DEVICE_COLUMN = "device"
-# In a recorded table: the first tensor's element type, and every tensor's.
-TYPE_COLUMN, TYPES_COLUMN = "dtype", "dtypes"
-MAX_SIDE_COLUMNS = 128
-LARGEST_NUMBER = 2**63
-LONGEST_TEXT = 4096
+TYPE_COLUMN = "dtype"  # The element type of the first tensor.
+TYPES_COLUMN = "dtypes"  # The element types of all the tensors.
 
-# CUTLASS's profiler times wrong results too, and its rows end up in people's own tables.
-_VERDICT_COLUMNS = ("Disposition", "Status")
-_UNSOUND = re.compile(r"(?i)incorrect|failed|not.(run|supported)|(invalid|internal|misaligned).*")
-# Text in a column of numbers is a slip of the hand, unless it fills this share of the rows.
-_LEAST_TEXT_SHARE = 0.005
+# CUTLASS's profiler also times runs whose results are wrong, and its rows end up in people's own
+# tables. These columns hold its verdict.
+_DISPOSITION_COLUMN, _STATUS_COLUMN = "Disposition", "Status"
+_BAD_VERDICT = re.compile(
+    r"(?i)incorrect|failed|not.(run|supported)|(invalid|internal|misaligned).*"
+)
 
 _log = logging.getLogger(__name__)
 
 
-class Measurements(NamedTuple):
-    """Pair i is `problems[problem_of[i]]` with `configs[config_of[i]]`, sorted by problem.
-
-    `times_ms` is inf where a run failed, and `None` where each pair is a winner.
-    """
-
-    problems: list[dict[str, Any]]
-    configs: list[dict[str, Any]]
-    problem_of: Indexes
-    config_of: Indexes
-    times_ms: NDArray[np.float64] | None
-
-    def starts(self) -> Indexes:
-        """Return where each problem's pairs start, and last where they all end."""
-        return np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
-
-    def records(self) -> list[Record]:
-        """Return a record for each problem."""
-        configs = [self.configs[index] for index in self.config_of.tolist()]
-        times = self.times_ms
-        return [
-            Record(
-                problem,
-                tuple(configs[start:stop]),
-                None if times is None else tuple(times[start:stop].tolist()),
-            )
-            for problem, (start, stop) in zip(self.problems, pairwise(self.starts()), strict=True)
-        ]
-
-    def summary(self) -> str:
-        text = f"{len(self.problems)} problems, {len(self.configs)} configurations"
-        if self.times_ms is None:
-            return f"{text}, {len(self.config_of)} winners"
-        failed = int(np.isinf(self.times_ms).sum())
-        return f"{text}, {len(self.times_ms)} timings" + (f" ({failed} failed)" if failed else "")
-
-    def of_problems(self, chosen: NDArray[np.bool_]) -> "Measurements":
-        """Return the chosen problems, with only the configurations that they name."""
-        return self.of_pairs(chosen[self.problem_of])
-
-    def of_pairs(self, pairs: NDArray[np.bool_]) -> "Measurements":
-        problems, problem_of = np.unique(self.problem_of[pairs], return_inverse=True)
-        configs, config_of = np.unique(self.config_of[pairs], return_inverse=True)
-        return Measurements(
-            [self.problems[index] for index in problems],
-            [self.configs[index] for index in configs],
-            problem_of,
-            config_of,
-            None if self.times_ms is None else self.times_ms[pairs],
-        )
-
-
 class NeedsColumns(InvalidInput):
-    """A table was given without the options that say what its columns are."""
+    """A table was given without the options that say what its columns hold."""
 
 
-class _Tables:
-    def claims(self, head: Head) -> bool:
-        """Say whether it has the very columns that are asked for, whatever wrote it."""
-        _, _, problem, config, time, *_ = head.options
-        if not (problem and config):
-            return False
-        try:
-            with open_text(head.path) as stream:
-                wanted = [*problem, *config, *filter(None, [time])]
-                return read_rows(stream, head.path, wanted).separator is not None
-        except InvalidInput:
-            return False
+class _TableFormat:
+    def accepts(self, prefix: str) -> bool:
+        """Return false: any text may be a table, so only a file's name or the options can tell."""
+        return False
+
+    claims = accepts  # TEMPORARY
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
-        solver, _, problem, config, time, time_unit, where, *_ = options
-        if solver is None or problem is None or config is None:
-            given = {"--solver": solver, "--problem": problem, "--config": config}
-            missing = ", ".join(name for name, value in given.items() if value is None)
-            timed = "" if time else ", and --time unless each row is a winner"
-            unknown = "" if problem or config else ". It is no tuner's file that heurcache knows."
-            raise NeedsColumns(f"{label(paths[0])}: a table needs {missing}{timed}{unknown}")
-        data = read_measurements(paths, problem, config, time, time_unit, where)
-        stated = {"time": time, "time_unit": time_unit, "where": list(where)}
-        provenance = {name: value for name, value in stated.items() if value}
-        provenance["summary"] = data.summary()
-        sources = tuple(map(label, paths))
-        return [Dataset(TABLE, sources, solver, data.records(), provenance=provenance)]
+        if options.solver is None or options.problem is None or options.config is None:
+            raise _needs_columns_error(paths[0], options)
+        records = read_records(
+            paths, options.problem, options.config, options.time, options.time_unit, options.where
+        )
+        dataset = Dataset(
+            family=TABLE,
+            sources=tuple(map(label, paths)),
+            solver=options.solver,
+            records=records,
+            counts=describe_counts(records),
+            time_column=options.time,
+            time_unit=options.time_unit,
+            where=tuple(options.where),
+        )
+        return [dataset]
 
 
-TABLES: Format = _Tables()
+TABLES: Format = _TableFormat()
 
 
-def is_sheet(path: str, *more: str) -> bool:
-    """Say whether a file is named as tables are, or with one of `more` suffixes."""
-    return not {".csv", ".tsv", ".jsonl", *more}.isdisjoint(Path(path.lower()).suffixes)
+def _needs_columns_error(path: str, options: ReadOptions) -> NeedsColumns:
+    needed = {"--solver": options.solver, "--problem": options.problem, "--config": options.config}
+    missing = [flag for flag, value in needed.items() if value is None]
+    message = f"{label(path)}: a table needs {', '.join(missing)}"
+    if not options.time:
+        message += ", and --time unless each row is a winner"
+    if not (options.problem or options.config):
+        message += ". It is no tuner's file that heurcache knows."
+    return NeedsColumns(message)
 
 
-def measurements_of(records: Sequence[Record]) -> Measurements:
-    """Undo `Measurements.records`. Problems and candidates must be mappings of plain values."""
-    problems: dict[Hashable, int] = {}
-    configs: dict[Hashable, int] = {}
-    listed: tuple[list[Any], list[Any]] = ([], [])
-    by_identity: dict[int, int] = {}  # Records share their candidates, which are slow to hash.
-    problem_of, config_of, times = array("q"), array("q"), array("d")
-    for problem, candidates, timed in records:
-        number = problems.setdefault(candidate_key(problem), len(problems))
-        listed[0][number : number + 1] = [problem]
-        for one in candidates:
-            if id(one) not in by_identity:
-                by_identity[id(one)] = place = configs.setdefault(candidate_key(one), len(configs))
-                listed[1][place : place + 1] = [one]
-            config_of.append(by_identity[id(one)])
-        problem_of.extend([number] * len(candidates))
-        times.extend(timed or ())
-    order = sorted(range(len(configs)), key=lambda i: [*map(_sort_key, listed[1][i].values())])
-    places = np.argsort(order)[np.array(config_of)]
-    pairs = np.lexsort((places, problem_of))
-    return Measurements(
-        listed[0],
-        [listed[1][index] for index in order],
-        np.array(problem_of)[pairs],
-        places[pairs],
-        np.array(times)[pairs] if times else None,
-    )
+def has_table_suffix(path: str, *more_suffixes: str) -> bool:
+    """Say whether a file's name has a table's suffix, as `runs.csv` and `runs.csv.gz` do."""
+    table_suffixes = (".csv", ".tsv", ".jsonl", *more_suffixes)
+    return any(suffix in table_suffixes for suffix in Path(path.lower()).suffixes)
 
 
-def read_measurements(
+def has_named_columns(path: str, options: ReadOptions) -> bool:
+    """Say whether a file is a CSV or TSV table that has all the columns that the options name."""
+    if not (options.problem and options.config):
+        return False
+    wanted = [*options.problem, *options.config]
+    if options.time:
+        wanted.append(options.time)
+    try:
+        with open_text(path) as stream:
+            return read_rows(stream, path, wanted).separator is not None
+    except InvalidInput:
+        return False
+
+
+def read_measurements(*args: Any, **kwargs: Any) -> Measurements:  # TEMPORARY
+    return measurements_of(read_records(*args, **kwargs))
+
+
+def read_records(
     paths: Sequence[StrPath],
     problem: Sequence[str],
     config: Sequence[str],
     time: str | None = None,
     time_unit: str | None = None,
     where: Sequence[str] = (),
-) -> Measurements:
-    """Read the rows that pass `where` and combine repeats. The rows' order makes no difference."""
-    _check_names(problem, config, time, time_unit)
+) -> list[Record]:
+    """Read tables into one record for each problem. Raises `InvalidInput`.
+
+    `problem`, `config` and `time` name the columns. Without `time`, each row is a winner. Only rows
+    that pass every filter in `where` are read, and repeated runs are combined. Problems and
+    configurations come out sorted, so the order of the rows makes no difference.
+    """
+    _check_column_names(problem, config, time, time_unit)
     if not paths:
         raise InvalidInput("no table was given")
-    unit = None if time_unit is None else parse_unit(time_unit)
-    filters = [parse_filter(text) for text in where]
-    named = [*problem, *config, *([] if time is None else [time]), *(f.column for f in filters)]
-    spellings = {name: _Spellings() for name in (*problem, *config)}
-    times = []
-    devices: set[str] = set()
-    may_mix = TYPE_COLUMN in problem and TYPES_COLUMN not in (*problem, *config)
-    optional = [DEVICE_COLUMN, *_VERDICT_COLUMNS, *[TYPES_COLUMN] * may_mix]
-    mixes = _Spellings()
+    collector = _RunCollector(problem, config, time, time_unit, where)
     for path in paths:
-        table = read_table(path, list(dict.fromkeys(named)), optional)
-        for test in filters:
-            table.keep(test.passes(table))
-        if time is None:
-            table.keep(_sound_runs(table))
-        for name, known in spellings.items():
-            known.add(table, table.columns[name], name in problem)
-        if may_mix:
+        collector.read(path)
+    return collector.records()
+
+
+class _RunCollector:
+    """Collects the rows of several tables, each of which is one run."""
+
+    def __init__(
+        self,
+        problem: Sequence[str],
+        config: Sequence[str],
+        time: str | None,
+        time_unit: str | None,
+        where: Sequence[str],
+    ) -> None:
+        self._time_column = time
+        self._time_unit = None if time_unit is None else parse_unit(time_unit)
+        self._filters = [parse_filter(text) for text in where]
+        self._problem_columns = {name: MergedColumn() for name in problem}
+        self._config_columns = {name: MergedColumn() for name in config}
+        self._times_by_table: list[NDArray[np.float64]] = []
+        self._devices: set[str] = set()
+        # If the user names only the first tensor's type, runs that differ in another tensor's type
+        # would be merged. Collecting all the types lets `records` notice that.
+        self._all_types: MergedColumn | None = None
+        if TYPE_COLUMN in problem and TYPES_COLUMN not in (*problem, *config):
+            self._all_types = MergedColumn()
+
+    def read(self, path: StrPath) -> None:
+        """Add the runs of one table."""
+        table = self._read_filtered_table(path)
+        if self._time_column is None:  # Each row is a winner, and a wrong result cannot be one.
+            table.keep_rows(_has_good_verdict(table))
+        for name, merged in self._problem_columns.items():
+            merged.add(table, table.columns[name], is_problem=True)
+        for name, merged in self._config_columns.items():
+            merged.add(table, table.columns[name], is_problem=False)
+
+        # In a table that another program wrote, `dtypes` and `device` could mean anything.
+        is_ours = any(table.columns[FORMAT_COLUMN].cells)
+        if self._all_types is not None:
             column = table.columns[TYPES_COLUMN]
-            is_ours = any(table.columns[FORMAT_COLUMN].cells)
-            blank = column._replace(cells=[""] * len(column.cells))
-            mixes.add(table, column if is_ours else blank, of_problem=False)
-        if time is not None:
-            times.append(np.where(_sound_runs(table), times_ms(table, time, unit), np.inf))
-        if DEVICE_COLUMN not in problem and any(table.columns[FORMAT_COLUMN].cells):
+            if not is_ours:
+                column = column._replace(cells=[""] * len(column.cells))
+            self._all_types.add(table, column, is_problem=False)
+        if is_ours and DEVICE_COLUMN not in self._problem_columns:
             column = table.columns[DEVICE_COLUMN]
-            devices.update(column.cells[code] for code in np.unique(column.codes))
-    if len(devices) > 1:
-        raise InvalidInput(
-            f"the timings come from unlike devices, {brief(sorted(devices))}. "
-            f"Choose one with --where '{DEVICE_COLUMN}=...'."
-        )
-    of_problems = {name: spellings[name] for name in problem}
-    if may_mix and _tells_apart(mixes, spellings[TYPE_COLUMN]):
-        _log.warning(
-            "added %s to --problem: runs of one %s differ in it", TYPES_COLUMN, TYPE_COLUMN
-        )
-        of_problems[TYPES_COLUMN] = mixes
-    problems, problem_of = _distinct(of_problems)
-    configs, config_of = _distinct({name: spellings[name] for name in config})
-    if not problems:
-        raise InvalidInput(f"no row passes --where {' and '.join(map(str, filters))}")
-    timed = np.concatenate(times) if times else None
-    data = measurements_of_runs(problems, configs, problem_of, config_of, timed)
-    if data.times_ms is not None and np.isinf(data.times_ms).all():
-        raise InvalidInput(f"--time {brief(time)}: that column holds no positive number")
-    return data
+            self._devices.update(column.cells[code] for code in np.unique(column.codes))
 
+        if self._time_column is not None:
+            times_ms = read_times_ms(table, self._time_column, self._time_unit)
+            self._times_by_table.append(np.where(_has_good_verdict(table), times_ms, np.inf))
 
-def measurements_of_runs(
-    problems: list[dict[str, Any]],
-    configs: list[dict[str, Any]],
-    problem_of: ArrayLike,
-    config_of: ArrayLike,
-    times: NDArray[np.float64] | None,
-) -> Measurements:
-    """Sort runs, and combine those that repeat a problem and a configuration."""
-    numbered = np.multiply(problem_of, len(configs)) + np.asarray(config_of)
-    pairs, pair_of = np.unique(numbered, return_inverse=True)
-    combined = None if times is None else _combined(pair_of, times)
-    return Measurements(problems, configs, *np.divmod(pairs, len(configs)), combined)
-
-
-def _sound_runs(table: Table) -> NDArray[np.bool_]:
-    sound = np.ones(len(table), np.bool_)
-    if any(table.columns[_VERDICT_COLUMNS[0]].cells):
-        for column in (table.columns[name] for name in _VERDICT_COLUMNS):
-            sound &= np.array([not _UNSOUND.fullmatch(cell) for cell in column.cells])[column.codes]
-    return sound
-
-
-class _Spellings:
-    """One column across files. Values that mean the same share a number and one spelling."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[Value, int] = {}
-        self._values: list[Value] = []
-        self._parts: list[Indexes] = []
-
-    def add(self, table: Table, column: Column, of_problem: bool) -> None:
-        values = table.values(column)
-        counts = np.bincount(column.codes, minlength=len(values))
-        used = np.flatnonzero(counts).tolist()
-        _check_cells(table, column, {code: values[code] for code in used}, counts, of_problem)
-        numbers = np.zeros(len(values), np.intp)
-        for code in used:
-            value = values[code]
-            numbers[code] = number = self._numbers.setdefault(meaning(value), len(self._values))
-            if number == len(self._values):
-                self._values.append(value)
-            self._values[number] = min(self._values[number], value, key=repr)
-        self._parts.append(numbers[column.codes])
-
-    def sorted(self) -> tuple[list[Value], Indexes]:
-        """Return the values in order, and each row's place among them."""
-        values = self._values
-        if all(is_number(value) or meaning(value) is None for value in values) and any(
-            map(is_number, values)
+    def records(self) -> list[Record]:
+        """Combine the runs that were read."""
+        if len(self._devices) > 1:
+            raise InvalidInput(
+                f"the timings come from unlike devices, {brief(sorted(self._devices))}. "
+                f"Choose one with --where '{DEVICE_COLUMN}=...'."
+            )
+        problem_columns = dict(self._problem_columns)
+        if self._all_types is not None and _has_several_mixes(
+            problem_columns[TYPE_COLUMN], self._all_types
         ):
-            values = [value if is_number(value) else None for value in values]
-        order = sorted(range(len(values)), key=lambda number: _sort_key(values[number]))
-        return [values[i] for i in order], np.argsort(order)[np.concatenate(self._parts)]
+            _log.warning(
+                "added %s to --problem: runs of one %s differ in it", TYPES_COLUMN, TYPE_COLUMN
+            )
+            problem_columns[TYPES_COLUMN] = self._all_types
+
+        problems, problem_of_run = distinct_rows(problem_columns)
+        configs, config_of_run = distinct_rows(self._config_columns)
+        if not problems:
+            raise InvalidInput(f"no row passes --where {' and '.join(map(str, self._filters))}")
+        times_ms = np.concatenate(self._times_by_table) if self._times_by_table else None
+        records = combine_runs(problems, configs, problem_of_run, config_of_run, times_ms)
+        if all(record.times_ms and min(record.times_ms) == math.inf for record in records):
+            raise InvalidInput(
+                f"--time {brief(self._time_column)}: that column holds no positive number"
+            )
+        return records
+
+    def _read_filtered_table(self, path: StrPath) -> Table:
+        wanted = [*self._problem_columns, *self._config_columns]
+        if self._time_column is not None:
+            wanted.append(self._time_column)
+        wanted += [row_filter.column for row_filter in self._filters]
+        optional = [DEVICE_COLUMN, _DISPOSITION_COLUMN, _STATUS_COLUMN]
+        if self._all_types is not None:
+            optional.append(TYPES_COLUMN)
+        table = read_table(path, list(dict.fromkeys(wanted)), optional)
+        for row_filter in self._filters:
+            table.keep_rows(row_filter.passes(table))
+        return table
 
 
-def _tells_apart(mixes: _Spellings, types: _Spellings) -> bool:
-    """Say whether one first type was recorded with several mixes of types."""
-    pairs, _ = _distinct({TYPE_COLUMN: types, TYPES_COLUMN: mixes})
-    firsts = [pair[TYPE_COLUMN] for pair in pairs if pair[TYPES_COLUMN] is not None]
-    return len(set(firsts)) < len(firsts)
+def _has_good_verdict(table: Table) -> NDArray[np.bool_]:
+    """Say for each row whether CUTLASS's profiler accepted it. In other tables, all rows pass."""
+    is_good = np.ones(len(table), np.bool_)
+    if any(table.columns[_DISPOSITION_COLUMN].cells):
+        for name in (_DISPOSITION_COLUMN, _STATUS_COLUMN):
+            column = table.columns[name]
+            is_good_cell = np.array([not _BAD_VERDICT.fullmatch(cell) for cell in column.cells])
+            is_good &= is_good_cell[column.codes]
+    return is_good
 
 
-def _sort_key(value: Value) -> tuple[float, str]:
-    return (value, "") if isinstance(value, (int, float)) else (np.inf, str(value))
+def _has_several_mixes(first_type: MergedColumn, all_types: MergedColumn) -> bool:
+    """Say whether some type of the first tensor occurs with different types of the others."""
+    rows, _ = distinct_rows({TYPE_COLUMN: first_type, TYPES_COLUMN: all_types})
+    first_types = [row[TYPE_COLUMN] for row in rows if row[TYPES_COLUMN] is not None]
+    return len(set(first_types)) < len(first_types)
 
 
-def _check_names(
+def _check_column_names(
     problem: Sequence[str], config: Sequence[str], time: str | None, time_unit: str | None
 ) -> None:
-    for option, names in (("--problem", problem), ("--config", config)):
-        if isinstance(names, str) or not all(names) or not 0 < len(names) <= MAX_SIDE_COLUMNS:
+    for flag, names in (("--problem", problem), ("--config", config)):
+        if isinstance(names, str) or not all(names) or not 0 < len(names) <= MAX_NAMED_COLUMNS:
             raise InvalidInput(
-                f"{option} must name 1 to {MAX_SIDE_COLUMNS} columns, not {brief(names)}"
+                f"{flag} must name 1 to {MAX_NAMED_COLUMNS} columns, not {brief(names)}"
             )
-    named = [*problem, *config, time]
-    for name in named:
-        if named.count(name) > 1:
+    all_names = [*problem, *config, time]
+    for name in all_names:
+        if all_names.count(name) > 1:
             raise InvalidInput(f"{brief(name)} is named twice among --problem, --config and --time")
     if time is None and time_unit is not None:
         raise InvalidInput("--time-unit needs --time")
-
-
-def _check_cells(
-    table: Table, column: Column, values: dict[int, Value], counts: Indexes, of_problem: bool
-) -> None:
-    texts = [code for code, value in values.items() if isinstance(meaning(value), str)]
-    has_numbers = any(map(is_number, values.values()))
-    if texts and has_numbers:
-        if counts[texts].sum() <= max(1, _LEAST_TEXT_SHARE * len(table)):
-            raise table.fault(column, texts[0], "but the rest of that column holds numbers")
-        table.doubt(column, texts[0], "so all of that column is read as text, its numbers too")
-    for code, value in values.items():
-        if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
-            raise table.fault(column, code, "which is not UTF-8. Save the table as UTF-8.")
-        if isinstance(value, str) and len(value) > LONGEST_TEXT:
-            raise table.fault(column, code, f"longer than {LONGEST_TEXT} characters")
-        if isinstance(value, (int, float)) and abs(value) > LARGEST_NUMBER:
-            raise table.fault(column, code, "beyond the limit of 2^63")
-        # Merged cells are saved so, and would all be taken for one problem.
-        if of_problem and has_numbers and not column.cells[code]:
-            raise table.fault(column, code, "but a problem needs it. Fill it in, or write None.")
-
-
-def _distinct(columns: dict[str, _Spellings]) -> tuple[list[dict[str, Any]], Indexes]:
-    """Return the distinct rows of these columns, in order, and each row's place among them."""
-    ordered = [column.sorted() for column in columns.values()]
-    places = np.zeros(len(ordered[0][1]), np.intp)
-    for values, codes in ordered:
-        _, firsts, places = np.unique(
-            places * len(values) + codes, return_index=True, return_inverse=True
-        )
-    cells = [[values[code] for code in codes[firsts].tolist()] for values, codes in ordered]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)], places
-
-
-def _combined(pair_of: Indexes, times: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return each pair's median over the runs that worked, or inf if most of its runs failed."""
-    ordered = times[np.lexsort((times, pair_of))]
-    runs = np.bincount(pair_of)
-    worked = np.bincount(pair_of[np.isfinite(times)], minlength=len(runs))
-    starts = np.cumsum(runs) - runs
-    middle = (
-        ordered[starts + np.maximum(worked - 1, 0) // 2] / 2 + ordered[starts + worked // 2] / 2
-    )
-    return np.where(2 * worked >= runs, middle, np.inf)

@@ -56,7 +56,7 @@ class Table:
                 part.append(np.fromiter(map(book.__getitem__, column), np.int32, len(chunk)))
         if not lines:
             raise InvalidInput(f"{self.label}: it has names for its columns, but no rows")
-        self.lines = np.concatenate(lines)
+        self.line_numbers = np.concatenate(lines)
         self.columns = {
             name: Column(name, [cell.strip() for cell in book], np.concatenate(part))
             for name, book, part in zip(rows.names, books, parts, strict=True)
@@ -67,17 +67,17 @@ class Table:
         self._check_format()
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.line_numbers)
 
-    def keep(self, rows: NDArray[np.bool_]) -> None:
+    def keep_rows(self, rows: NDArray[np.bool_]) -> None:
         """Drop the other rows. Their cells stay in `Column.cells`, unused."""
-        self.lines = self.lines[rows]
+        self.line_numbers = self.line_numbers[rows]
         self.columns = {n: one._replace(codes=one.codes[rows]) for n, one in self.columns.items()}
 
-    def fault(self, column: Column, code: int, what: str) -> InvalidInput:
+    def cell_error(self, column: Column, code: int, what: str) -> InvalidInput:
         """Return an error about a cell, naming the first line that holds it."""
         rows = np.flatnonzero(column.codes == code)
-        line = f", line {self.lines[rows[0]]}" if len(rows) else ""
+        line = f", line {self.line_numbers[rows[0]]}" if len(rows) else ""
         return InvalidInput(
             f"{self.label}{line}: {column.name} is {brief(column.cells[code])}, {what}"
         )
@@ -97,7 +97,7 @@ class Table:
         marks = own or self._marks()
         written = "," if "," in column.cells[code] else "."
         if not marks and self._separator != ";" and any("," in cell for cell in column.cells):
-            raise self.fault(
+            raise self.cell_error(
                 column,
                 code,
                 f"and no cell tells whether a comma marks decimals or thousands. {_REMEDY}",
@@ -106,7 +106,9 @@ class Table:
         # Where commas separate the cells, they are not the decimal mark unless a cell shows it.
         if len(marks) > 1 or (not marks and self._separator != ","):
             how = "decimals" if mark == written else "thousands"
-            self.doubt(column, code, f"which may mean decimals or thousands: took {how}. {_REMEDY}")
+            self.warn_once(
+                column, code, f"which may mean decimals or thousands: took {how}. {_REMEDY}"
+            )
         return mark
 
     def values(self, column: Column) -> list[Value]:
@@ -135,14 +137,14 @@ class Table:
             return False
         if is_cluster or all(numbers.number(cell, ".") is not None for cell in cells):
             what = "taken for a tile's sizes. If it is one number, write it with no comma."
-            self.doubt(column, commas[0], what)
+            self.warn_once(column, commas[0], what)
         return True
 
-    def doubt(self, column: Column, code: int, what: str) -> None:
+    def warn_once(self, column: Column, code: int, what: str) -> None:
         """Warn of how a cell was read, once for each column."""
         if column.name not in self._doubted:
             self._doubted.add(column.name)
-            _log.warning("%s", self.fault(column, code, what))
+            _log.warning("%s", self.cell_error(column, code, what))
 
     def mappings(self) -> Iterator[dict[str, Value]]:
         """Give each row's values by column name."""
@@ -168,7 +170,7 @@ class Table:
         for code, cell in enumerate(column.cells if column else ()):
             if column and plain(cell) not in (None, FORMAT_VERSION):
                 what = f"and this heurcache reads up to {FORMAT_VERSION}. Upgrade heurcache."
-                raise self.fault(column, code, what)
+                raise self.cell_error(column, code, what)
 
 
 def read_table(path: StrPath, wanted: Sequence[str] | None, optional: Sequence[str] = ()) -> Table:

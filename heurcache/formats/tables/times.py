@@ -27,7 +27,7 @@ def parse_unit(text: str) -> str:
     return unit
 
 
-def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
+def read_times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
     """Return each row's time. A run that failed gives inf: it is empty, a word, or not positive."""
     column = table.columns[name]
     stated = table.units.get(name, "")
@@ -49,7 +49,7 @@ def times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
         own_unit = named_unit(suffix) if suffix else unit or "ms"
         if value is None or own_unit is None:
             if re.search(r"\d", cell) and not _FAILURE.search(cell):
-                raise table.fault(column, code, "which is neither a time nor a failure")
+                raise table.cell_error(column, code, "which is neither a time nor a failure")
         elif value > 0 and value is not True:
             times[code] = value * MILLISECONDS[own_unit]
             guessed = guessed or not (unit or suffix)

@@ -36,7 +36,7 @@ class Filter(NamedTuple):
         elif self.sign in _ORDERS:
             cells = self._numbers(table)
             if all(cell is None for cell in cells):
-                raise table.fault(column, 0, f"not a number, so --where {self} cannot test it")
+                raise table.cell_error(column, 0, f"not a number, so --where {self} cannot test it")
             bound = self._bound(table, self.operand)
             found = [cell is not None and _ORDERS[self.sign](cell, bound) for cell in cells]
         else:

@@ -7,8 +7,8 @@ from typing import Any
 from heurcache.formats.tuners.base import (
     DAMAGED,
     Run,
-    Source,
     Tuner,
+    TunerFile,
     cells_of,
     milliseconds,
     row_of,
@@ -19,7 +19,7 @@ _AMD_SHARED_BYTES = (65536, 163840)
 _SPELLINGS = {"type": "choice", "numstages": "num_stages", "numwarps": "num_warps"}
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     kernel, device, header = "", "", []
     for line in source.lines():
         if line.lstrip().startswith("{"):  # Logs joined with `cat` have several.
@@ -53,4 +53,4 @@ def _config(choice: str) -> dict[str, str]:
     return {"choice": other} | {_SPELLINGS.get(k, k.replace("-", "_")): v for k, v in pairs}
 
 
-AUTOHEURISTIC = Tuner("AutoHeuristic log", (r'"numerical_features"\s*:',), _runs, opening="{")
+AUTOHEURISTIC = Tuner("AutoHeuristic log", (r'"numerical_features"\s*:',), _runs, starts_with="{")

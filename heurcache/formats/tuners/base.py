@@ -1,4 +1,4 @@
-"""`Tuner`: one program's kind of file. `Run`: a line of it. `Source`: the file, as it is read."""
+"""The types that the readers of all tuners share."""
 
 import csv
 import json
@@ -35,12 +35,12 @@ class Run(NamedTuple):
     config: Mapping[str, Any]
     time_ms: float | None
     device: str = ""
-    winner: bool = False
-    cells: Mapping[str, Any] = FrozenDict()
+    is_winner: bool = False
+    extra_cells: Mapping[str, Any] = FrozenDict()
     family: str = ""
 
 
-class Source:
+class TunerFile:
     """`name` tells it from the files given with it. `skipped` and `notes` reach the user."""
 
     def __init__(self, path: str, name: str) -> None:
@@ -48,7 +48,7 @@ class Source:
         self.skipped: Counter[str] = Counter()
         self.notes: set[str] = set()
 
-    def fault(self, what: str) -> InvalidInput:
+    def error(self, what: str) -> InvalidInput:
         return InvalidInput(f"{label(self.path)}: {what}")
 
     def lines(self) -> Iterator[str]:
@@ -61,28 +61,28 @@ class Source:
         with open_text(self.path) as stream:
             text = stream.read(MAX_JSON_CHARS + 1)
         if len(text) > MAX_JSON_CHARS:
-            raise self.fault(f"it is longer than the limit of {MAX_JSON_CHARS} characters")
+            raise self.error(f"it is longer than the limit of {MAX_JSON_CHARS} characters")
         return text
 
     def json(self, text: str) -> Any:
         try:
             return json.loads(text)
         except json.JSONDecodeError as error:
-            raise self.fault(f"its JSON is damaged or cut short: {error}") from None
+            raise self.error(f"its JSON is damaged or cut short: {error}") from None
         except (ValueError, RecursionError):
-            raise self.fault("its JSON is nested too deeply, or a number is too long") from None
+            raise self.error("its JSON is nested too deeply, or a number is too long") from None
 
 
 class Tuner(NamedTuple):
-    """A file is this tuner's if it starts with `opening`, and has all of `marks` close together.
+    """A file is this tuner's if it starts so, and has all the signatures.
 
     `remedy` says what to do about a file of it that holds no run.
     """
 
     name: str
-    marks: tuple[str, ...]
-    runs: Callable[[Source], Iterable[Run]]
-    opening: str = ""
+    signatures: tuple[str, ...]
+    read_runs: Callable[[TunerFile], Iterable[Run]]
+    starts_with: str = ""
     remedy: str = ""
 
 

@@ -12,11 +12,11 @@ from itertools import pairwise
 from typing import Any
 
 from heurcache._runtime.files import StrPath, atomic_writer
-from heurcache.formats.tables.append import as_cell
+from heurcache.formats.tables.append import format_cell
 from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION
 from heurcache.formats.tables.table import read_table
-from heurcache.formats.tables.times import times_ms
-from heurcache.formats.tuners.base import FAILED, Run, Source, Tuner
+from heurcache.formats.tables.times import read_times_ms
+from heurcache.formats.tuners.base import FAILED, Run, Tuner, TunerFile
 
 _PROBLEM, _CONFIG, _TIME, _WINNER = "problem", "configuration", "time_ms", "winner"
 
@@ -43,9 +43,9 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
     with atomic_writer(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="")
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(map(as_cell, header))
+        writer.writerow(map(format_cell, header))
         for run in runs:
-            whose = [as_cell(getattr(run, label)) for label in labels]
+            whose = [format_cell(getattr(run, label)) for label in labels]
             what, how = _cells(run.problem, problem), _cells(run.config, config)
             writer.writerow(
                 [
@@ -54,7 +54,7 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
                     configs.setdefault(how, len(configs) + 1),
                     *how,
                     None if run.time_ms == FAILED else run.time_ms,
-                    ("false" if run.time_ms == FAILED else "true") if run.winner else None,
+                    ("false" if run.time_ms == FAILED else "true") if run.is_winner else None,
                     *whose,
                     FORMAT_VERSION,
                 ]
@@ -63,15 +63,15 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
 
 
 def _cells(values: Mapping[str, Any], names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(as_cell(values[name]) if name in values else "" for name in names)
+    return tuple(format_cell(values[name]) if name in values else "" for name in names)
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     table = read_table(source.path, None)
     names = list(table.columns)
     places = [names.index(name) for name in (_PROBLEM, _CONFIG, _TIME) if name in names]
     if len(places) < 3 or places != sorted(places) or places[0]:
-        raise source.fault(
+        raise source.error(
             f"its columns are not in the order that convert wrote: "
             f"{_PROBLEM} first, then {_CONFIG}, then {_TIME}"
         )
@@ -80,7 +80,7 @@ def _runs(source: Source) -> Iterator[Run]:
         for start, stop in pairwise(places)
     )
     labels = [one if one in names[places[2] :] else "" for one in ("kernel", "device", "family")]
-    for row, time in zip(table.mappings(), times_ms(table, _TIME, "ms").tolist(), strict=True):
+    for row, time in zip(table.mappings(), read_times_ms(table, _TIME, "ms").tolist(), strict=True):
         winner = row.get(_WINNER)
         kernel, device, family = (str(row[name] or "") if name else "" for name in labels)
         if winner is not None:

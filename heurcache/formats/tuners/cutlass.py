@@ -7,8 +7,8 @@ from heurcache.formats.tuners.base import (
     DAMAGED,
     FAILED,
     Run,
-    Source,
     Tuner,
+    TunerFile,
     cells_of,
     milliseconds,
 )
@@ -23,7 +23,7 @@ _USABLE = ("passed", "not_verified", "not verified")
 _UNUSED = {"min_cc", "max_cc", "Bytes", "Flops", "Flops/Byte", ""}
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     header: list[str] = []
     problem: list[str] = []
     config: list[str] = []
@@ -52,7 +52,7 @@ def _runs(source: Source) -> Iterator[Run]:
             | ({} if provider.upper() == "CUTLASS" else {"Provider": provider}),
             milliseconds(row["Runtime"]) if ran else FAILED,
             row.get("device") or row.get("gpu", ""),  # Tags of the user's own, from --tags.
-            cells=row,
+            extra_cells=row,
         )
 
 

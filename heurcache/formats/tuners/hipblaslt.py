@@ -10,8 +10,8 @@ from heurcache.formats.tuners.base import (
     DAMAGED,
     FAILED,
     Run,
-    Source,
     Tuner,
+    TunerFile,
     cells_of,
     dense_sizes,
     milliseconds,
@@ -47,7 +47,7 @@ class _Result:
     is_repeat: bool
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     previous = None
     for result in _results(source):
         row, problem = result.row, _problem(result.row)
@@ -67,7 +67,7 @@ def _runs(source: Source) -> Iterator[Run]:
         yield Run("gemm", problem, config, time, arch or result.device, bool(arch), row)
 
 
-def _results(source: Source) -> Iterator[_Result]:
+def _results(source: TunerFile) -> Iterator[_Result]:
     header: list[str] = []
     device, target, place, is_repeat = "", "0", "0", False
     result = None

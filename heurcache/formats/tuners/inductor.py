@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from heurcache.formats.tuners.base import DAMAGED, Run, Source, Tuner, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, milliseconds
 
 _START = re.compile(r"AUTOTUNE ([\w.:]{1,200})\(([0-9x, ]{0,2000})\)")
 _END = re.compile(r"Process AUTOTUNE (?:.{0,200} for ([0-9]{1,9}) choices)?")
@@ -27,7 +27,7 @@ class _Block:
     rows: list[tuple[str, str, str]] = field(default_factory=list)
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     for block in _blocks(source):
         problem = _problem(block)
         configs = [_config(name, settings) for name, _, settings in block.rows]
@@ -44,7 +44,7 @@ def _runs(source: Source) -> Iterator[Run]:
             yield Run(block.op, problem, config, milliseconds(time))
 
 
-def _blocks(source: Source) -> list[_Block]:
+def _blocks(source: TunerFile) -> list[_Block]:
     """Processes that share a stream with no prefix may print at once. Such blocks are emptied."""
     blocks: list[_Block] = []
     begun: dict[str, list[_Block]] = defaultdict(list)

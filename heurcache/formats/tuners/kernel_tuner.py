@@ -7,7 +7,7 @@ from typing import Any
 
 from heurcache._runtime.text import brief
 from heurcache.families.table.values import is_number, plain
-from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Source, Tuner, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, milliseconds
 
 _ERRORS = ("ErrorConfig", "InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig")
 _MOST_DAMAGED = 100  # Each costs a pass over the text before it.
@@ -15,11 +15,11 @@ _RECORDS = re.compile(r'"cache"\s*:\s*\{')
 _RECORD = re.compile(r'"\s*:\s*(?=\{)')
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     header, records = _parts(source)
     names = header.get("tune_params_keys")
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise source.fault(f"tune_params_keys is {brief(names)}, not a list of names")
+        raise source.error(f"tune_params_keys is {brief(names)}, not a list of names")
     if (objective := header.get("objective") or "time") not in ("time", ["time"]):
         source.notes.add(f"it was tuned for {brief(objective)}, but what is read is its time")
     kernel, device = (str(header.get(key) or "") for key in ("kernel_name", "device_name"))
@@ -37,7 +37,7 @@ def _runs(source: Source) -> Iterator[Run]:
             source.skipped["with no time"] += 1
 
 
-def _problem(size: object, source: Source) -> dict[str, Any]:
+def _problem(size: object, source: TunerFile) -> dict[str, Any]:
     """A size that is a function or an expression is no help in telling two problems apart."""
     sizes = size if isinstance(size, list) else [size]
     named = {f"size_{axis}": one for axis, one in zip("xyz", sizes, strict=False)}
@@ -45,7 +45,7 @@ def _problem(size: object, source: Source) -> dict[str, Any]:
     return numbers if numbers and len(numbers) == len(sizes) else numbers | {"file": source.name}
 
 
-def _parts(source: Source) -> tuple[dict[str, Any], Any]:
+def _parts(source: TunerFile) -> tuple[dict[str, Any], Any]:
     text = source.text()
     try:
         match json.loads(text):
@@ -55,10 +55,10 @@ def _parts(source: Source) -> tuple[dict[str, Any], Any]:
         if start := _RECORDS.search(text):
             header = source.json(text[: start.end()] + "}}")
             return header, _salvaged(text, start.end(), source)
-    raise source.fault('it has no "cache" of records')
+    raise source.error('it has no "cache" of records')
 
 
-def _salvaged(text: str, place: int, source: Source) -> Iterator[Any]:
+def _salvaged(text: str, place: int, source: TunerFile) -> Iterator[Any]:
     """Give the records of a file that is unclosed or torn, and `None` for each that is torn."""
     decoder = json.JSONDecoder()
     while found := _RECORD.search(text, place):
@@ -67,8 +67,8 @@ def _salvaged(text: str, place: int, source: Source) -> Iterator[Any]:
         except (ValueError, RecursionError):
             record, place = None, found.end() + 1
         if source.skipped[DAMAGED] >= _MOST_DAMAGED:
-            raise source.fault(f"more than {_MOST_DAMAGED} of its records are damaged")
+            raise source.error(f"more than {_MOST_DAMAGED} of its records are damaged")
         yield record
 
 
-KERNEL_TUNER = Tuner("Kernel Tuner cache", (r'"tune_params_keys"\s*:',), _runs, opening="{")
+KERNEL_TUNER = Tuner("Kernel Tuner cache", (r'"tune_params_keys"\s*:',), _runs, starts_with="{")

@@ -6,16 +6,16 @@ from typing import Any
 from heurcache._runtime.text import brief
 from heurcache.families.table.values import folded, plain
 from heurcache.formats.tables.units import MILLISECONDS, named_unit
-from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Source, Tuner, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, milliseconds
 
 _SOUND = {"invalidity": "correct", "correctness": 1}
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     document = source.json(source.text())
     results, metadata = document.get("results"), document.get("metadata")
     if not isinstance(results, list):
-        raise source.fault('it has no list of "results"')
+        raise source.error('it has no list of "results"')
     unit = (metadata.get("timeunit") if isinstance(metadata, dict) else None) or "ms"
     for result in results:
         if not isinstance(result, dict) or not isinstance(result.get("configuration"), dict):
@@ -29,7 +29,7 @@ def _runs(source: Source) -> Iterator[Run]:
             yield Run("", {"file": source.name}, result["configuration"], time)
 
 
-def _time(result: dict[str, Any], unit: object, source: Source) -> float | None:
+def _time(result: dict[str, Any], unit: object, source: TunerFile) -> float | None:
     """Take the measurement named time, or else the mean of the repeats."""
     value = None
     match result:
@@ -42,9 +42,11 @@ def _time(result: dict[str, Any], unit: object, source: Source) -> float | None:
     if value is None:
         return None
     if (known := named_unit(str(unit))) is None:
-        raise source.fault(f"its unit of time is {brief(unit)}, not s, ms, us or ns")
+        raise source.error(f"its unit of time is {brief(unit)}, not s, ms, us or ns")
     repeats = value if isinstance(value, list) else [value]
     return sum(milliseconds(one, MILLISECONDS[known]) for one in repeats) / len(repeats)
 
 
-T4 = Tuner("T4 results", (r'"results"\s*:\s*\[\s*\{', r'"configuration"\s*:'), _runs, opening="{")
+T4 = Tuner(
+    "T4 results", (r'"results"\s*:\s*\[\s*\{', r'"configuration"\s*:'), _runs, starts_with="{"
+)

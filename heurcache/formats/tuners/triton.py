@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from heurcache.families.table.values import element_bits
-from heurcache.formats.tuners.base import DAMAGED, Run, Source, Tuner, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, milliseconds
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     match source.json(source.text()):
         case {"key": list(key), "configs_timings": list(pairs)}:
             problem = _problem(key)
         case _:
-            raise source.fault('its "key" and "configs_timings" must be lists')
+            raise source.error('its "key" and "configs_timings" must be lists')
     kernel = os.path.basename(source.path).partition(".")[0]
     for pair in pairs:
         match pair:
@@ -39,7 +39,7 @@ def _problem(key: list[Any]) -> dict[str, Any]:
     return problem
 
 
-TRITON = Tuner("Triton autotune cache", (r'"configs_timings"\s*:',), _runs, opening="{")
+TRITON = Tuner("Triton autotune cache", (r'"configs_timings"\s*:',), _runs, starts_with="{")
 TRITON_LOG = Tuner(
     "Triton printed log",
     (r"Triton autotuning for function |Autotuning kernel \w+ with config ",),

@@ -7,8 +7,8 @@ from typing import Any
 from heurcache.formats.tuners.base import (
     DAMAGED,
     Run,
-    Source,
     Tuner,
+    TunerFile,
     cells_of,
     dense_sizes,
     milliseconds,
@@ -30,7 +30,7 @@ _OF_DEVICE = {
 }
 
 
-def _runs(source: Source) -> Iterator[Run]:
+def _runs(source: TunerFile) -> Iterator[Run]:
     validators: dict[str, str] = {}
     seen: set[tuple[str, ...]] = set()
     device = ""
@@ -53,7 +53,7 @@ def _runs(source: Source) -> Iterator[Run]:
         else:
             seen.add((device, op, sizes))
             time_ms = milliseconds(time) if re.match(r"(?i)[-+]?([0-9.]|inf|nan)", time) else None
-            yield Run("gemm", problem, {"solution": solution}, time_ms, device, winner=True)
+            yield Run("gemm", problem, {"solution": solution}, time_ms, device, is_winner=True)
 
 
 def _problem(op: str, sizes: str) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from heurcache import InvalidInput
-from heurcache.formats.tuners import base, gathering
+from heurcache.formats.tuners import base, detection
 from heurcache.formats.tuners.gathering import gather
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tuners"
@@ -141,7 +141,7 @@ def test_a_file_names_its_kernel_and_device(read, name, kernel, device):
 
 @pytest.mark.parametrize("name", ["inductor.log", "hipblaslt.log", "cutlass.csv"])
 def test_lines_are_found_late_in_a_log_and_behind_a_prefix(read, name, monkeypatch):
-    monkeypatch.setattr(gathering, "_PIECE_CHARS", 300)
+    monkeypatch.setattr(detection, "_CHUNK_CHARS", 300)
     before = text_of("triton.log") + "loss 0.5, lr 0.1\n" * 300
     log = prefixed(before + text_of(name), "\x1b[36m(Worker pid=7)\x1b[0m 12:00:01 INFO ")
     assert listed(read("job.out", log)) == EXPECTED[name]
