@@ -1,1 +1,1 @@
-"""The model file, its encoders, and rankings."""
+"""A model's `.hcm` file, the recipes that make its input rows, and its measured winners."""

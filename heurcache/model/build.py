@@ -1,4 +1,4 @@
-"""Making a model file from its graphs, checking one, and saving it."""
+"""Assembling a model's package from its graphs and its metadata."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,23 +17,20 @@ from heurcache.model.network import open_graph
 from heurcache.model.recipes import config_recipe
 from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 
-# Processors differ in how they round a matrix product; a wrong weight or feature moves far more.
-TOLERANCE = 1e-3
-
 
 def assemble(
     metadata: Metadata, input_encoder: bytes, config_encoder: bytes, scorer: bytes | None = None
 ) -> hcm.Package:
-    """Join graphs and metadata, and precompute the known candidates' encodings."""
+    """Join graphs and metadata into a package, and precompute the known candidates' encodings."""
     members = {hcm.INPUT_ENCODER: input_encoder, hcm.CONFIG_ENCODER: config_encoder}
     if scorer is not None:
         members[hcm.SCORER] = scorer
     members[hcm.ENCODINGS] = b""
     if metadata.candidates:
-        features = candidate_features(
-            config_recipe(metadata.config), [k.name for k in metadata.candidates]
-        )
+        candidates = [known.name for known in metadata.candidates]
+        features = candidate_features(config_recipe(metadata.config), candidates)
         session = open_graph(members, hcm.CONFIG_ENCODER, file_name_of(metadata), features)
+        # The encoder has a second output only if the model predicts times.
         outputs = session.run(features)
         for name, encodings in zip((hcm.ENCODINGS, hcm.TIME_ENCODINGS), outputs, strict=False):
             members[name] = np.asarray(encodings, "<f4").tobytes()
@@ -46,14 +43,18 @@ def open_package(package: hcm.Package) -> Model:
 
 
 def file_name_of(metadata: Metadata) -> str:
+    """Return the name of the model's file. The metadata must use its arch's standard spelling."""
     arch = metadata.device
-    if parse_arch(str(arch)) != arch:
-        proper = parse_arch(str(arch)).name
-        raise InvalidInput(f"a model's arch must be spelt {proper}, not {brief(metadata.arch)}")
+    standard = parse_arch(str(arch))
+    if standard != arch:
+        raise InvalidInput(
+            f"a model's arch must be spelt {standard.name}, not {brief(metadata.arch)}"
+        )
     return hcm.file_name(arch, metadata.solver)
 
 
 def candidate_features(recipe: ConfigRecipe, candidates: Sequence[Candidate]) -> Floats:
+    """Return the config encoder's input for a model's own candidates, or raise `ModelCorrupt`."""
     rows = []
     for candidate in candidates:
         try:

@@ -11,36 +11,44 @@ from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
 
 MAX_CANDIDATES = 100_000
-_MOST_LOSS = 100
+_MAX_LOSS = 100
+_MAX_MARGIN = 1e30
 
-_NOTHING = FrozenDict()
+_EMPTY = FrozenDict()
+_NULL = type(None)
 
 
 class Side(NamedTuple):
-    """How a problem, or a candidate, becomes a row of raw values named `params`."""
+    """How a problem, or a candidate, becomes a row of numbers.
+
+    `recipe` names the code that makes the row, `params` names the row's values, and `options` are
+    the recipe's own settings.
+    """
 
     recipe: str
     params: Sequence[str]
-    options: Mapping[str, Any] = _NOTHING
+    options: Mapping[str, Any] = _EMPTY
 
 
 class Known(NamedTuple):
-    """A candidate that the model holds.
+    """A candidate that the model was trained on, and whose encoding it stores.
 
-    It cannot serve a problem that breaks `requires`. `seen` says what it served in training: each
-    of those facts narrows a ranking in turn, unless that would leave nothing.
+    The candidate cannot serve a problem that breaks `requires`. `seen` describes the problems that
+    it served in training. A ranking is narrowed by each fact of `seen` in turn, except by a fact
+    that would leave no candidate at all.
     """
 
     name: Candidate
-    requires: Conditions = _NOTHING
-    seen: Conditions = _NOTHING
+    requires: Conditions = _EMPTY
+    seen: Conditions = _EMPTY
 
 
 class Rules(NamedTuple):
-    """A model that has these goes by what its family knows of kernels.
+    """The exceptions to a family's rules about kernels. A model without this ignores those rules.
 
-    `overruled` ones ran, in training, where the family says that they cannot. The last resort may
-    lead on problems that meet one of `last_resort_wins`, which may test `flops` too.
+    `overruled` names the kernels that ran, in training, on problems that the rules say they cannot
+    run. The kernel of last resort may be ranked first on problems that meet any one of
+    `last_resort_wins`, whose conditions may also test `flops`.
     """
 
     overruled: Sequence[str] = ()
@@ -48,11 +56,13 @@ class Rules(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """What held-out picks lost, as log(picked time / best time), at each of `margins`.
+    """How much time a pick is expected to lose, as a function of its lead over the others.
 
-    A pick's margin is its score less the log of the summed exponentials of its rivals' scores.
-    The last `lent_regions` of the domain are another device's, and there picks lose `lent_loss`
-    more.
+    A pick's margin is its score minus the log-sum-exp of the other candidates' scores. `losses`
+    holds what held-out picks lost at each of `margins`, as log(picked time / best time).
+
+    The last `lent_regions` regions of the model's domain were measured on another device. Picks in
+    those regions lose a further `lent_loss`.
     """
 
     margins: Sequence[float]
@@ -62,158 +72,170 @@ class Doubt(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The edge of a table's measurements.
+    """Where the measurements of a table's model end."""
 
-    `ranges` are of the config params that ran. `roles` names those that are a tile's `m`, `n` and
-    `k`, the `stages` and the `warps`; `bits` the problem's column that gives its elements' width.
-    A tile is taken to need 1/`slack` of Triton's shared memory; with `None`, nothing is known.
-    """
-
+    # The range of each config param among the configurations that ran.
     ranges: Conditions
+    # The params that hold a tile's "m", "n" and "k", its "stages" and its "warps".
     roles: Mapping[str, str]
+    # The column of a problem that gives the width of its elements.
     bits: str | None = None
+    # A tile is taken to need the shared memory that Triton's rule gives, divided by this. None
+    # means that nothing is known about shared memory.
     slack: float | None = None
 
 
 class Metadata(NamedTuple):
-    """A problem is in the model's domain if it meets all conditions of any one of `domain`."""
+    """The content of `metadata.json`, apart from the checksums."""
 
     arch: str
     solver: str | None
     input: Side
     config: Side
     candidates: Sequence[Known] = ()
-    domain: Sequence[Conditions] = (_NOTHING,)
+    # A problem is in the model's domain if it meets all the conditions of any one of these.
+    domain: Sequence[Conditions] = (_EMPTY,)
     compute_units: int | None = None
     trained_compute_units: Sequence[int] = ()
-    provenance: Mapping[str, Any] = _NOTHING
+    provenance: Mapping[str, Any] = _EMPTY
     held_out: Sequence[Mapping[str, Any]] = ()
     checks: Sequence[Mapping[str, Any]] = ()
-    family: str | None = None  # Where it is not the one that the input's recipe reads.
-    product: str | None = None  # The one NVIDIA GPU that it is made for.
-    format: int = 1  # What follows needs 2.
+    # The family of the problems, if it is not the family that the input's recipe reads.
+    family: str | None = None
+    # The NVIDIA GPU, if the model is made for only one.
+    product: str | None = None
+    # The version of the file format. The fields after this one need version 2.
+    format: int = 1
     rules: Rules | None = None
     doubt: Doubt | None = None
     limits: Limits | None = None
 
     @property
     def device(self) -> Arch:
-        """What it is made for, which its file is named after."""
+        """The device that the model is made for, after which its file is named."""
         return Arch(self.arch, self.compute_units, self.product)
 
     def to_json(self) -> dict[str, Any]:
-        stated = {"format": self.format, **self._asdict()}
+        """Return the document to store. The order of its keys is part of the file's bytes."""
+        document = {"format": self.format, **self._asdict()}
+        # These optional fields are left out if they are None, and otherwise move to the end.
         for field in ("family", "product", "rules", "doubt", "limits"):
-            value = stated.pop(field)
+            value = document.pop(field)
             if value is not None:
-                stated[field] = value if isinstance(value, str) else value._asdict()
-        return stated | {
-            "input": self.input._asdict(),
-            "config": self.config._asdict(),
-            "candidates": [known._asdict() for known in self.candidates],
-        }
+                document[field] = value if isinstance(value, str) else value._asdict()
+        document["input"] = self.input._asdict()
+        document["config"] = self.config._asdict()
+        document["candidates"] = [known._asdict() for known in self.candidates]
+        return document
 
 
 def metadata_from_json(document: object) -> Metadata:
-    """Check every field's type, or raise `ModelCorrupt` naming the field."""
+    """Check the type of every field, and raise `ModelCorrupt` naming the first that is wrong."""
     top = _expect("the top level", document, dict)
-    listed = _list(top, "candidates", dict)
-    if len(listed) > MAX_CANDIDATES:
+    candidates = _list_of(dict, top, "candidates")
+    if len(candidates) > MAX_CANDIDATES:
         raise ModelCorrupt(f"metadata: it lists more than {MAX_CANDIDATES} candidates")
     return Metadata(
         arch=_expect("arch", top.get("arch"), str),
-        solver=_expect("solver", top.get("solver"), str, type(None)),
-        input=_side("input", top.get("input")),
-        config=_side("config", top.get("config")),
-        candidates=tuple(map(_known, listed)),
-        domain=tuple(_conditions("domain", one) for one in _list({"domain": [{}]} | top, "domain")),
-        compute_units=_expect("compute_units", top.get("compute_units"), int, type(None)),
-        trained_compute_units=_list(top, "trained_compute_units", int),
+        solver=_expect("solver", top.get("solver"), str, _NULL),
+        input=_parse_side("input", top.get("input")),
+        config=_parse_side("config", top.get("config")),
+        candidates=tuple(map(_parse_candidate, candidates)),
+        domain=_parse_regions(top, "domain") if "domain" in top else (_EMPTY,),
+        compute_units=_expect("compute_units", top.get("compute_units"), int, _NULL),
+        trained_compute_units=_list_of(int, top, "trained_compute_units"),
         provenance=FrozenDict(_expect("provenance", top.get("provenance", {}), dict)),
-        held_out=_list(top, "held_out", dict),
-        checks=_list(top, "checks", dict),
-        family=_expect("family", top.get("family"), str, type(None)),
-        product=_expect("product", top.get("product"), str, type(None)),
+        held_out=_list_of(dict, top, "held_out"),
+        checks=_list_of(dict, top, "checks"),
+        family=_expect("family", top.get("family"), str, _NULL),
+        product=_expect("product", top.get("product"), str, _NULL),
         format=_expect("format", top.get("format", 1), int),
-        rules=_rules(_expect("rules", top["rules"], dict)) if "rules" in top else None,
-        doubt=_doubt(_expect("doubt", top["doubt"], dict)) if "doubt" in top else None,
-        limits=_limits(_expect("limits", top["limits"], dict), top) if "limits" in top else None,
+        rules=_parse_rules(top["rules"]) if "rules" in top else None,
+        doubt=_parse_loss_curve(top["doubt"]) if "doubt" in top else None,
+        limits=_parse_limits(top["limits"], top["config"]) if "limits" in top else None,
     )
 
 
-def _rules(stated: dict[str, Any]) -> Rules:
-    regions = _list(stated, "last_resort_wins")
-    return Rules(
-        _list(stated, "overruled", str), [_conditions("last_resort_wins", one) for one in regions]
-    )
+def _parse_rules(value: object) -> Rules:
+    fields = _expect("rules", value, dict)
+    return Rules(_list_of(str, fields, "overruled"), _parse_regions(fields, "last_resort_wins"))
 
 
-def _limits(stated: dict[str, Any], top: dict[str, Any]) -> Limits:
+def _parse_limits(value: object, config: object) -> Limits:
+    fields = _expect("limits", value, dict)
     limits = Limits(
-        _conditions("ranges", stated.get("ranges")),
-        FrozenDict(_expect("roles", stated.get("roles"), dict)),
-        _expect("bits", stated.get("bits"), str, type(None)),
-        _expect("slack", stated.get("slack"), float, type(None)),
+        _parse_conditions("ranges", fields.get("ranges")),
+        FrozenDict(_expect("roles", fields.get("roles"), dict)),
+        _expect("bits", fields.get("bits"), str, _NULL),
+        _expect("slack", fields.get("slack"), float, _NULL),
     )
-    params = _side("config", top.get("config")).params
-    is_sound = limits.slack is None or limits.slack >= 1
-    if not (is_sound and all(param in params for param in limits.roles.values())):
+    params = _parse_side("config", config).params
+    roles_are_params = all(param in params for param in limits.roles.values())
+    slack_is_valid = limits.slack is None or limits.slack >= 1
+    if not (roles_are_params and slack_is_valid):
         raise ModelCorrupt("metadata: limits need roles among the params, and a slack of 1 or more")
     return limits
 
 
-def _doubt(stated: dict[str, Any]) -> Doubt:
-    doubt = Doubt(
-        _list(stated, "margins", float),
-        _list(stated, "losses", float),
-        _expect("lent_regions", stated.get("lent_regions", 0), int),
-        _expect("lent_loss", stated.get("lent_loss", 0.0), float),
+def _parse_loss_curve(value: object) -> Doubt:
+    fields = _expect("doubt", value, dict)
+    curve = Doubt(
+        _list_of(float, fields, "margins"),
+        _list_of(float, fields, "losses"),
+        _expect("lent_regions", fields.get("lent_regions", 0), int),
+        _expect("lent_loss", fields.get("lent_loss", 0.0), float),
     )
     if not (
-        0 < len(doubt.margins) == len(doubt.losses)
-        and all(abs(one) < 1e30 for one in doubt.margins)
-        and all(0 <= one <= _MOST_LOSS for one in (*doubt.losses, doubt.lent_loss))
+        0 < len(curve.margins) == len(curve.losses)
+        and all(abs(margin) < _MAX_MARGIN for margin in curve.margins)
+        and all(0 <= loss <= _MAX_LOSS for loss in (*curve.losses, curve.lent_loss))
     ):
-        raise ModelCorrupt(f"metadata: doubt needs a loss of 0 to {_MOST_LOSS} for each margin")
-    return doubt
+        raise ModelCorrupt(f"metadata: doubt needs a loss of 0 to {_MAX_LOSS} for each margin")
+    return curve
 
 
-def _side(field: str, value: object) -> Side:
+def _parse_side(field: str, value: object) -> Side:
     side = _expect(field, value, dict)
     return Side(
         _expect(f"{field}.recipe", side.get("recipe"), str),
-        _list(side, "params", str),
+        _list_of(str, side, "params"),
         FrozenDict(_expect(f"{field}.options", side.get("options", {}), dict)),
     )
 
 
-def _known(entry: dict[str, Any]) -> Known:
+def _parse_candidate(entry: dict[str, Any]) -> Known:
     name = _expect("a candidate's name", entry.get("name"), str, dict)
     if isinstance(name, dict):
         for value in name.values():
-            _expect("a candidate's value", value, str, int, float, bool, type(None))
+            _expect("a candidate's value", value, str, int, float, bool, _NULL)
         name = FrozenDict(name)
     return Known(
         name,
-        _conditions("requires", entry.get("requires", {})),
-        _conditions("seen", entry.get("seen", {})),
+        _parse_conditions("requires", entry.get("requires", {})),
+        _parse_conditions("seen", entry.get("seen", {})),
     )
 
 
-def _conditions(field: str, value: object) -> Conditions:
+def _parse_regions(parent: dict[str, Any], field: str) -> tuple[Conditions, ...]:
+    return tuple(_parse_conditions(field, region) for region in _list_of(dict, parent, field))
+
+
+def _parse_conditions(field: str, value: object) -> Conditions:
     try:
         return FrozenDict(check_conditions(value))
     except InvalidInput as error:
         raise ModelCorrupt(f"metadata: {field}: {error}") from error
 
 
-def _list(parent: dict[str, Any], field: str, kind: type = dict) -> tuple[Any, ...]:
+def _list_of(item_type: type, parent: dict[str, Any], field: str) -> tuple[Any, ...]:
+    """Return the items of a field that holds a list. A missing field counts as an empty list."""
     items = _expect(field, parent.get(field, []), list)
-    return tuple(_expect(f"an item of {field}", item, kind) for item in items)
+    return tuple(_expect(f"an item of {field}", item, item_type) for item in items)
 
 
-def _expect(field: str, value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        expected = " or ".join("null" if kind is type(None) else kind.__name__ for kind in kinds)
+def _expect(field: str, value: Any, *types: type) -> Any:
+    """Return a value that has exactly one of these types. A bool does not pass as an int."""
+    if type(value) not in types:
+        expected = " or ".join("null" if kind is _NULL else kind.__name__ for kind in types)
         raise ModelCorrupt(f"metadata: {field} must be {expected}, not {brief(value)}")
     return value

@@ -1,4 +1,7 @@
-"""Named ways to turn problems and candidates into rows of numbers. A file can only choose one."""
+"""Recipes: the named ways to turn problems and candidates into rows of numbers.
+
+A model's file names two recipes from the tables here. It cannot bring code of its own.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -14,7 +17,7 @@ from heurcache.model.recipes.tunanet import TunaNetInput
 from heurcache.model.recipes.two_tower_config import TwoTowerConfig
 from heurcache.model.recipes.two_tower_input import TwoTowerInput
 
-_R = TypeVar("_R")
+_RecipeT = TypeVar("_RecipeT")
 
 _INPUT_RECIPES: dict[str, Callable[[Side], InputRecipe]] = {
     "conv-1": ConvInput,
@@ -34,14 +37,16 @@ _CONFIG_RECIPES: dict[str, Callable[[Side], ConfigRecipe]] = {
 
 
 def input_recipe(side: Side) -> InputRecipe:
+    """Build the recipe for a model's problems, or raise `ModelCorrupt`."""
     return _build(side, _INPUT_RECIPES)
 
 
 def config_recipe(side: Side) -> ConfigRecipe:
+    """Build the recipe for a model's candidates, or raise `ModelCorrupt`."""
     return _build(side, _CONFIG_RECIPES)
 
 
-def _build(side: Side, recipes: Mapping[str, Callable[[Side], _R]]) -> _R:
+def _build(side: Side, recipes: Mapping[str, Callable[[Side], _RecipeT]]) -> _RecipeT:
     if side.recipe not in recipes:
         raise ModelCorrupt(
             f"it needs the recipe {brief(side.recipe)}; this heurcache has {', '.join(recipes)}"

@@ -1,4 +1,7 @@
-"""What a recipe is. Stored models depend on its exact output, so a released one never changes."""
+"""The base classes of recipes.
+
+Stored models depend on the exact output of their recipes, so a released recipe never changes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,24 +21,30 @@ class Unencodable(HeurcacheError):
 
 
 class Recipe:
-    """Built once at load, which is when it checks `side.options`; then shared and never changed."""
+    """Turns a problem or a candidate into a row that has one number for each of `params`.
+
+    A recipe is built when its model is loaded, and it checks `side.options` then. It never changes
+    afterwards, so threads share it.
+    """
 
     def __init__(self, side: Side) -> None:
         self.params = tuple(side.params)
-        self.columns = self.params  # Those of a table that it reads.
+        # The names of the fields that the recipe reads. A table's recipe makes several params
+        # from one column, so there the two differ.
+        self.columns = self.params
 
     def features(self, rows: Floats) -> Floats:
-        """Derive what the graph takes from rows of `params`. Most graphs take the rows."""
+        """Turn rows of `params` into the graph's input. Most graphs take the rows as they are."""
         return rows
 
 
 class InputRecipe(Recipe):
-    """Reads the problems of `family`."""
+    """A recipe for the problems of `family`."""
 
     family: Family = TABLE
-    scaling: tuple[Floats, Floats] | None = (
-        None  # A mean and a spread, if that is all of `features`.
-    )
+    # If all that `features` does is to standardise the rows, this holds the mean and the standard
+    # deviation, so that an exported graph can do the same.
+    scaling: tuple[Floats, Floats] | None = None
 
     def accept(self, problem: object) -> Any:
         """Return a form of `problem` that the caller cannot change, or raise `InvalidProblem`."""
@@ -46,17 +55,18 @@ class InputRecipe(Recipe):
         raise NotImplementedError
 
     def row(self, problem: Any) -> bytes:
-        """Return an accepted problem's features in float32."""
+        """Return an accepted problem's features, as float32 bytes."""
         return self.features(self.rows([problem])).astype(np.float32, copy=False).tobytes()
 
     def facts(self, problem: Any) -> Facts:
-        """Return the values that conditions can test."""
+        """Return the values of an accepted problem that conditions can test."""
         raise NotImplementedError
 
 
 class ConfigRecipe(Recipe):
-    """Reads candidates: text, or else mappings."""
+    """A recipe for candidates."""
 
+    # Whether candidates are strings. If they are not, they are mappings.
     reads_text = True
 
     def row(self, candidate: Candidate) -> Sequence[float]:
@@ -64,9 +74,9 @@ class ConfigRecipe(Recipe):
         raise NotImplementedError
 
     def requires(self, candidate: Candidate) -> Conditions:
-        """Return what a candidate that the model does not hold demands of a problem."""
+        """Return the conditions that a problem must meet for a candidate new to the model."""
         return {}
 
     def respelt(self, candidate: Candidate) -> Candidate:
-        """Return a candidate as the model would spell it."""
+        """Return a candidate with its names and values spelt as the model's own are."""
         return candidate

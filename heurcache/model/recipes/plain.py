@@ -1,4 +1,7 @@
-"""Recipes that derive nothing: `conv-1`, `fields-1` and `one-hot-1`. The graphs do the rest."""
+"""The recipes that pass raw values on: `conv-1`, `fields-1` and `one-hot-1`.
+
+Any features that are derived from those values are computed inside the model's graphs.
+"""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -19,9 +22,11 @@ from heurcache.model.recipes.base import ConfigRecipe, InputRecipe, Unencodable
 
 CONV_SIDE = Side("conv-1", ROW_FIELDS)
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 
 class ConvRecipe(InputRecipe):
-    """Base of the recipes whose problems are convolutions."""
+    """The base of the recipes whose problems are convolutions."""
 
     family = CONV
 
@@ -33,8 +38,9 @@ class ConvRecipe(InputRecipe):
 
 
 class ConvInput(ConvRecipe):
-    """A convolution's sizes and form flags."""
+    """`conv-1`: a convolution's sizes, and flags for its direction, data type and layout."""
 
+    # A problem holds its row ready-made, so it is returned without going through numpy.
     row = staticmethod(row_of)  # type: ignore[assignment]
 
     def __init__(self, side: Side) -> None:
@@ -46,23 +52,23 @@ class ConvInput(ConvRecipe):
         return conv_rows(problems)
 
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
 class FieldsInput(InputRecipe):
-    """A mapping's numbers."""
+    """`fields-1` for problems: the numbers that a mapping holds under the names in `params`."""
 
     def accept(self, problem: object) -> dict[str, Any]:
         return read_numbers(problem, self.params, InvalidProblem)
 
     def rows(self, problems: Sequence[Mapping[str, Any]]) -> Floats:
-        return np.array([[one[name] for name in self.params] for one in problems], np.float32)
+        rows = [[problem[name] for name in self.params] for problem in problems]
+        return np.array(rows, np.float32)
 
     def facts(self, problem: Mapping[str, Any]) -> Facts:
         return problem
 
 
 class FieldsConfig(ConfigRecipe):
+    """`fields-1` for candidates: the numbers that a mapping holds under the names in `params`."""
+
     reads_text = False
 
     def row(self, candidate: Candidate) -> list[float]:
@@ -73,7 +79,7 @@ class FieldsConfig(ConfigRecipe):
 def read_numbers(
     given: object, names: Sequence[str], error: type[HeurcacheError]
 ) -> dict[str, Any]:
-    """Return the named values of a mapping, or raise `error` naming the one that is no number."""
+    """Return the named values of a mapping. Raises `error` if any is not a finite float32."""
     if not isinstance(given, Mapping):
         raise error(f"expected a mapping with {', '.join(names)}, not {brief(given)}")
     missing = [name for name in names if name not in given]
@@ -82,13 +88,14 @@ def read_numbers(
     numbers = {name: given[name] for name in names}
     for name, value in numbers.items():
         number: Any = value
-        if not isinstance(value, (int, float, Real, np.bool_)) or not abs(number) <= _FLOAT32_MAX:
+        is_number = isinstance(value, (int, float, Real, np.bool_))
+        if not (is_number and abs(number) <= _FLOAT32_MAX):  # NaN fails the comparison too.
             raise error(f"{name} must be a finite number, not {brief(value)}")
     return numbers
 
 
 class OneHotConfig(ConfigRecipe):
-    """Candidates that are only names. The params are the names."""
+    """`one-hot-1`: for candidates that are only names. Each of `params` is one of the names."""
 
     def __init__(self, side: Side) -> None:
         super().__init__(side)

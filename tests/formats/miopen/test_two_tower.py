@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from heurcache import ConvProblem, InvalidProblem, ModelCache, ModelCorrupt
-from heurcache.model.recipes.two_tower_config import tokenize
+from heurcache.model.recipes.two_tower_tokens import tokenize
 from tests.formats.miopen import sets
 from tests.formats.miopen.sets import FWD, WRW
 
