@@ -2,13 +2,8 @@
 
 import os
 
-# onnxruntime reads this as it is imported, and otherwise sends telemetry.
+# onnxruntime sends telemetry unless this is set by the time that it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-# These come first. At the bottom of our own chain of imports, CPython's frame stack crosses a
-# chunk boundary again and again while they load, which costs as much as a model's first load.
-import numpy  # noqa: F401
-import onnxruntime  # noqa: F401
 
 from heurcache._runtime import dynamo as _dynamo
 from heurcache.cache.model_cache import (

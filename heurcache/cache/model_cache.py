@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -13,7 +13,7 @@ from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
 from heurcache.cache.background import Watcher, in_own_thread
 from heurcache.cache.errata_file import ErrataFile
-from heurcache.cache.load_once import Entry, LoadOnce, Stats
+from heurcache.cache.load_once import LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, keys_tried
 from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings
 from heurcache.cache.source import Source
@@ -29,11 +29,13 @@ from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking
 
 DEFAULT_MAX_BYTES = 2**28
-_MOST_SHORTCUTS = 4096
+# Each spelling of an arch gets a shortcut of its own, so their number needs a limit.
+_MAX_SHORTCUTS = 4096
+_MIN_REFRESH_INTERVAL_S = 0.001
 
 
 class Refreshed(NamedTuple):
-    """The files that `refresh` took up, and why it could not take up others."""
+    """The changed files that `refresh` loaded, and the errors of those that it could not load."""
 
     swapped: tuple[Path, ...]
     errors: tuple[HeurcacheError, ...]
@@ -42,13 +44,14 @@ class Refreshed(NamedTuple):
 class ModelCache:
     """The models in `folders`, loaded once each and shared by any number of threads.
 
-    Earlier folders win. `max_bytes` bounds the models held, counted as their files' content.
-    `errata` is a TOML file of known-bad picks. With `refresh_interval` (seconds), a daemon thread
-    calls `refresh` from the first use on.
+    A model in an earlier folder hides one of the same name in a later folder. `max_bytes` limits
+    the models that are held, each counted as the size of its file's contents. `errata` is a TOML
+    file of picks that are known to be bad. If `refresh_interval` is given, in seconds, a daemon
+    thread calls `refresh` at that interval from the cache's first use on.
 
     Calls that need a model block while it loads, for at most `timeout` seconds if that is given.
-    They raise `ModelNotFound`, `ModelCorrupt` or `DeadlineExceeded`. Where `arch` has no model,
-    that of the arch `borrow` answers, and its rankings are never `in_domain`.
+    They raise `ModelNotFound`, `ModelCorrupt` or `DeadlineExceeded`. If `arch` has no model, the
+    model of the arch `borrow` answers instead, and its rankings are never `in_domain`.
     """
 
     _settings_type = Settings
@@ -66,18 +69,20 @@ class ModelCache:
         self._errata = ErrataFile(settings)
         self._store: LoadOnce[Key, Source] = LoadOnce(
             lambda key: Source(settings.folders(), key),
-            lambda held: network_of(held.model).size_bytes,
+            lambda source: network_of(source.model).size_bytes,
             max_bytes,
         )
         self._tick = self._store.tick
         self._watcher = None
         if refresh_interval is not None:
-            interval_s = _seconds("refresh_interval", refresh_interval, least=0.001)
+            interval_s = _seconds(
+                "refresh_interval", refresh_interval, minimum=_MIN_REFRESH_INTERVAL_S
+            )
             self._watcher = Watcher(self.refresh, interval_s)
 
     @property
     def folders(self) -> tuple[Path, ...]:
-        """Where it looks, in order."""
+        """The folders that are searched for models, in order."""
         return tuple(map(Path, self._settings.folders()))
 
     def get_model(
@@ -100,7 +105,7 @@ class ModelCache:
         borrow: str | None = None,
     ) -> Model:
         """Like `get_model`, without blocking the event loop. Cancelling leaves the load running."""
-        ranker = self._ready_ranker(_request(arch, solver, borrow))
+        ranker = self._ready_ranker(arch, solver, borrow)
         if ranker is None:
             ranker = await in_own_thread(partial(self._ranker, arch, solver, timeout, borrow))
         return ranker.model
@@ -121,23 +126,11 @@ class ModelCache:
         A solver that needs more than `max_workspace` bytes counts as one that cannot run.
         Raises `InvalidProblem` if the model cannot read the problem or there is nothing to rank.
         """
-        # `_request` and `_ready_ranker`, written out: two calls would double the cost of a hit.
-        request = arch if solver is None and borrow is None else (arch, solver, borrow)
-        ranker: Ranker
-        try:
-            entry, ranker = self._store.shortcuts[request]
-        except (KeyError, TypeError):
-            entry = None
-        if entry is None:
+        ranker = self._ready_ranker(arch, solver, borrow)
+        if ranker is None:
             ranker = self._open_ranker(arch, solver, timeout, borrow)
-        else:
-            entry.used = self._tick()
         if max_workspace is not None:
             _check_number("max_workspace", max_workspace)
-        elif candidates is None and type(problem) is ranker.packed_type:
-            token_of = ranker.token
-            if (known := ranker.remembered.get(token_of(problem))) is not None:
-                return known  # type: ignore[no-any-return]
         return ranker.rank(problem, candidates, max_workspace)
 
     def rank_many(
@@ -151,7 +144,7 @@ class ModelCache:
         borrow: str | None = None,
         max_workspace: int | None = None,
     ) -> Sequence[Ranking]:
-        """Like `rank` for each problem, all by one model, and several times as fast."""
+        """Like `rank` for each problem, but several times as fast. One model ranks them all."""
         if max_workspace is not None:
             _check_number("max_workspace", max_workspace)
         ranker = self._ranker(arch, solver, timeout, borrow)
@@ -160,13 +153,13 @@ class ModelCache:
     def preload(self, arch: str, *, timeout: float | None = None) -> list[Model]:
         """Load all of an arch's models, waiting at most `timeout` seconds for each.
 
-        An arch with compute units gets just the models that would answer it. If one fails, the
-        rest are still loaded before its error is raised.
+        If `arch` states its compute units, only the models that would answer for that device are
+        loaded. If a model fails to load, the rest are still loaded before its error is raised.
         """
         device, folders = parse_arch(arch), self._settings.folders()
         keys = [key for key in available(folders) if key.arch.name == device.name]
         if device.compute_units is not None:
-            keys = [Key(device, k.solver) for k in keys if k.arch in device.widening()]
+            keys = [Key(device, key.solver) for key in keys if key.arch in device.widening()]
         if not keys:
             raise ModelNotFound(
                 f"no model for {device} in {', '.join(folders)}. "
@@ -183,38 +176,39 @@ class ModelCache:
         return models
 
     def invalidate(self, arch: str, solver: str | None = None) -> None:
-        """Drop the one model that `get_model` names so, even if it is still loading."""
+        """Drop the model that `get_model(arch, solver)` returns, even if it is still loading."""
         check_solver_name(solver)
         for key in self._keys_tried([parse_arch(arch)], solver):
             self._store.invalidate(key)
 
     def clear(self) -> None:
-        """Drop every model, even those still loading, and the errata. Counters run on."""
+        """Drop the errata and every model, even one that is loading. The statistics are kept."""
         self._errata.clear()
         self._store.clear()
 
     def refresh(self) -> Refreshed:
-        """Take up model and errata files that changed on disk. Blocks while they load.
+        """Reload the model and errata files that changed on disk. This blocks while they load.
 
-        Other threads are served by the old model until the new one is whole. A bad or missing file
-        leaves the old one serving; it is logged and returned, not raised.
+        Other threads are served by the old model until the new one is whole. If a file is bad or
+        missing, the old model goes on serving, and the error is logged and returned, not raised.
         """
         folders = self._settings.folders()
         swapped: list[StrPath] = []
         errors: list[HeurcacheError] = []
         try:
-            if self._errata.refresh():
-                swapped += filter(None, [self._settings.errata()])
+            if self._errata.refresh() and (errata_path := self._settings.errata()):
+                swapped.append(errata_path)
         except HeurcacheError as error:
             errors.append(error)
         self._store.reconsider()
-        for key in self._store.keys():  # noqa: SIM118 - it is no dict
+        for key in self._store.keys():  # noqa: SIM118 - The store is not a dict.
             try:
-                new = self._store.refresh(key, lambda held: held.has_changed(folders))
+                reloaded = self._store.refresh(key, lambda source: source.has_changed(folders))
             except HeurcacheError as error:
                 errors.append(error)
             else:
-                swapped += [new.value.model.path] if new else []
+                if reloaded:
+                    swapped.append(reloaded.value.model.path)
         self._store.reconsider()  # A load of an old, bad file may have failed meanwhile.
         return Refreshed(tuple(map(Path, swapped)), tuple(errors))
 
@@ -225,41 +219,53 @@ class ModelCache:
     def _ranker(
         self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
     ) -> Ranker:
-        ranker = self._ready_ranker(_request(arch, solver, borrow))
+        ranker = self._ready_ranker(arch, solver, borrow)
         return ranker or self._open_ranker(arch, solver, timeout, borrow)
 
-    def _ready_ranker(self, request: Hashable) -> Ranker | None:
+    def _ready_ranker(
+        self, arch: str, solver: str | None = None, borrow: str | None = None
+    ) -> Ranker | None:
+        """Return the ranker that the same request got before, if it is still valid.
+
+        This is the whole of a cache hit. It takes no lock and never blocks.
+        """
+        # The usual request is keyed by its arch alone, which saves building and hashing a tuple.
+        request = arch if solver is None and borrow is None else (arch, solver, borrow)
+        ranker: Ranker
         try:
-            found: tuple[Entry[Source], Ranker] = self._store.shortcuts[request]
-        except (KeyError, TypeError):
+            entry, ranker = self._store.shortcuts[request]
+        except (KeyError, TypeError):  # `_open_ranker` explains an argument that is unhashable.
             return None
-        found[0].used = self._tick()
-        return found[1]
+        entry.used = self._tick()
+        return ranker
 
     def _open_ranker(
         self, arch: str, solver: str | None, timeout: float | None, borrow: str | None
     ) -> Ranker:
-        shortcuts = self._store.shortcuts  # Taken first: see `LoadOnce`.
+        """Find the model and the errata, loading them if need be, and leave a shortcut."""
+        # The store replaces this dict whenever a model or the errata change. Taking it first means
+        # that a ranker which goes stale meanwhile is left in a dict that nobody reads any longer.
+        shortcuts = self._store.shortcuts
         deadline = None if timeout is None else time.monotonic() + _seconds("timeout", timeout)
         if self._watcher is not None:
             self._watcher.ensure_running()
         device = parse_arch(arch)
         check_solver_name(solver)
         lenders = [] if borrow is None else [parse_arch(borrow)]
-        *absent, key = self._keys_tried([device, *lenders], solver)
+        *absent_keys, key = self._keys_tried([device, *lenders], solver)
         errata = self._errata.for_arch(device, _time_left(deadline))
         try:
             entry = self._store.get(key, _time_left(deadline))
         except ModelNotFound as error:
-            places = [
-                line for one in absent for line in describe_places(self._settings.folders(), one)
-            ]
+            folders = self._settings.folders()
+            places = [line for absent in absent_keys for line in describe_places(folders, absent)]
             if places:
                 raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
             raise
         ranker = entry.value.ranker(device, named_memory_bytes(arch, device), errata)
         self._errata.check(device, ranker.model)
-        remember(shortcuts, _request(arch, solver, borrow), (entry, ranker), _MOST_SHORTCUTS)
+        request = arch if solver is None and borrow is None else (arch, solver, borrow)
+        remember(shortcuts, request, (entry, ranker), _MAX_SHORTCUTS)
         return ranker
 
     def _keys_tried(self, devices: list[Arch], solver: str | None) -> list[Key]:
@@ -295,18 +301,15 @@ def ruled_out(
     return {kernels[position]: reason for position, reason in found.items()}
 
 
-def _request(arch: str, solver: str | None, borrow: str | None) -> Hashable:
-    return arch if solver is None and borrow is None else (arch, solver, borrow)
-
-
-def _check_number(name: str, value: Any, least: float = 0) -> None:
+def _check_number(name: str, value: Any, minimum: float = 0) -> None:
     number: Any = value
-    if not (isinstance(value, Real) and number >= least):
-        raise InvalidInput(f"{name} must be a number, at least {least:g}, not {brief(value)}")
+    if not (isinstance(value, Real) and number >= minimum):
+        raise InvalidInput(f"{name} must be a number, at least {minimum:g}, not {brief(value)}")
 
 
-def _seconds(name: str, value: float, least: float = 0) -> float:
-    _check_number(name, value, least)
+def _seconds(name: str, value: float, minimum: float = 0) -> float:
+    """Check a duration, and cap it at the longest wait that a lock accepts."""
+    _check_number(name, value, minimum)
     return float(min(value, threading.TIMEOUT_MAX))
 
 
@@ -315,10 +318,12 @@ def _time_left(deadline: float | None) -> float | None:
 
 
 class _DefaultCache(ModelCache):
+    """The process-wide cache, whose settings come from environment variables."""
+
     _settings_type = EnvironmentSettings
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So `rank` can be sent to another process, where it uses that one's cache."""
+        """Let `rank` be sent to another process, where it uses that process's own cache."""
         return default_cache, ()
 
 

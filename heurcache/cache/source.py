@@ -11,29 +11,34 @@ from heurcache.cache.locate import Key, locate
 from heurcache.devices.names import ANY, Arch, parse_arch
 from heurcache.errors import HeurcacheError, ModelCorrupt
 from heurcache.model.errata import Erratum
-from heurcache.model.model import Model, load_model, metadata_of, network_of
+from heurcache.model.metadata import Metadata
+from heurcache.model.model import Model, load_model, network_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
-from heurcache.ranking.eligibility import Device
+from heurcache.ranking.candidates import Device
 from heurcache.ranking.ranker import Ranker
 
-# A file written this shortly before we looked can be written again with the same timestamps.
-_TIMESTAMP_GRAIN_NS = 2 * 10**9
-_MOST_RANKERS = 8
-_MOST_LISTED = 3
+# Some file systems keep coarse timestamps. A file that was written less than this long before we
+# looked at it can be written again without its timestamps changing.
+_TIMESTAMP_RESOLUTION_NS = 2 * 10**9
+# The number of devices for which one model keeps a ranker.
+_MAX_RANKERS = 8
+# A caveat lists at most this many counts of compute units.
+_MAX_COUNTS_LISTED = 3
 
-_Stamp = tuple[tuple[int, ...], ...]
+# For each of a model's files: its device, inode, size, and times of modification and of change.
+_FileStatus = tuple[tuple[int, ...], ...]
 
 
 class Source:
-    """What the cache holds: a model, the files that it came from, and each device's ranker."""
+    """What the cache holds for one model: the model, its files, and a ranker for each device."""
 
     def __init__(self, folders: Sequence[str], key: Key) -> None:
         self._key = key
         self._paths = paths = locate(folders, key)
-        self._stamp = _stamp(paths)
+        self._file_status = _file_status(paths)
         self.model = build_model(paths, key)
         self._rankers: dict[tuple[Arch, int | None], Ranker] = {}
-        metadata = metadata_of(self.model)
+        metadata = network_of(self.model).metadata
         stated = Key(metadata.device, metadata.solver)
         if stated != key:
             raise ModelCorrupt(
@@ -42,47 +47,33 @@ class Source:
             )
 
     def ranker(self, device: Arch, memory_bytes: int | None, errata: tuple[Erratum, ...]) -> Ranker:
-        """Return the device's ranker; a new one if its errata have changed."""
+        """Return the device's ranker, which is made anew if the device's errata have changed."""
         ranker = self._rankers.get((device, memory_bytes))
         if ranker is None or ranker.errata != errata:
-            family = network_of(self.model).input.family
+            network = network_of(self.model)
+            family = network.input.family
             if memory_bytes is not None:
                 family = family.with_memory(memory_bytes)
-            caveats = tuple(self._caveats(device))
+            caveats = tuple(_caveats(self._key, network.metadata, device))
             ranker = Ranker(self.model, Device(device, caveats, family), errata)
-            remember(self._rankers, (device, memory_bytes), ranker, _MOST_RANKERS)
+            remember(self._rankers, (device, memory_bytes), ranker, _MAX_RANKERS)
         return ranker
 
     def has_changed(self, folders: Sequence[str]) -> bool:
-        """Say whether loading again would give anything but this model."""
+        """Say whether loading again would give another model, or fail."""
         try:
             if locate(folders, self._key) != self._paths:
                 return True
-            stamp = _stamp(self._paths)
-            if stamp is not None and stamp == self._stamp:
+            status = _file_status(self._paths)
+            if status is not None and status == self._file_status:
                 return False
+            # The status has changed or cannot be trusted, so only the contents can tell.
             if digest_of(*map(read_file, self._paths)) != self.model.digest:
                 return True
         except HeurcacheError:
             return True
-        self._stamp = stamp
+        self._file_status = status
         return False
-
-    def _caveats(self, device: Arch) -> list[str]:
-        arch = parse_arch(str(self._key.arch))
-        is_sibling = arch.product is not None and arch.name == device.name
-        if arch not in (*device.widening(), ANY) and not is_sibling:
-            return [f"{device} has no model of its own, and borrows that of {arch}"]
-        trained = metadata_of(self.model).trained_compute_units
-        if trained and device.compute_units not in (None, arch.compute_units, *trained):
-            counts = " and ".join(map(str, trained))
-            if len(trained) > _MOST_LISTED:
-                counts = f"{len(trained)} other counts, {min(trained)} to {max(trained)}"
-            units = f"{device.compute_units} compute units"
-            return [f"the device has {units}, and the model learnt from {counts}"]
-        if arch.product and device.product not in (None, arch.product):
-            return [f"the device is {device}, and the model learnt from {arch}"]
-        return []
 
     def __str__(self) -> str:
         return f"{self.model.path} ({self.model.digest[:12]})"
@@ -90,25 +81,49 @@ class Source:
 
 def build_model(paths: tuple[Path, ...], key: Key) -> Model:
     """Make a model of the files that `locate` found."""
-    # A pass goes around the whole, so that a fork catches no import half-way either.
+    # The whole load is inside the fork gate, so that a fork cannot catch an import half-way.
     if paths[0].name.endswith(SUFFIX):
-        data = read_file(paths[0])  # Outside it: every encoder waits for a fork that waits.
+        # The read stays outside the gate. A slow disk would hold up a fork, and while a fork
+        # waits, every encoder in the process waits too.
+        data = read_file(paths[0])
         with gate.Pass():
             return load_model(paths[0], data)
     with gate.Pass():
-        # Late, since it imports onnx, which would double the time to a first pick.
+        # This is imported late because it imports onnx, which doubles the time to a first pick.
         from heurcache.formats.miopen.models import load_miopen_model
 
         return load_miopen_model(paths, key.arch.name, key.solver)
 
 
-def _stamp(paths: Sequence[Path]) -> _Stamp | None:
-    """Return what changes when the files do, or `None` if that cannot be relied on."""
-    settled = time.time_ns() - _TIMESTAMP_GRAIN_NS
+def _caveats(key: Key, metadata: Metadata, device: Arch) -> list[str]:
+    """Say how a device differs from those that the model was trained on."""
+    model_arch = parse_arch(str(key.arch))
+    is_for_device = model_arch in (*device.widening(), ANY)
+    is_for_sibling_product = model_arch.product is not None and model_arch.name == device.name
+    if not is_for_device and not is_for_sibling_product:
+        return [f"{device} has no model of its own, and borrows that of {model_arch}"]
+    trained = metadata.trained_compute_units
+    if trained and device.compute_units not in (None, model_arch.compute_units, *trained):
+        counts = " and ".join(map(str, trained))
+        if len(trained) > _MAX_COUNTS_LISTED:
+            counts = f"{len(trained)} other counts, {min(trained)} to {max(trained)}"
+        units = f"{device.compute_units} compute units"
+        return [f"the device has {units}, and the model learnt from {counts}"]
+    if model_arch.product and device.product not in (None, model_arch.product):
+        return [f"the device is {device}, and the model learnt from {model_arch}"]
+    return []
+
+
+def _file_status(paths: Sequence[Path]) -> _FileStatus | None:
+    """Return a value that changes when the files do, or `None` if they are too new to rely on."""
+    latest_reliable_ns = time.time_ns() - _TIMESTAMP_RESOLUTION_NS
     try:
         stats = [os.stat(path) for path in paths]
     except OSError:
         return None
-    if any(max(one.st_mtime_ns, one.st_ctime_ns) > settled for one in stats):
+    if any(max(stat.st_mtime_ns, stat.st_ctime_ns) > latest_reliable_ns for stat in stats):
         return None
-    return tuple((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
+    return tuple(
+        (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for stat in stats
+    )

@@ -14,7 +14,7 @@ from heurcache.ranking.ranker import Ranker
 
 
 class CacheView:
-    """One arch's solver model and errata in a cache, as the dispatcher and the advisor see them.
+    """One arch's models and errata in a cache, as the dispatcher and the advisor see them.
 
     A view has no state of its own, so threads may share it. Making one loads nothing.
     """
@@ -48,7 +48,11 @@ class CacheView:
         reasons = forbidden(applicable, None, kernels)
         return {kernels[position]: reason for position, reason in reasons.items()}
 
+    def ranker(self, solver: str | None = None, borrow: str | None = None) -> Ranker:
+        """Return the ranker that the cache's own `rank` uses. This blocks while the model loads."""
+        return self._cache._ranker(self._arch, solver, None, borrow)
+
     def ranker_with_rules(self, family: Family, borrow: str | None = None) -> Ranker:
         """Return a new ranker of the arch's solvers, in which `family` decides what can run."""
-        shared = self._cache._ranker(self._arch, None, None, borrow)
+        shared = self.ranker(borrow=borrow)
         return Ranker(shared.model, shared.device._replace(family=family), shared.errata)

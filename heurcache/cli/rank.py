@@ -143,7 +143,7 @@ def _document(
             {"name": name, "score": score if math.isfinite(score) else None, "time_ms": time_ms}
             | {"workspace_bytes": workspace}
             | ({"reason": reason} if reason else {})
-            for name, score, time_ms, workspace, reason in rows_of(ranking)[:top]
+            for name, score, time_ms, workspace, reason, _ in rows_of(ranking)[:top]
         ],
     }
 

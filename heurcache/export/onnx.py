@@ -9,7 +9,7 @@ from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.model.package import INPUT_ENCODER, SCORER
 from heurcache.onnx_graph.builder import DEFAULT_OPSET, GraphBuilder, opset_of
-from heurcache.ranking.ranking import MAX_LOG_TIME
+from heurcache.ranking.times import MAX_LOG_TIME
 
 # The names of the exported graph's input and outputs.
 INPUT = "problem"

@@ -24,8 +24,8 @@ from heurcache.miopen.measurements import CLEAR_LOSS, Measurements
 from heurcache.miopen.rivals import Rival, RivalFinder
 from heurcache.model.model import network_of
 from heurcache.model.recipes.instance import demands
-from heurcache.ranking.eligibility import UNSCORED
 from heurcache.ranking.ranking import Row, rows_of
+from heurcache.ranking.reasons import ReasonKind
 
 MAX_ITEMS = 10  # With more, PyTorch's immediate mode raises an error.
 
@@ -144,7 +144,11 @@ class Guesser:
         # Some models, such as MIOpen's own TunaNet, also rank solvers that cannot run.
         build = self._measurements.build
         rows = [row for row in rows if not solvers.why_not(self._arch, row.name, problem, build)]
-        forbidden = {row.name: row.reason for row in rows if row.reason not in (None, UNSCORED)}
+        forbidden = {
+            row.name: row.reason
+            for row in rows
+            if row.reason_kind not in (None, ReasonKind.UNSCORED)
+        }
         distrusted = self._rival_finder.distrusted_solvers
         scored = [row for row in rows if row.reason is None and row.name not in distrusted]
         if scored:

@@ -11,9 +11,9 @@ from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.model import package as hcm
+from heurcache.model.members import open_graph
 from heurcache.model.metadata import Metadata
 from heurcache.model.model import Model, load_model
-from heurcache.model.network import open_graph
 from heurcache.model.recipes import config_recipe
 from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 

@@ -18,9 +18,9 @@ from heurcache.model.recipes.plain import read_numbers
 
 
 class Model:
-    """An input encoder, a config encoder and metadata. Any number of threads may share it.
+    """An input encoder, a config encoder and metadata. Any number of threads may share a model.
 
-    It is checked in full before it exists, and keeps working after a cache has dropped it.
+    A model is checked in full when it is loaded. It keeps working after a cache has dropped it.
     """
 
     __slots__ = ("__weakref__", "_network")
@@ -30,6 +30,7 @@ class Model:
 
     @property
     def arch(self) -> str:
+        """The GPU architecture that the model is for."""
         return self._network.metadata.arch
 
     @property
@@ -39,11 +40,12 @@ class Model:
 
     @property
     def path(self) -> Path:
+        """The file that the model was loaded from."""
         return Path(self._network.path)
 
     @property
     def digest(self) -> str:
-        """The SHA-256 of its file."""
+        """The SHA-256 of the model's file."""
         return self._network.digest
 
     @property
@@ -58,14 +60,15 @@ class Model:
 
     @property
     def candidates(self) -> tuple[Candidate, ...]:
-        """The candidates that it was trained on."""
+        """The candidates that the model was trained on."""
         return self._network.catalog.names
 
     def encode_input(self, values: Mapping[str, float]) -> Floats:
         """Encode a problem, given a number for each of `input_params`, as a float32 vector."""
         numbers = read_numbers(values, self.input_params, InvalidProblem)
         row = np.array([[numbers[name] for name in self.input_params]], np.float32)
-        encoding: Floats = self._network.encode_inputs(self._network.input.features(row))[0][0]
+        score_encodings = self._network.encode_inputs(self._network.input.features(row))[0]
+        encoding: Floats = score_encodings[0]
         return encoding
 
     def encode_configs(self, rows: ArrayLike) -> Floats:
@@ -88,8 +91,8 @@ class Model:
         return f"<Model {os.path.basename(self._network.path)} {self._network.digest[:12]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle names the file, which must be there and unchanged when it is loaded."""
-        return _load_again, (os.path.abspath(self._network.path), self._network.digest)
+        """Pickle only the file's name. The file must be there, unchanged, when this is loaded."""
+        return _unpickle_model, (os.path.abspath(self._network.path), self._network.digest)
 
     def __copy__(self) -> "Model":
         return self
@@ -99,7 +102,7 @@ class Model:
 
 
 def network_of(model: Model) -> Network:
-    """Return the package's own view of a model, which users are not to rely on."""
+    """Unwrap a model. A public entry point calls this once, and passes the `Network` on."""
     return model._network  # noqa: SLF001
 
 
@@ -109,7 +112,7 @@ def metadata_of(model: Model) -> Metadata:
 
 
 def load_model(path: str | Path, data: bytes | None = None) -> Model:
-    """Load the `.hcm` at `path`, or `data` as if it were there. Raises `ModelCorrupt`."""
+    """Load the `.hcm` file at `path`, or `data` as if it were that file. Raises `ModelCorrupt`."""
     data = read_file(path) if data is None else data
     try:
         package = unpack(data)
@@ -118,7 +121,7 @@ def load_model(path: str | Path, data: bytes | None = None) -> Model:
     return Model(package, path, digest_of(data))
 
 
-def _load_again(path: str, digest: str) -> Model:
+def _unpickle_model(path: str, digest: str) -> Model:
     data = read_file(path)
     if digest_of(data) != digest:
         raise ModelCorrupt(f"{path}: it has changed since its model was pickled")

@@ -1,4 +1,12 @@
-"""A model's file, opened: its recipes and graphs, checked against each other."""
+"""`Network`: an opened model file, with its recipes and graphs checked against each other.
+
+A model has two towers. The input encoder turns a problem's features into an encoding, and the
+config encoder does the same for a candidate. A candidate's score is the dot product of the two
+encodings, unless the model has a third graph, the scorer, which computes it from them.
+
+The *values* of n candidates for one problem are a row of their n scores. If the model predicts
+times, the natural logs of their n times in milliseconds follow in the same row.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +22,7 @@ from heurcache.families.conditions import Conditions, holds, violations
 from heurcache.model.catalog import Catalog
 from heurcache.model.limits import Edge
 from heurcache.model.measured import Winners
+from heurcache.model.members import check_member, open_graph, stored_encodings, trial_run
 from heurcache.model.package import (
     CONFIG_ENCODER,
     ENCODINGS,
@@ -24,18 +33,19 @@ from heurcache.model.package import (
     TIME_ENCODINGS,
     Package,
 )
+from heurcache.model.pair_scorer import Indexes, PairScorer
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.regions import Regions
 from heurcache.onnx_graph.cost import ROWS_AT_ONCE
-from heurcache.onnx_graph.reading import adds_its_inputs, vet, with_head
+from heurcache.onnx_graph.reading import adds_its_inputs, with_head
 from heurcache.onnx_graph.session import RowRunner, Session
 
-# Bounds the scorer's input, however many problems and candidates there are.
-_PAIRS_AT_ONCE = 4096
+# From one problem's features, and the candidates that are needed, to its values. All are float32.
+RowScorer = Callable[[bytes, Indexes], bytes]
 
 
 class Encodings(NamedTuple):
-    """Candidates' encodings, one row each: for the score, and for the log of the time."""
+    """Candidates' encodings, with a row for each: those for the score, and for the log time."""
 
     score: Floats
     time: Floats | None = None
@@ -45,16 +55,23 @@ class Encodings(NamedTuple):
 
 
 class Network:
-    """Fully checked once built, and never changed.
+    """The package's own view of a model. It is checked in full when built, and never changed."""
 
-    Its "values" for n candidates are a row of their n scores followed, where `has_times`, by the
-    natural logs of their n times in milliseconds. Where the caller passes no candidates, nobody
-    has said that they can run, and a model may then score them by other, `offered`, encodings.
-    """
+    # The stored encodings of the candidates that the model holds.
+    known: Encodings
+    # The encodings that are used if the caller passes no candidates. Nobody has then said that the
+    # candidates can run, so a model may score them differently. Otherwise this is `known` itself.
+    offered: Encodings
+    # The input encoder. If `has_head`, its last output is the *head*: the dot products with
+    # `offered`, which were added to the graph so that one run gives all the values.
+    encoder: Session
+    has_head: bool
+    has_times: bool
 
     def __init__(self, package: Package, path: str, digest: str) -> None:
         self.metadata, members = package
-        self.path, self.digest = path, digest
+        self.path = path
+        self.digest = digest
         self.size_bytes = sum(map(len, members.values()))
         try:
             self.input = input_recipe(self.metadata.input)
@@ -65,67 +82,46 @@ class Network:
         self.catalog = Catalog(self.metadata.candidates)
         if len(self.catalog.index) < len(self.metadata.candidates):
             raise ModelCorrupt(f"{path}: it lists a candidate twice")
-        self._open_graphs(members, len(self.metadata.candidates), path)
-        rules = self.metadata.rules
+
+        sample_configs = self._open_config_encoder(members)
+        self._open_input_encoder(members, sample_configs)
+
+        rules, limits = self.metadata.rules, self.metadata.limits
         self._domain = Regions(self.metadata.domain, self.input)
         self._last_resort_wins = Regions(rules.last_resort_wins if rules else (), self.input)
-        limits = self.metadata.limits
-        self.edge = Edge(limits, self.config.params) if limits else None
-        packing = self.input.family.packing
-        self.marked_row = packing.row if packing else self.input.row  # What a mark is made from.
+        self.measured_range = Edge(limits, self.config.params) if limits else None
         self.winners: Winners | None = None
         if MEASURED in members:
             self.winners = Winners(members[MEASURED], len(self.catalog.names), path)
+        # Returns the bytes from which a problem's mark among the measured winners is computed.
+        packing = self.input.family.packing
+        self.marked_row = packing.row if packing else self.input.row
 
-    def _open_graphs(self, members: Mapping[str, bytes], count: int, name: str) -> None:
-        probes = (
-            self.input.features(np.ones((2, len(self.input.params)), np.float32)),
-            self.config.features(np.zeros((2, len(self.config.params)), np.float32)),
-        )
-        self._config_encoder = open_graph(members, CONFIG_ENCODER, name, probes[1])
-        configs = self._probe(self._config_encoder, CONFIG_ENCODER, probes[1])
-        self.known = Encodings(
-            self._stored(members, ENCODINGS, count, configs[0].shape[1]),
-            self._stored(members, TIME_ENCODINGS, count, configs[1].shape[1])
-            if len(configs) > 1
-            else None,
-        )
-        self.offered = self.known
-        if OFFER_ENCODINGS in members:
-            scores = self._stored(members, OFFER_ENCODINGS, count, configs[0].shape[1])
-            self.offered = self.known._replace(score=scores)
-        self._outputs = _vet(members, INPUT_ENCODER, name, probes[0])
-        self._scorer: Session | None = None
-        self._scores_one_row = False  # Whether the scorer takes one problem's row for all pairs.
-        # With the known candidates' dot products in the graph, one run gives all their values.
-        self.has_head = SCORER not in members and count > 0
-        try:
-            graph = self._with_head(members[INPUT_ENCODER])
-            self.encoder = Session(graph, f"{name}: {INPUT_ENCODER}")
-            self._check_fit(members, probes[0], configs)
-        except ModelCorrupt:
-            # Look again without the head, whose failure would hide the cause.
-            self.encoder = Session(members[INPUT_ENCODER], f"{name}: {INPUT_ENCODER}")
-            self._check_fit(members, probes[0], configs)
-            raise
-        width = count * (1 + self.has_times) if self.has_head else self.known.score.shape[1]
-        self._one_row = RowRunner(self.encoder, self.encoder.outputs[-1:], (1, width))
+    # Problems and candidates.
 
     def accept(self, problem: object) -> Any:
-        """Return the problem as its recipe reads it, or raise `InvalidProblem`."""
+        """Return the problem as the input recipe reads it, or raise `InvalidProblem`."""
         if self.family is not self.input.family:
             problem = self.family.features(self.family.accept(problem))
         return self.input.accept(problem)
 
-    def address(self, accepted: Any) -> tuple[str, str]:
-        """Return where the problem's measured winner is kept."""
-        return (self.family if self.family.is_tabular else self.input.family).address(accepted)
-
     def features(self, accepted: Sequence[Any]) -> Floats:
+        """Return the input encoder's row for each accepted problem."""
         return self.input.features(self.input.rows(accepted))
 
+    def address(self, accepted: Any) -> tuple[str, str]:
+        """Return the address under which the problem's measured winner is stored."""
+        family = self.family if self.family.is_tabular else self.input.family
+        return family.address(accepted)
+
+    def kernel(self, candidate: Candidate) -> str:
+        """Return the name by which the rules know a candidate. A configuration has its solver's."""
+        return self.metadata.solver or candidate_text(candidate)
+
+    # The domain: which problems are like the training data.
+
     def region_of(self, accepted: Any) -> int | None:
-        """Return the first region of the domain that holds the problem."""
+        """Return the number of the first region of the domain that holds the problem."""
         return self._domain.first(accepted)
 
     def caveats(self, accepted: Any) -> list[str]:
@@ -144,132 +140,152 @@ class Network:
             return {fact: test for fact, test in region.items() if not holds(test, facts.get(fact))}
 
         def distance(broken: Conditions) -> tuple[bool, int]:
-            # A region of another layout or dimension may differ in that alone, only because it
-            # says nothing of the problem's other axes.
+            # A region of another layout or dimension can seem near only because it says nothing
+            # about the problem's other axes. It therefore counts as farther than any other.
             return "layout" in broken or "spatial_dim" in broken, len(broken)
 
         nearest = min(map(broken_in, self.metadata.domain), key=distance)
         return dict(zip(nearest, violations(nearest, facts), strict=True))
 
     def last_resort_may_lead(self, accepted: Any) -> bool:
-        """Say whether it was seen to win on such problems."""
+        """Say whether the last resort was seen to win on such problems."""
         return self._last_resort_wins.first(accepted) is not None
 
-    def kernel(self, candidate: Candidate) -> str:
-        """Return the name by which the family knows a candidate, or a configuration's solver."""
-        return self.metadata.solver or candidate_text(candidate)
+    # Running the graphs.
 
     def encode_inputs(self, features: Floats) -> list[Floats]:
-        return self.encoder.run(features, outputs=self._outputs)
+        """Return the problems' encodings for the score, and for the time if those differ."""
+        return self.encoder.run(features, outputs=self._encoding_outputs)
 
     def encode_configs(self, features: Floats) -> Encodings:
         return Encodings(*self._config_encoder.run(features))
 
-    def values(self, features: Floats, configs: Encodings) -> Floats:
-        """Return each problem's values for these candidates."""
+    def values(
+        self, features: Floats, configs: Encodings, needed: Sequence[Indexes] | None = None
+    ) -> Floats:
+        """Return a row of the candidates' values for each row of features.
+
+        `needed` may name, for each problem, the only candidates whose values will be read.
+        """
         if self.has_head and configs is self.offered:
             return self.encoder.run(features, outputs=self.encoder.outputs[-1:])[0]
         inputs = self.encode_inputs(features)
-        # numpy's BLAS has locks that a fork must not catch held, too.
+        # Like onnxruntime, numpy's BLAS has locks that must not be held during a fork.
         with gate.Pass(), np.errstate(all="ignore"):
             if self._scorer is None:
                 parts = [inputs[0] @ configs.score.T]
             else:
-                parts = _score_pairs(self._scorer, inputs[0], configs.score)
+                parts = list(self._scorer.score_batch(inputs[0], configs.score, needed))
             if len(parts) == 1 and configs.time is not None:
                 parts.append(inputs[-1] @ configs.time.T)
         return np.concatenate(parts, axis=1)
 
-    def valuer(self, configs: Encodings) -> Callable[[bytes], bytes]:
-        """Return the quickest way from one row of features to its values. Both are float32."""
-        encode, count = self._one_row.run, len(configs.score)
+    def row_scorer(self, configs: Encodings) -> RowScorer:
+        """Return the fastest function that does for one problem what `values` does for many."""
+        run_encoder, scorer = self._one_row.run, self._scorer
+
+        def by_head(features: bytes, _needed: Indexes) -> bytes:
+            return run_encoder(features)
+
+        def by_broadcasting(features: bytes, _needed: Indexes) -> bytes:
+            return run_scorer(run_encoder(features))
+
+        def by_pairs(features: bytes, needed: Indexes) -> bytes:
+            assert scorer is not None
+            encoding = np.frombuffer(run_encoder(features), np.float32)
+            return scorer.score_one(encoding, configs.score, needed).tobytes()
+
+        def as_a_batch(features: bytes, needed: Indexes) -> bytes:
+            matrix = np.frombuffer(features, np.float32)[np.newaxis]
+            return self.values(matrix, configs, [needed]).tobytes()
+
         if self.has_head and configs is self.offered:
-            return encode
-        if self._scorer and self._scores_one_row and 0 < count <= ROWS_AT_ONCE:
-            score = RowRunner(self._scorer, self._scorer.outputs, (count, 1), [configs.score]).run
-            return lambda row: score(encode(row))
-        return lambda row: self.values(np.frombuffer(row, np.float32)[None], configs).tobytes()
+            return by_head
+        if scorer is None or not self._scorer_gives_all_values:
+            return as_a_batch
+        count = len(configs.score)
+        if self._scorer_broadcasts and 0 < count <= ROWS_AT_ONCE:
+            session = scorer.session
+            run_scorer = RowRunner(session, session.outputs, (count, 1), [configs.score]).run
+            return by_broadcasting
+        return by_pairs
 
-    def _with_head(self, graph: bytes) -> bytes:
-        if not self.has_head:
-            return graph
-        known = [matrix for matrix in self.offered if matrix is not None]
-        if len(self._outputs) == 1:
-            if known[0].shape != known[-1].shape:
-                return graph  # `_check_fit` reports it.
-            known = [np.concatenate(known)]
-        return with_head(graph, [(o, m.T) for o, m in zip(self._outputs, known, strict=False)])
+    # Opening the graphs. Each is tried on two sample rows, which shows the widths of its outputs.
 
-    def _check_fit(
-        self, members: Mapping[str, bytes], probe: Floats, configs: list[Floats]
-    ) -> None:
-        inputs = self._probe(self.encoder, INPUT_ENCODER, probe, outputs=self._outputs)
-        scored = 0
-        if SCORER in members:
-            self._scorer = open_graph(members, SCORER, self.path, inputs[0], configs[0])
-            pairs = self._probe(self._scorer, SCORER, inputs[0], configs[0])
-            if any(output.shape[1] != 1 for output in pairs):
-                raise ModelCorrupt(f"{self.path}: {SCORER} must give one value a pair")
-            scored = len(pairs)
-            is_alone = len(inputs) == 1 and scored >= len(configs)
-            self._scores_one_row = is_alone and adds_its_inputs(members[SCORER])
-        for ours, theirs in list(zip((inputs[0], inputs[-1]), configs, strict=False))[scored:]:
-            if ours.shape != theirs.shape:
-                raise ModelCorrupt(
-                    f"{self.path}: the encoders' widths disagree: {ours.shape[1]} for a problem, "
-                    f"{theirs.shape[1]} for a candidate. Pack both from one training run."
-                )
-        self.has_times = max(scored, len(configs)) == 2
+    def _open_config_encoder(self, members: Mapping[str, bytes]) -> list[Floats]:
+        """Open the config encoder and the stored encodings. Return the sample's encodings."""
+        path, count = self.path, len(self.catalog.names)
+        sample = self.config.features(np.zeros((2, len(self.config.params)), np.float32))
+        self._config_encoder = open_graph(members, CONFIG_ENCODER, path, sample)
+        encodings = trial_run(self._config_encoder, CONFIG_ENCODER, path, sample)
+        width = encodings[0].shape[1]
+        self.known = Encodings(stored_encodings(members, ENCODINGS, path, count, width))
+        if len(encodings) > 1:
+            time = stored_encodings(members, TIME_ENCODINGS, path, count, encodings[1].shape[1])
+            self.known = self.known._replace(time=time)
+        self.offered = self.known
+        if OFFER_ENCODINGS in members:
+            score = stored_encodings(members, OFFER_ENCODINGS, path, count, width)
+            self.offered = self.known._replace(score=score)
+        return encodings
 
-    def _probe(
-        self, session: Session, member: str, *rows: Floats, outputs: list[str] | None = None
+    def _open_input_encoder(self, members: Mapping[str, bytes], configs: list[Floats]) -> None:
+        """Open the input encoder, with a head if it can have one, and then any scorer."""
+        graph, name = members[INPUT_ENCODER], f"{self.path}: {INPUT_ENCODER}"
+        sample = self.input.features(np.ones((2, len(self.input.params)), np.float32))
+        self._encoding_outputs = check_member(members, INPUT_ENCODER, self.path, sample)
+        self.has_head = SCORER not in members and len(self.catalog.names) > 0
+        try:
+            self.encoder = Session(self._add_head(graph) if self.has_head else graph, name)
+            inputs = self._join_towers(members, sample, configs)
+        except ModelCorrupt:
+            # A fault in the file also breaks the head, whose error would hide the real cause.
+            self.encoder = Session(graph, name)
+            self._join_towers(members, sample, configs)
+            raise
+        if self.has_head:
+            last_output_width = len(self.catalog.names) * (2 if self.has_times else 1)
+        else:
+            last_output_width = inputs[-1].shape[1]
+        self._one_row = RowRunner(self.encoder, self.encoder.outputs[-1:], (1, last_output_width))
+
+    def _add_head(self, graph: bytes) -> bytes:
+        matrices = [matrix for matrix in self.offered if matrix is not None]
+        if len(self._encoding_outputs) == 1:
+            # One encoding of the problem serves both the scores and the times.
+            if matrices[0].shape != matrices[-1].shape:
+                return graph  # `_join_towers` reports this.
+            matrices = [np.concatenate(matrices)]
+        products = zip(self._encoding_outputs, matrices, strict=False)
+        return with_head(graph, [(output, matrix.T) for output, matrix in products])
+
+    def _join_towers(
+        self, members: Mapping[str, bytes], sample: Floats, configs: list[Floats]
     ) -> list[Floats]:
-        where = f"{self.path}: {member}"
-        results = session.run(*rows, outputs=outputs)
-        if len(results) > 2 or not all(
-            getattr(one, "dtype", None) == np.float32 and one.ndim == 2 and len(one) == len(rows[0])
-            for one in results
-        ):
-            raise ModelCorrupt(f"{where} must give one or two float32 matrices, a row an item")
-        if not all(one.shape[1] for one in results):
-            raise ModelCorrupt(f"{where} gives an empty encoding")
-        return results
+        """Open any scorer, and check that the encodings fit. Return the sample's encodings."""
+        path = self.path
+        inputs = trial_run(
+            self.encoder, INPUT_ENCODER, path, sample, outputs=self._encoding_outputs
+        )
+        self._scorer: PairScorer | None = None
+        scorer_output_count = 0
+        if SCORER in members:
+            session = open_graph(members, SCORER, path, inputs[0], configs[0])
+            outputs = trial_run(session, SCORER, path, inputs[0], configs[0])
+            if any(output.shape[1] != 1 for output in outputs):
+                raise ModelCorrupt(f"{path}: {SCORER} must give one value a pair")
+            self._scorer, scorer_output_count = PairScorer(session), len(outputs)
+        self._scorer_gives_all_values = len(inputs) == 1 and scorer_output_count >= len(configs)
+        # A scorer that only adds its inputs can take one problem's row for all the candidates.
+        self._scorer_broadcasts = SCORER in members and adds_its_inputs(members[SCORER])
 
-    def _stored(self, members: Mapping[str, bytes], member: str, count: int, width: int) -> Floats:
-        data = members.get(member, b"")
-        if len(data) != 4 * count * width:
-            raise ModelCorrupt(
-                f"{self.path}: widths disagree: {member} holds {len(data) // 4} values, not "
-                f"{width} for each of {count} candidates"
-            )
-        matrix = np.frombuffer(data, "<f4").reshape(count, width)
-        if not np.isfinite(matrix).all():
-            raise ModelCorrupt(f"{self.path}: {member} holds values that are NaN or infinite")
-        return matrix
-
-
-def open_graph(members: Mapping[str, bytes], member: str, name: str, *like: Floats) -> Session:
-    """Vet one member for matrices as wide as `like`, and open it. `name` is for messages."""
-    _vet(members, member, name, *like)
-    # The config encoder runs once a list of candidates, too seldom to repay optimising it.
-    return Session(members[member], f"{name}: {member}", optimise=member != CONFIG_ENCODER)
-
-
-def _vet(members: Mapping[str, bytes], member: str, name: str, *like: Floats) -> list[str]:
-    try:
-        return vet(members[member], [rows.shape[1] for rows in like])
-    except ModelCorrupt as error:
-        raise ModelCorrupt(f"{name}: {member}: {error}") from None
-
-
-def _score_pairs(scorer: Session, inputs: Floats, configs: Floats) -> list[Floats]:
-    total = len(inputs) * len(configs)
-    if len(inputs) == 1 and total:
-        return [output.T for output in scorer.run(inputs.repeat(total, axis=0), configs)]
-    results = np.empty((len(scorer.outputs), total), np.float32)
-    for start in range(0, total, _PAIRS_AT_ONCE):
-        stop = min(total, start + _PAIRS_AT_ONCE)
-        problem, config = np.divmod(np.arange(start, stop), len(configs))
-        for row, output in zip(results, scorer.run(inputs[problem], configs[config]), strict=True):
-            row[start:stop] = output[:, 0]
-    return list(results.reshape(len(results), len(inputs), len(configs)))
+        # Whichever of the score and the time no scorer gives is a dot product of equal widths.
+        factors = list(zip((inputs[0], inputs[-1]), configs, strict=False))
+        for problem, config in factors[scorer_output_count:]:
+            if problem.shape != config.shape:
+                raise ModelCorrupt(
+                    f"{path}: the encoders' widths disagree: {problem.shape[1]} for a problem, "
+                    f"{config.shape[1]} for a candidate. Pack both from one training run."
+                )
+        self.has_times = max(scorer_output_count, len(configs)) == 2
+        return inputs

@@ -1,141 +1,187 @@
-"""From a network's scores to the final order: what can run, what was measured, and what is left.
+"""The one definition of a ranking's final order.
 
-Best first, the places go to:
+From best to worst, the places go to:
 
-1. the measured winner;
-2. those that can run, by score, with any that the model does not know ahead of the last resort;
-3. the last resort, unless it is known to win on such problems and so counts among the others;
-4. those that were passed though they lie outside what a table measured;
-5. those that were passed though they cannot run, or need too much workspace;
-6. those that errata forbid or that cannot be encoded.
+1. The measured winner, if the model was trained on this very problem and the winner can run.
+2. The candidates that can run, by score.
+3. Kernels that may run but for which the model has no score.
+4. The last resort, such as MIOpen's naive solver. Where it is known to win on such problems, it
+   keeps its own score among those of step 2, and the kernels of step 3 go just ahead of it.
+5. Candidates that the caller passed, although they lie outside the ranges that a table measured.
+6. Candidates that the caller passed, although they cannot run or need too much workspace.
+7. Candidates that errata forbid, or that cannot be encoded.
+
+Every step works by changing scores, so the final scores always explain the final order. Equal
+scores keep the order of the candidates. `first_pick.py` has faster ways to find the first place.
 """
 
 from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from heurcache.errors import NothingToRank
 from heurcache.families.base import candidate_text
-from heurcache.ranking.eligibility import MISFIT_PENALTY, Offer
+from heurcache.ranking.eligibility import Eligibility
+from heurcache.ranking.reasons import (
+    CANNOT_RUN_PENALTY,
+    GUESS_PENALTY,
+    Reason,
+    ReasonKind,
+    reasons_of_kind,
+)
 
-# How far a candidate is moved past another, so that the scores still explain the order.
-_STEP = 1.0
+# The gap in score that is left when one candidate is moved past another.
+_SCORE_GAP = 1.0
 
 
-class Standing(NamedTuple):
-    """`order` has indexes into the candidates. The rest is by index, and never changed.
+class FinalOrder(NamedTuple):
+    """One problem's candidates in order. Indexes are into `Eligibility.names`. Never changed."""
 
-    `values` are the final scores, and then any log times. `dropped` has the model's own candidates
-    that this problem's sizes keep from being offered. `lifted` says that the first owes its place
-    to having been measured.
-    """
-
+    # The candidates' indexes, best first.
     order: list[int]
+    # The final score at each index, followed by any log times.
     values: "array[float]"
-    reasons: dict[int, str]
+    reasons: dict[int, Reason]
+    # The model's own candidates that this problem's sizes keep from being shown, with the cause.
     dropped: dict[int, str]
-    lifted: bool
+    # Whether the first candidate is first only because it is the measured winner.
+    promoted_as_measured: bool
 
 
-def first_of(offer: Offer, problem: Any, top: int, may_hide_winner: bool) -> int | None:
-    """Return the first place of `settle`, given the top score; `None` if that needs the others."""
-    winner = offer.winner(problem) if may_hide_winner else None
-    first = top if winner is None else winner
-    if offer.offsets[first] or ((test := offer.tests.get(first)) and test(problem)):
-        return None
-    if winner is None and first in offer.last_resorts:
-        return None if offer.unknown or not _last_resort_may_lead(offer, problem) else first
-    return first
+def order_candidates(
+    eligibility: Eligibility, problem: Any, values: bytes, max_workspace: float | None
+) -> FinalOrder:
+    """Order one problem's candidates, given the model's float32 `values` for them.
 
+    Raises `NothingToRank` if none of the model's own candidates is left.
+    """
+    scores = _with_penalties(eligibility, values)
+    shown, reasons = eligibility.shown, eligibility.reasons
+    dropped: dict[int, str] = {}
 
-def settle(offer: Offer, problem: Any, values: bytes, max_workspace: float | None) -> Standing:
-    """Order one problem's candidates. Raises `NothingToRank` if none of the model's own is left."""
-    scores = array("f", values)  # For so few numbers, far quicker than numpy.
-    if further_count := len(offer.names) - offer.scored_count:
-        blanks = array("f", bytes(4 * further_count))
-        scores[offer.scored_count : offer.scored_count] = blanks
-        if offer.network.has_times:
-            scores += blanks
-    for index, penalty in offer.penalties:
-        scores[index] += penalty
-    shown, reasons = offer.shown, offer.reasons
-    unfit = (
-        _unfit(offer, problem, max_workspace) if offer.tests or max_workspace is not None else {}
-    )
-    dropped = unfit if offer.is_own else {}
-    if dropped:
+    unfit = _unfit_for_sizes(eligibility, problem, max_workspace)
+    if unfit and eligibility.candidates.passed is None:
+        dropped = unfit
         shown = [index for index in shown if index not in dropped]
         if not shown:
-            index, why = next(iter(dropped.items()))
-            name = candidate_text(offer.names[index])
-            raise NothingToRank(f"nothing to rank for {problem}: {name} {why}")
+            index, cause = next(iter(dropped.items()))
+            name = candidate_text(eligibility.names[index])
+            raise NothingToRank(f"nothing to rank for {problem}: {name} {cause}")
     elif unfit:
         for index in unfit.keys() - reasons.keys():
-            scores[index] -= MISFIT_PENALTY
-        reasons = reasons | unfit
+            scores[index] -= CANNOT_RUN_PENALTY
+        reasons = reasons | reasons_of_kind(ReasonKind.CANNOT_RUN, unfit)
+
+    if eligibility.last_resorts or eligibility.unknown:
+        runnable = [index for index in shown if index not in reasons] if reasons else shown
+        _demote_last_resorts(eligibility, problem, scores, runnable)
+        if eligibility.unknown:
+            unknown = [index for index in eligibility.unknown if index not in unfit]
+            _place_unknown_kernels(eligibility, scores, runnable, unknown)
+
     order = sorted(shown, key=scores.__getitem__, reverse=True)
-    if offer.unknown or (offer.last_resorts and not _ends_well(offer, order, scores, reasons)):
-        fit = [index for index in order if index not in reasons] if reasons else order
-        unknown = [index for index in offer.unknown if index not in unfit]
-        if _place_the_doubtful(offer, problem, scores, fit, unknown):
-            order = sorted(shown, key=scores.__getitem__, reverse=True)
-    # The marks were made for the model's own order, in which no unknown candidate leads.
-    may_hide_winner = order[0] in offer.unknown or offer.may_hide_winner(problem)
-    winner = offer.winner(problem) if may_hide_winner else None
-    if winner is None or winner == order[0] or winner in reasons or winner not in order:
-        return Standing(order, scores, reasons, dropped, False)
-    scores[winner] = max(scores[order[0]] + _STEP, _just_above(scores[order[0]]))
-    order.remove(winner)
-    return Standing([winner, *order], scores, reasons, dropped, True)
+    promoted = _promote_measured_winner(eligibility, problem, scores, order, reasons)
+    return FinalOrder(order, scores, reasons, dropped, promoted)
 
 
-def _unfit(offer: Offer, problem: Any, max_workspace: float | None) -> dict[int, str]:
-    unfit = {index: why for index, test in offer.tests.items() if (why := test(problem))}
+def last_resort_may_lead(eligibility: Eligibility, problem: Any) -> bool:
+    """Say whether the last resort is known to win on such problems.
+
+    That it won on the model's arch says little about another arch that borrows the model.
+    """
+    network, device = eligibility.candidates.network, eligibility.candidates.device
+    return network.metadata.arch == device.arch.name and network.last_resort_may_lead(problem)
+
+
+def _with_penalties(eligibility: Eligibility, values: bytes) -> "array[float]":
+    """Return a copy of the values that has a score for every name, less its penalty."""
+    scores = array("f", values)  # For so few numbers, an array is far quicker than numpy.
+    candidates = eligibility.candidates
+    scored_count = len(candidates.catalog.names)
+    if new_name_count := len(eligibility.names) - scored_count:
+        zeros = array("f", [0.0] * new_name_count)
+        scores[scored_count:scored_count] = zeros
+        if candidates.network.has_times:
+            scores += zeros
+    for index, penalty in eligibility.penalties.items():
+        scores[index] -= penalty
+    return scores
+
+
+def _unfit_for_sizes(
+    eligibility: Eligibility, problem: Any, max_workspace: float | None
+) -> dict[int, str]:
+    """Return the candidates that this problem's sizes or the workspace limit rule out, and why."""
+    unfit = {index: why for index, test in eligibility.tests.items() if (why := test(problem))}
     if max_workspace is not None:
-        network = offer.network
-        for index in offer.shown:
-            if index not in unfit and (index not in offer.reasons or index in offer.unknown):
-                kernel = network.kernel(offer.names[index])
-                if why := offer.family.over_workspace(kernel, problem, max_workspace):
+        network, rules = eligibility.candidates.network, eligibility.candidates.rules
+        for index in eligibility.shown:
+            may_run = index not in eligibility.reasons or index in eligibility.unknown
+            if may_run and index not in unfit:
+                kernel = network.kernel(eligibility.names[index])
+                if why := rules.over_workspace(kernel, problem, max_workspace):
                     unfit[index] = why
     return unfit
 
 
-def _last_resort_may_lead(offer: Offer, problem: Any) -> bool:
-    """That it won such problems on one arch says little of another that borrows the model."""
-    is_own_arch = offer.network.metadata.arch == offer.device.arch.name
-    return is_own_arch and offer.network.last_resort_may_lead(problem)
+def _demote_last_resorts(
+    eligibility: Eligibility, problem: Any, scores: "array[float]", runnable: Sequence[int]
+) -> None:
+    """Lower each last resort's score below those of the other candidates that can run."""
+    last_resorts = eligibility.last_resorts
+    other_scores = [scores[index] for index in runnable if index not in last_resorts]
+    if not other_scores:
+        return
+    ceiling = min(other_scores) - _SCORE_GAP
+    for index in last_resorts:
+        is_too_high = scores[index] > ceiling and index in runnable
+        if is_too_high and not last_resort_may_lead(eligibility, problem):
+            scores[index] = ceiling
 
 
-def _ends_well(
-    offer: Offer, order: list[int], scores: "array[float]", reasons: dict[int, str]
+def _place_unknown_kernels(
+    eligibility: Eligibility, scores: "array[float]", runnable: Sequence[int], unknown: list[int]
+) -> None:
+    """Give the kernels that have no score one that puts them ahead of the last resort.
+
+    Without a last resort, they still go ahead of any candidate that cannot run. If there is
+    neither, they are in the right place already, and keep their score of -inf.
+    """
+    last_resort_scores = [scores[index] for index in eligibility.last_resorts if index in runnable]
+    if last_resort_scores:
+        score = _just_above(max(last_resort_scores))
+    elif len(runnable) + len(unknown) < len(eligibility.shown):
+        score = -GUESS_PENALTY
+    else:
+        return
+    for index in unknown:
+        scores[index] = score
+
+
+def _promote_measured_winner(
+    eligibility: Eligibility,
+    problem: Any,
+    scores: "array[float]",
+    order: list[int],
+    reasons: dict[int, Reason],
 ) -> bool:
-    """Say whether the one last resort that is shown is well behind already, as it mostly is."""
-    if reasons or offer.last_resorts != order[-1:]:
+    """Move the measured winner to the front of `order`, and say whether it had to be moved."""
+    leader = order[0]
+    # The marks were made for rankings that a scored candidate leads, and say nothing of others.
+    if leader not in eligibility.unknown and not eligibility.may_hide_winner(problem):
         return False
-    return len(order) == 1 or scores[order[-1]] <= scores[order[-2]] - _STEP
-
-
-def _place_the_doubtful(
-    offer: Offer, problem: Any, scores: "array[float]", fit: list[int], unknown: list[int]
-) -> bool:
-    """Move last resorts and the unknown, and say whether any moved. `fit` is best first."""
-    resorts = [index for index in offer.last_resorts if index in fit]
-    moved = False
-    if 0 < len(resorts) < len(fit):
-        most = scores[next(index for index in reversed(fit) if index not in resorts)] - _STEP
-        too_high = [index for index in resorts if scores[index] > most]
-        if moved := bool(too_high) and not _last_resort_may_lead(offer, problem):
-            for index in too_high:
-                scores[index] = most
-    if unknown and (resorts or len(fit) + len(unknown) < len(offer.shown)):
-        above = [_just_above(scores[index]) for index in resorts]
-        for index in unknown:
-            scores[index] = max(above, default=-MISFIT_PENALTY / 2)
-        moved = True
-    return moved
+    winner = eligibility.measured_winner(problem)
+    if winner is None or winner == leader or winner in reasons or winner not in order:
+        return False
+    # In float32, adding the gap to a huge score may not change it.
+    scores[winner] = max(scores[leader] + _SCORE_GAP, _just_above(scores[leader]))
+    order.remove(winner)
+    order.insert(0, winner)
+    return True
 
 
 def _just_above(score: float) -> float:
+    """Return the next larger float32."""
     return float(np.nextafter(np.float32(score), np.float32(np.inf)))

@@ -1,70 +1,54 @@
-"""Ranking with one model. All per-call state is in locals."""
+"""`Ranker`: the steps that take one model from a problem to a `Ranking`."""
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, repeat
 from operator import getitem
 from typing import Any
 
 import numpy as np
 
-from heurcache._runtime.arrays import Floats
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
 from heurcache.devices.names import Arch
-from heurcache.errors import InvalidProblem, ModelCorrupt
+from heurcache.errors import InvalidProblem, ModelCorrupt, NothingToRank
 from heurcache.families.base import Candidate, candidate_key
 from heurcache.model.errata import Erratum
 from heurcache.model.metadata import MAX_CANDIDATES
 from heurcache.model.model import Model, network_of
-from heurcache.ranking.eligibility import CandidateList, Device, Offer
-from heurcache.ranking.order import Standing, first_of, settle
+from heurcache.ranking.candidates import Device, encode_candidates, own_candidates
+from heurcache.ranking.eligibility_cache import EligibilityCache
+from heurcache.ranking.first_pick import pick_batch
+from heurcache.ranking.memo import Memo, PassedList, ranking_bytes
+from heurcache.ranking.order import FinalOrder, order_candidates
 from heurcache.ranking.ranking import Ranking
 
-# A batch's activations then stay within the processor's second-level cache.
-_BATCH = 256
-# Callers mostly pass the same few lists again and again. Bounded in lists and in candidates.
-_MOST_LISTS = 64
-_LIST_BUDGET = 2**15
-# Remembered rankings: at most this many, in about this many bytes.
-MOST_REMEMBERED = 8192
-REMEMBERED_BYTES = 8 * 2**20
-_BYTES_A_RANKING, _BYTES_A_SCORE, _BYTES_A_NAME, _BYTES_A_VALUE = 1000, 24, 64, 100
-_MOST_FIELDS = 64
-_PLAIN = frozenset([bool, int, float, str, type(None)])
-
-
-class _Listing:
-    """A list that a caller passed: its very objects, what they held, and how they were encoded."""
-
-    __slots__ = ("contents", "encoded", "names")
-
-    def __init__(self, names: tuple[Candidate, ...], encoded: CandidateList) -> None:
-        self.names, self.encoded = names, encoded
-        self.contents = tuple(one if isinstance(one, str) else dict(one) for one in names)
+# The activations of a batch of this size stay within the processor's second-level cache.
+_BATCH_SIZE = 256
+# Callers mostly pass the same few lists again and again, so their encodings are kept. There is a
+# limit on the number of lists, and another on the number of candidates in all of them.
+_MAX_ENCODED_LISTS = 64
+_MAX_ENCODED_CANDIDATES = 2**15
 
 
 class Ranker:
-    """A model as one device sees it: with that device's caveats and errata.
+    """Ranks with one model for one device, under that device's errata.
 
-    `remembered` holds rankings and callers' lists, and starts afresh when full. The ranking of the
-    model's own candidates for a problem of `packed_type` is under its `token`. Nothing there refers
-    to the ranker, so dropping a ranker frees it all at once. Racing threads only repeat some work.
+    Threads share a ranker without a lock. The state of a call is all in local variables, and
+    threads that race to fill a cache only repeat some work.
     """
 
     def __init__(
         self, model: Model, device: Device | None = None, errata: Sequence[Erratum] = ()
     ) -> None:
-        self.model, self.errata = model, errata
-        self._network = network = network_of(model)
+        self.model = model
         self.device = device or Device(Arch(model.arch))
-        self._own = CandidateList(network, self.device, errata)
-        self._passed: dict[tuple[Hashable, ...], CandidateList] = {}
-        self.remembered: dict[Hashable, Any] = {}
-        self._remembered_bytes = 0
-        self._row, packing = network.input.row, network.input.family.packing
-        self.packed_type = packing.type if packing else None
-        self.token: Callable[[Any], Hashable] = packing.token if packing else id
+        self.errata = errata
+        self._network = network = network_of(model)
+        packing = network.input.family.packing
+        self._packed_type = packing.type if packing else None
+        self._own = EligibilityCache(own_candidates(network, self.device), errata)
+        self._encoded_lists: dict[tuple[Hashable, ...], EligibilityCache] = {}
+        self.memo = Memo(packing)
 
     def rank(
         self,
@@ -73,39 +57,39 @@ class Ranker:
         max_workspace: float | None = None,
     ) -> Ranking:
         """Rank one problem, or return the ranking that the same call got before."""
-        is_packed, token_of = type(problem) is self.packed_type, self.token
-        key: Hashable = token_of(problem) if is_packed else _contents_of(problem)
-        listed, names = self._own, self._own.catalog.names
-        if candidates is not None:
-            listing = self._listing(candidates)
-            listed, names, key = listing.encoded, listing.names, key and (listing, key)
-        if max_workspace is not None:
-            key = key and (key, max_workspace)
-        ranking: Ranking | None = self.remembered.get(key)
+        # Look in the memo.
+        memo = self.memo
+        passed = None if candidates is None else self._passed_list(candidates)
+        key = memo.key(problem, passed, max_workspace)
+        ranking = memo.get(key)
         if ranking is not None:
             return ranking
-        if not is_packed:
+
+        # Accept the problem. A packed problem was checked when it was constructed.
+        if type(problem) is not self._packed_type:
             problem = self._accept(problem)
-        offer, values = listed.offer_for(problem), listed.values_of(self._row(problem))
-        if candidates is None:
-            names = offer.names
-        scores, top = offer.unpack(values) if offer.unpack and max_workspace is None else (), None
-        if scores and not sum(scores) * 0.0:  # Zero, unless a score is NaN or infinite.
-            top, hides = offer.contenders[scores.index(max(scores))], offer.may_hide_winner(problem)
-            if hides or top in offer.wary:
-                top = first_of(offer, problem, top, hides)
-        if top is not None:
-            ranking = Ranking(names[top], problem, names, offer, values, None, None)
-        elif math.isfinite(sum(memoryview(values).cast("f"))):
-            standing = settle(offer, problem, values, max_workspace)
-            ranking = Ranking(
-                names[standing.order[0]], problem, names, offer, values, None, standing
-            )
-        else:
-            raise self._not_finite(problem)
-        if key is not None:
-            fields = 0 if is_packed else _BYTES_A_VALUE * len(problem)
-            self._remember(key, ranking, _BYTES_A_RANKING + _BYTES_A_SCORE * len(names) + fields)
+
+        # Find which candidates are eligible.
+        eligibility_cache = self._own if passed is None else passed.eligibility
+        eligibility, picker = eligibility_cache.find(problem)
+
+        # Score them.
+        features = self._network.input.row(problem)
+        values = eligibility.candidates.scorer.score_one(features, eligibility.to_score)
+
+        # Pick the first. If a shortcut finds it, the ranking orders the rest when they are read.
+        final_order = None
+        first = picker.pick(problem, values) if max_workspace is None else None
+        if first is None:
+            if not np.isfinite(np.frombuffer(values, np.float32)).all():
+                raise self._not_finite_error(problem)
+            final_order = order_candidates(eligibility, problem, values, max_workspace)
+            first = final_order.order[0]
+        names = eligibility.names if passed is None else passed.names
+        ranking = Ranking(names[first], problem, names, eligibility, values, None, final_order)
+
+        # Remember the ranking.
+        memo.remember(key, ranking, ranking_bytes(problem, eligibility, values), passed)
         return ranking
 
     def rank_many(
@@ -114,126 +98,156 @@ class Ranker:
         candidates: Iterable[Candidate] | None = None,
         max_workspace: float | None = None,
     ) -> list[Ranking]:
-        """Rank each problem, a batch at a time."""
-        if isinstance(problems, (str, bytes, Mapping)) or not isinstance(problems, Iterable):
-            raise InvalidProblem(f"problems must be a sequence of problems, not {brief(problems)}")
-        names = self._own.catalog.names if candidates is None else _listed(candidates)
-        listed = self._own if candidates is None else self.encoded(names)
+        """Rank each problem, a batch at a time. The memo is neither read nor written."""
+        _check_problems(problems)
+        names = None if candidates is None else _checked_candidates(candidates)
+        eligibility_cache = self._own if names is None else self._encoded(names)
         rankings: list[Ranking] = []
-        remaining = iter(problems)
-        while batch := list(islice(remaining, _BATCH)):
-            if set(map(type, batch)) != {self.packed_type}:
-                batch = list(map(self._accept, batch))
-            offers = listed.offers_for(batch)
-            values = listed.values(self._network.features(batch))
-            rankings += self._choose(batch, names, offers, values, max_workspace)
+        for batch in self._accepted_batches(problems):
+            rankings += self._rank_batch(batch, eligibility_cache, names, max_workspace)
         return rankings
 
-    def encoded(self, candidates: Sequence[Candidate]) -> CandidateList:
-        """Return a caller's candidates, encoded once for all equal lists."""
-        keys = tuple(map(_key_of_passed, candidates))
-        listed = self._passed.get(keys)
-        if listed is None:
-            own = self._own
-            listed = CandidateList(self._network, own.device, self.errata, candidates, own)
-            remember(self._passed, keys, listed, min(_MOST_LISTS, _LIST_BUDGET // len(keys)))
-        return listed
-
-    def _accept(self, problem: object) -> Any:
-        return self._network.accept(self._network.family.on(self._own.device.arch, problem))
-
-    def _listing(self, candidates: Any) -> _Listing:
-        """Find a list by its objects' identities, which a listing keeps from being reused."""
-        is_plain = type(candidates) in (list, tuple) and 0 < len(candidates) <= MAX_CANDIDATES
-        names = tuple(candidates) if is_plain else _listed(candidates)
-        identities = tuple(map(id, names))
-        listing: _Listing | None = self.remembered.get(identities)
-        try:
-            if listing is not None and listing.contents == names:
-                return listing
-        except (RuntimeError, ValueError):  # A value was changed to an array.
-            pass
-        listing = _Listing(names, self.encoded(names))
-        each = _BYTES_A_NAME if isinstance(names[0], str) else _BYTES_A_VALUE * (4 + len(names[0]))
-        self._remember(identities, listing, _BYTES_A_RANKING + each * len(names))
-        return listing
-
-    def _remember(self, key: Hashable, value: object, size_bytes: int) -> None:
-        self._remembered_bytes += size_bytes
-        if self._remembered_bytes > REMEMBERED_BYTES or len(self.remembered) >= MOST_REMEMBERED:
-            self.remembered.clear()
-            self._remembered_bytes = size_bytes
-        if size_bytes <= REMEMBERED_BYTES:
-            self.remembered[key] = value
-
-    def _choose(
+    def rank_each(
         self,
-        problems: list[Any],
-        names: Sequence[Candidate],
-        offers: list[Offer],
-        values: Floats,
+        problems: Iterable[Any],
+        candidates: Iterable[Candidate] | None = None,
+        max_workspace: float | None = None,
+    ) -> list[Ranking | NothingToRank]:
+        """Like `rank_many`, but a problem with nothing to rank gets its error as its result."""
+        _check_problems(problems)
+        if candidates is not None:
+            # A caller's candidates are only ever marked down, so there is always something.
+            return list(self.rank_many(problems, candidates, max_workspace))
+        results: list[Ranking | NothingToRank] = []
+        for batch in self._accepted_batches(problems):
+            # One problem with nothing to rank would fail its whole batch, so those are set aside.
+            errors = [self._why_nothing_is_eligible(problem) for problem in batch]
+            others = [problem for problem, error in zip(batch, errors, strict=True) if not error]
+            rankings = iter(self._rank_or_split(others, max_workspace))
+            results += [error or next(rankings) for error in errors]
+        return results
+
+    def raw_values(self, problem: Any, candidates: Sequence[Candidate]) -> list[float]:
+        """Return the model's values for the candidates, before any rule has changed them."""
+        features = self._network.features([self._network.accept(problem)])
+        scorer = self._encoded(candidates).candidates.scorer
+        values: list[float] = scorer.score_batch(features)[0].tolist()
+        return values
+
+    def _rank_batch(
+        self,
+        problems: Sequence[Any],
+        eligibility_cache: EligibilityCache,
+        passed_names: Sequence[Candidate] | None,
         max_workspace: float | None,
     ) -> list[Ranking]:
-        """Do for a matrix of values what `rank` does for a row."""
-        if not np.isfinite(values).all():
-            raise self._not_finite(problems[int(np.isfinite(values).all(axis=1).argmin())])
-        offsets = np.frombuffer(b"".join([offer.offset_bytes for offer in offers]), np.float32)
-        scores = values[:, : len(names)] + offsets.reshape(len(offers), -1)
-        tops, rows = scores.argmax(axis=1).tolist(), range(len(problems))
-        winners, hiding = self._network.winners, set()
-        if winners:
-            hiding = {row for row in rows if not offers[row].marks_tell}
-            if len(hiding) < len(rows):
-                hiding.update(winners.marked(map(self._network.marked_row, problems)).tolist())
-        unsure = [row for row in rows if tops[row] in offers[row].wary]
-        standings: list[Standing | None] = [None] * len(rows)
-        for row in hiding.union(unsure) if max_workspace is None else rows:
-            offer, problem, first = offers[row], problems[row], None
-            if max_workspace is None:
-                first = first_of(offer, problem, tops[row], row in hiding)
-            if first is None:
-                standings[row] = standing = settle(
-                    offer, problem, values[row].tobytes(), max_workspace
-                )
-                first = standing.order[0]
-            tops[row] = first
-        # Each offer of the model's own may add kernels that the model does not know.
-        lists = [offer.names for offer in offers] if offers[0].is_own else [names] * len(rows)
-        bests = map(getitem, lists, tops)
-        return list(map(Ranking, bests, problems, lists, offers, repeat(values), rows, standings))
+        """Take accepted problems through the same steps as `rank`, each step for all at once."""
+        eligibilities, pickers = zip(*eligibility_cache.find_many(problems), strict=True)
 
-    def _not_finite(self, problem: object) -> ModelCorrupt:
+        needed = [eligibility.to_score for eligibility in eligibilities]
+        scorer = eligibility_cache.candidates.scorer
+        values = scorer.score_batch(self._network.features(problems), needed)
+        if not np.isfinite(values).all():
+            first_bad_row = int(np.isfinite(values).all(axis=1).argmin())
+            raise self._not_finite_error(problems[first_bad_row])
+
+        rows = range(len(problems))
+        firsts: list[Any] = [None] * len(problems)
+        if max_workspace is None:
+            firsts = pick_batch(eligibilities, pickers, problems, values)
+        final_orders: list[FinalOrder | None] = [None] * len(problems)
+        for row in [row for row in rows if firsts[row] is None]:
+            final_orders[row] = final_order = order_candidates(
+                eligibilities[row], problems[row], values[row].tobytes(), max_workspace
+            )
+            firsts[row] = final_order.order[0]
+
+        if passed_names is None:
+            names = [eligibility.names for eligibility in eligibilities]
+        else:
+            names = [passed_names] * len(problems)
+        bests = map(getitem, names, firsts)
+        return list(
+            map(Ranking, bests, problems, names, eligibilities, repeat(values), rows, final_orders)
+        )
+
+    def _why_nothing_is_eligible(self, problem: Any) -> NothingToRank | None:
+        try:
+            self._own.find(problem)
+        except NothingToRank as error:
+            return error.with_traceback(None)
+        return None
+
+    def _rank_or_split(
+        self, problems: Sequence[Any], max_workspace: float | None
+    ) -> Sequence[Ranking | NothingToRank]:
+        """Rank a batch. If a problem's sizes rule out every candidate, find it by bisection."""
+        try:
+            return self._rank_batch(problems, self._own, None, max_workspace) if problems else []
+        except NothingToRank as error:
+            if len(problems) == 1:
+                return [error.with_traceback(None)]
+        middle = len(problems) // 2
+        return [
+            *self._rank_or_split(problems[:middle], max_workspace),
+            *self._rank_or_split(problems[middle:], max_workspace),
+        ]
+
+    def _accept(self, problem: object) -> Any:
+        return self._network.accept(self._network.family.on(self.device.arch, problem))
+
+    def _accepted_batches(self, problems: Iterable[Any]) -> Iterator[list[Any]]:
+        remaining = iter(problems)
+        while batch := list(islice(remaining, _BATCH_SIZE)):
+            all_are_packed = set(map(type, batch)) == {self._packed_type}
+            yield batch if all_are_packed else list(map(self._accept, batch))
+
+    def _passed_list(self, candidates: Any) -> PassedList:
+        """Return a caller's list from the memo, or else check it and encode it."""
+        # The usual list needs none of the slower checks.
+        if type(candidates) in (list, tuple) and 0 < len(candidates) <= MAX_CANDIDATES:
+            names = tuple(candidates)
+        else:
+            names = _checked_candidates(candidates)
+        return self.memo.find_list(names) or PassedList(names, self._encoded(names))
+
+    def _encoded(self, names: Sequence[Candidate]) -> EligibilityCache:
+        """Encode a caller's candidates, once for all lists that are equal."""
+        key = tuple(map(_key_of_candidate, names))
+        encoded = self._encoded_lists.get(key)
+        if encoded is None:
+            candidates = encode_candidates(self._network, self.device, names)
+            encoded = EligibilityCache(candidates, self.errata, self._own)
+            max_lists = min(_MAX_ENCODED_LISTS, _MAX_ENCODED_CANDIDATES // len(names))
+            remember(self._encoded_lists, key, encoded, max_lists)
+        return encoded
+
+    def _not_finite_error(self, problem: object) -> ModelCorrupt:
         return ModelCorrupt(f"{self.model.path}: its scores for {problem} are not finite")
 
 
-def _contents_of(problem: object) -> Hashable:
-    """Return a key for a dict whose values cannot change, or else `None`."""
-    if type(problem) is not dict or len(problem) > _MOST_FIELDS:
-        return None
-    items = problem.copy()
-    types = tuple(map(type, items.values()))
-    if not (_PLAIN.issuperset(types) or all(t in _PLAIN or _is_a_type(t) for t in types)):
-        return None
-    return tuple(items), tuple(items.values()), types
+def _is_collection(value: object) -> bool:
+    """Say whether a value holds many items. Text and mappings are iterable, but are one item."""
+    return isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping))
 
 
-def _is_a_type(kind: type) -> bool:
-    """Say whether its instances are element types, as torch's, Triton's and numpy's are."""
-    return kind is type or kind.__name__ == "dtype" or issubclass(kind, (np.dtype, np.number))
+def _check_problems(problems: object) -> None:
+    if not _is_collection(problems):
+        raise InvalidProblem(f"problems must be a sequence of problems, not {brief(problems)}")
 
 
-def _listed(candidates: object) -> tuple[Candidate, ...]:
-    if isinstance(candidates, (str, bytes, Mapping)) or not isinstance(candidates, Iterable):
+def _checked_candidates(candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
+    if not _is_collection(candidates):
         raise InvalidProblem(f"candidates must be a list of candidates, not {brief(candidates)}")
-    listed = tuple(islice(candidates, MAX_CANDIDATES + 1))
-    if not listed:
+    names = tuple(islice(candidates, MAX_CANDIDATES + 1))
+    if not names:
         raise InvalidProblem("nothing to rank: the list of candidates is empty")
-    if len(listed) > MAX_CANDIDATES:
+    if len(names) > MAX_CANDIDATES:
         raise InvalidProblem(f"one ranking holds at most {MAX_CANDIDATES} candidates")
-    return listed
+    return names
 
 
-def _key_of_passed(candidate: object) -> Hashable:
+def _key_of_candidate(candidate: object) -> Hashable:
     try:
         return candidate_key(candidate)
     except TypeError:

@@ -1,51 +1,53 @@
 """`Ranking`: one problem's candidates, best first."""
 
+# The functions at the end of this module are the package's own view of a ranking. They are not
+# methods, so that users do not come to rely on them.
+# ruff: noqa: SLF001
+
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from heurcache._runtime.text import brief, printable
 from heurcache.families.base import Candidate, candidate_text
-from heurcache.ranking.eligibility import Offer
-from heurcache.ranking.order import Standing, settle
+from heurcache.ranking.eligibility import Eligibility
+from heurcache.ranking.order import FinalOrder, order_candidates
+from heurcache.ranking.reasons import Reason, ReasonKind
+from heurcache.ranking.slowdown import first_pick_margin, held_out_loss, unfamiliar_loss
+from heurcache.ranking.times import predict_times_ms
 
-# Keeps a wild prediction a positive, finite number.
-MAX_LOG_TIME = 80.0
-# What a pick loses where held-out scores cannot tell, by (outside the domain, beside a rival that
-# the model does not know): the loss in log time at a margin of 0, and the margin that divides it by
-# e. They are fitted to a model of October's MI300X database on November's by
-# tools/bench/calibration.py.
-_STRANGE_LOSS = {(True, False): (0.25, 12), (False, True): (0.5, 3), (True, True): (1.4, 6)}
-_WIDEST_MARGIN = 20.0
-_NOT_YET: Any = object()
+_NOT_COMPUTED: Any = object()
+_MAX_NAMES_IN_MESSAGE = 3
 
 
 class Row(NamedTuple):
+    """All that a ranking says about one candidate."""
+
     name: Any
     score: float
     time_ms: float | None
     workspace_bytes: int | None
     reason: str | None
+    reason_kind: ReasonKind | None = None
 
 
 class Ranking:
-    """Immutable, so threads may share it; every list is a fresh copy.
+    """One problem's candidates, best first. Equal scores keep the order of the candidates.
 
-    Only `best` is worked out in advance. Equal scores keep the order of the candidates. Two
-    threads may both work out the rest, to the same effect.
+    A ranking is immutable, so threads may share it. Every list that it returns is a fresh copy.
+    Only `best` is computed in advance, and the rest when it is first read. Two threads may then
+    both compute it, with the same result.
     """
 
     __slots__ = (
         "_best",
-        "_candidates",
-        "_offer",
+        "_eligibility",
+        "_final_order",
+        "_in_domain",
+        "_names",
         "_problem",
-        "_region",
         "_row",
-        "_standing",
-        "_times",
+        "_times_ms",
         "_values",
     )
 
@@ -53,21 +55,22 @@ class Ranking:
         self,
         best: Candidate,
         problem: Any,
-        candidates: Sequence[Candidate],
-        offer: Offer,
+        names: Sequence[Candidate],
+        eligibility: Eligibility,
         values: Any,
         row: int | None,
-        standing: Standing | None,
+        final_order: FinalOrder | None,
     ) -> None:
-        """`values` is one row as bytes, or a matrix of which `row` is this problem's."""
+        """`values` is the problem's row as bytes, or a batch's matrix in which it has `row`."""
         self._best = best
         self._problem = problem
-        self._candidates = candidates
-        self._offer = offer
+        self._names = names
+        self._eligibility = eligibility
         self._values = values
         self._row = row
-        self._standing = standing
-        self._region = self._times = _NOT_YET
+        self._final_order = final_order
+        self._in_domain: bool | None = None
+        self._times_ms = _NOT_COMPUTED
 
     @property
     def best(self) -> Any:
@@ -77,207 +80,208 @@ class Ranking:
     @property
     def names(self) -> list[Any]:
         """The candidates, best first."""
-        return list(map(self._candidates.__getitem__, self._settled().order))
+        return list(map(self._names.__getitem__, self._ordered().order))
 
     @property
     def order(self) -> list[int]:
-        """`names` as indexes into the candidates passed, or else into the model's.
+        """`names` as indexes into the candidates that were passed, or else into the model's.
 
         A solver that the model has never heard of has an index past the end of the model's.
         """
-        return self._settled().order.copy()
+        return self._ordered().order.copy()
 
     @property
     def scores(self) -> list[float]:
-        """Best first; higher is better. -inf for a candidate that is ruled out."""
-        standing = self._settled()
-        return list(map(standing.values.__getitem__, standing.order))
+        """The scores, best first. Higher is better, and a candidate that is ruled out has -inf."""
+        final_order = self._ordered()
+        return list(map(final_order.values.__getitem__, final_order.order))
 
     @property
     def times_ms(self) -> list[float | None] | None:
         """Predicted times in the order of `names`, with `None` where there is no prediction.
 
-        `None` as a whole where the model learnt from winners alone.
+        It is `None` as a whole if the model learnt from winners alone.
         """
-        if self._times is _NOT_YET:
-            self._times = self._predict_times()
-        return None if self._times is None else list(self._times)
-
-    def _predict_times(self) -> list[float | None] | None:
-        offer, count = self._offer, len(self._candidates)
-        if not offer.network.has_times:
-            return None
-        order, values, reasons, _, lifted = self._settled()
-        logs = [values[count + index] for index in order]
-        if not -MAX_LOG_TIME < min(logs) <= max(logs) < MAX_LOG_TIME:
-            logs = [min(max(log, -MAX_LOG_TIME), MAX_LOG_TIME) for log in logs]
-        times: list[Any] = list(map(math.exp, logs))
-        unscored = (
-            [place for place, i in enumerate(order) if offer.offsets[i] == -math.inf]
-            if offer.reasons
-            else ()
-        )
-        if offer.network.metadata.format > 1:
-            if lifted:
-                times[0] = min(t for t, i in zip(times, order, strict=True) if i not in reasons)
-            floors, most = times, 0.0
-            if offer.kernels:
-                kernels = list(map(offer.kernels.__getitem__, order))
-                family, arch = offer.network.input.family, offer.network.metadata.arch
-                floors = family.least_ms(arch, kernels, self._problem)
-            for place in unscored:
-                times[place] = floors[place] = 0.0
-            # Scores are surer than times: what is ranked lower is not expected to be faster.
-            for place, floor in enumerate(floors):
-                if times[place] > most:
-                    most = times[place]
-                times[place] = most = floor if floor > most else most
-        for place in unscored:
-            times[place] = None
-        return times
+        if self._times_ms is _NOT_COMPUTED:
+            self._times_ms = predict_times_ms(self._eligibility, self._problem, self._ordered())
+        return None if self._times_ms is None else list(self._times_ms)
 
     @property
     def workspace_bytes(self) -> list[int | None]:
-        """In the order of `names`; `None` where it is unknown, or the candidate cannot run."""
-        network, problem = self._offer.network, self._problem
-        family, arch = self._offer.family, self._offer.device.arch.name
-        kernels = list(map(network.kernel, self.names))
+        """Workspace sizes in the order of `names`; `None` if unknown or if it cannot run."""
+        candidates, problem = self._eligibility.candidates, self._problem
+        kernels = list(map(candidates.network.kernel, self.names))
         sizes = {}
         for kernel in set(kernels):
-            found = family.screen(arch, kernel, problem)
-            if not (found(problem) if callable(found) else found):
-                sizes[kernel] = family.workspace_bytes(kernel, problem)
+            verdict = candidates.rules.screen(candidates.device.arch.name, kernel, problem)
+            cannot_run = verdict(problem) if callable(verdict) else verdict
+            if not cannot_run:
+                sizes[kernel] = candidates.rules.workspace_bytes(kernel, problem)
         return list(map(sizes.get, kernels))
 
     @property
     def reasons(self) -> list[str | None]:
-        """In the order of `names`: why a candidate was marked down, or `None`."""
-        return list(map(self._settled().reasons.get, self.order))
+        """For each of `names`, why the candidate was marked down, or `None`."""
+        return [reason.text if reason else None for reason in self._reasons]
 
     @property
     def measured(self) -> bool:
-        """True where the model was trained on this very problem, and `best` won there."""
-        order, _, reasons, _, lifted = self._settled()
-        return lifted or (order[0] not in reasons and self._offer.winner(self._problem) == order[0])
+        """True if the model was trained on this very problem, and `best` won there."""
+        final_order = self._ordered()
+        if final_order.promoted_as_measured:
+            return True
+        first = final_order.order[0]
+        if first in final_order.reasons:
+            return False
+        return self._eligibility.measured_winner(self._problem) == first
 
     @property
     def expected_slowdown(self) -> float | None:
         """What `best` is expected to lose to the fastest of `names`, as a fraction.
 
-        `None` where the model cannot say: `best` has no score of its own, or the ranking offers a
-        solver that the model does not know.
+        It is `None` where the model cannot say: if `best` has no score of its own, or if the
+        ranking offers a solver that the model does not know.
         """
-        network, measured, margin = self._offer.network, self.measured, margin_of(self)
-        doubt, rivalled = network.metadata.doubt, bool(self._unknown_rivals())
-        if doubt is None or self.reasons[0] is not None or (rivalled and self._offer.is_own):
+        candidates, final_order = self._eligibility.candidates, self._ordered()
+        network = candidates.network
+        has_unknown_rival = bool(self._unknown_rivals())
+        if network.metadata.doubt is None or final_order.order[0] in final_order.reasons:
             return None
-        if margin == math.inf and not rivalled:
+        if has_unknown_rival and candidates.passed is None:
+            return None
+        margin = first_pick_margin(final_order)
+        if margin == math.inf and not has_unknown_rival:
             return 0.0
-        region = 0 if measured else network.region_of(self._problem)
-        loss = 0.0 if measured else float(np.interp(margin, doubt.margins, doubt.losses))
-        if region and region >= len(network.metadata.domain) - doubt.lent_regions:
-            loss += doubt.lent_loss
-        outside = region is None or bool(self._offer.device.caveats)
-        most, scale = _STRANGE_LOSS.get((outside, rivalled), (0, 1))
-        return math.expm1(loss + most * math.exp(-min(max(margin, 0), _WIDEST_MARGIN) / scale))
+        loss, outside_domain = 0.0, bool(candidates.device.caveats)
+        if not self.measured:
+            region = network.region_of(self._problem)
+            loss = held_out_loss(network.metadata, margin, region)
+            outside_domain = outside_domain or region is None
+        loss += unfamiliar_loss(
+            margin, outside_domain=outside_domain, has_unknown_rival=has_unknown_rival
+        )
+        return math.expm1(loss)
 
     @property
     def in_domain(self) -> bool:
-        """False where the problem or device is unlike anything that the model learnt from."""
-        if self._region is _NOT_YET:
-            self._region = self._offer.network.region_of(self._problem)
-        return self._region is not None and not self._doubts()
+        """False if the problem, the device or the candidates are unlike the training data."""
+        if self._in_domain is None:
+            candidates = self._eligibility.candidates
+            self._in_domain = (
+                not candidates.device.caveats
+                and candidates.network.region_of(self._problem) is not None
+                and not self._candidate_caveats()
+            )
+        return self._in_domain
 
     @property
     def caveats(self) -> list[str]:
         """Why the ranking is not `in_domain`."""
-        found, count = self._doubts(), len(self._offer.device.caveats)
-        return [*found[:count], *self._offer.network.caveats(self._problem), *found[count:]]
-
-    def _doubts(self) -> list[str]:
-        """Return the caveats that are not about the problem."""
-        found = [*self._offer.device.caveats]
-        offer = self._offer
-        # Of the model's own, an unscored solver leaves the domain only by being the first pick.
-        counts = offer.unknown and (not offer.is_own or self.order[0] in offer.unknown)
-        if counts and (unknown := self._unknown_rivals()):
-            found.append(_may_be_faster(unknown))
-        if self._offer.outside and (why := self._offer.outside.get(self.order[0])):
-            found.append(f"the first pick is {why}")
-        return found
+        candidates = self._eligibility.candidates
+        return [
+            *candidates.device.caveats,
+            *candidates.network.caveats(self._problem),
+            *self._candidate_caveats(),
+        ]
 
     @property
     def model(self) -> str:
         """The digest of the model that answered."""
-        return self._offer.network.digest
+        return self._eligibility.candidates.network.digest
 
     def explain(self) -> str:
-        """Describe which model answered, what was dropped, and why."""
-        network = self._offer.network
-        data = network.metadata.provenance.get("data")
+        """Describe which model answered, how it ranked, and what it left out and why."""
+        network = self._eligibility.candidates.network
         lines = [
             f"problem    {self._problem}",
             f"model      {network.path}",
             f"digest     {network.digest}",
-            *([f"trained on {', '.join(map(str, data))}"] if isinstance(data, list) else []),
-            f"in domain  {'yes' if self.in_domain else 'no'}",
-            *(f"           {caveat}" for caveat in self.caveats),
-            *([f"first pick {outlook}"] if (outlook := outlook_of(self)) else []),
-            "ranked",
         ]
+        if isinstance(data := network.metadata.provenance.get("data"), list):
+            lines.append(f"trained on {', '.join(map(str, data))}")
+        lines.append(f"in domain  {'yes' if self.in_domain else 'no'}")
+        lines += [f"           {caveat}" for caveat in self.caveats]
+        if confidence := outlook_of(self):
+            lines.append(f"first pick {confidence}")
+        lines.append("ranked")
         for place, row in enumerate(rows_of(self), 1):
-            figures = f"score {row.score:.2f}"
-            figures += "" if row.time_ms is None else f", {row.time_ms:.3g} ms"
-            figures += (
-                f", {row.workspace_bytes:,} bytes of workspace" if row.workspace_bytes else ""
-            )
-            lines.append(f"  {place}. {candidate_text(row.name)}: {row.reason or figures}")
-        if len(self.order) < len(self._candidates):
-            dropped = network.catalog.why_dropped(
-                network.input.facts(self._problem), self._offer.barred, self._offer.shown
-            )
+            lines.append(f"  {place}. {candidate_text(row.name)}: {row.reason or _figures(row)}")
+        if len(self.order) < len(self._names):
             lines.append("dropped")
-            lines += [
-                f"  {candidate_text(self._candidates[index])}: {why}"
-                for index, why in sorted((dropped | self._settled().dropped).items())
-            ]
+            for index, why in sorted(self._why_dropped().items()):
+                lines.append(f"  {candidate_text(self._names[index])}: {why}")
         return printable("\n".join(lines))
 
-    def _unknown_rivals(self) -> list[str]:
-        offer = self._offer
-        if not offer.unknown:
-            return []
-        _, _, reasons, dropped, _ = self._settled()
-        able = [i for i in offer.unknown if reasons[i] == offer.reasons[i] and i not in dropped]
-        return [brief(self._candidates[index]) for index in able]
-
-    def _settled(self) -> Standing:
-        if self._standing is None:
+    def _ordered(self) -> FinalOrder:
+        if self._final_order is None:
+            # A ranking with a workspace limit is ordered when it is made, so this one has none.
             values = self._values if self._row is None else self._values[self._row].tobytes()
-            self._standing = settle(self._offer, self._problem, values, None)
-        return self._standing
+            self._final_order = order_candidates(self._eligibility, self._problem, values, None)
+        return self._final_order
+
+    @property
+    def _reasons(self) -> list[Reason | None]:
+        final_order = self._ordered()
+        return list(map(final_order.reasons.get, final_order.order))
+
+    def _why_dropped(self) -> dict[int, str]:
+        eligibility = self._eligibility
+        network = eligibility.candidates.network
+        facts = network.input.facts(self._problem)
+        not_shown = network.catalog.why_dropped(facts, eligibility.barred, eligibility.shown)
+        return not_shown | self._ordered().dropped
+
+    def _candidate_caveats(self) -> list[str]:
+        eligibility, passed = self._eligibility, self._eligibility.candidates.passed
+        caveats = []
+        # An unknown solver that the caller did not pass counts only if it is the first pick.
+        unknown_counts = passed or (
+            eligibility.unknown and self._ordered().order[0] in eligibility.unknown
+        )
+        if unknown_counts and (unknown := self._unknown_rivals()):
+            caveats.append(_may_be_faster(unknown))
+        if passed and passed.outside and (how := passed.outside.get(self._ordered().order[0])):
+            caveats.append(f"the first pick is {how}")
+        return caveats
+
+    def _unknown_rivals(self) -> list[str]:
+        """Name the candidates that have no score, and that this problem's sizes allow to run."""
+        if not self._eligibility.unknown:
+            return []
+        final_order = self._ordered()
+        return [
+            brief(self._names[index])
+            for index in self._eligibility.unknown
+            if index not in final_order.dropped
+            and final_order.reasons[index].kind is not ReasonKind.CANNOT_RUN
+        ]
 
     def __repr__(self) -> str:
         return f"<Ranking of {len(self.order)}, best {self.best!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the answers, so that it needs neither the model nor its file."""
-        return _Answers, ({name: getattr(self, name) for name in _ATTRIBUTES}, self.explain())
+        """Pickle the answers themselves, so that loading needs neither the model nor its file."""
+        answers = {name: getattr(self, name) for name in _PROPERTIES}
+        return _UnpickledRanking, (answers, self.explain())
 
     def __copy__(self) -> "Ranking":
         return self
 
 
-class _Answers(Ranking):
-    """A ranking that was pickled. Each attribute is looked up, not worked out."""
+_PROPERTIES = [name for name, member in vars(Ranking).items() if isinstance(member, property)]
+
+
+class _UnpickledRanking(Ranking):
+    """A ranking whose properties are looked up among stored answers, and not computed."""
 
     __slots__ = ("_answers", "_explanation")
 
     def __init__(self, answers: dict[str, Any], explanation: str) -> None:
-        self._answers, self._explanation = answers, explanation
+        self._answers = answers
+        self._explanation = explanation
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in _ATTRIBUTES:
+        if name not in _PROPERTIES:
             return super().__getattribute__(name)
         value = self._answers[name]
         return value.copy() if isinstance(value, list) else value
@@ -286,28 +290,33 @@ class _Answers(Ranking):
         return self._explanation
 
 
-_ATTRIBUTES = [
-    name for name, one in vars(Ranking).items() if isinstance(one, property) and name[0] != "_"
-]
-
-
 def rows_of(ranking: Ranking) -> list[Row]:
     """Return each candidate with all that is known of it, best first."""
     names = ranking.names
-    times = ranking.times_ms or [None] * len(names)
-    return list(map(Row, names, ranking.scores, times, ranking.workspace_bytes, ranking.reasons))
+    times_ms = ranking.times_ms or [None] * len(names)
+    kinds = [reason.kind if reason else None for reason in ranking._reasons]
+    return list(
+        map(Row, names, ranking.scores, times_ms, ranking.workspace_bytes, ranking.reasons, kinds)
+    )
+
+
+def unjudged(ranking: Ranking) -> dict[int, str]:
+    """Return why the model cannot encode a candidate, by the candidate's index as in `order`."""
+    return {
+        index: reason.text
+        for index, reason in zip(ranking.order, ranking._reasons, strict=True)
+        if reason and reason.kind is ReasonKind.UNENCODABLE
+    }
 
 
 def margin_of(ranking: Ranking) -> float:
-    """Return the first pick's lead over all its rivals together; `inf` if it has none."""
-    (first, *rest), scores, reasons, *_ = ranking._settled()  # noqa: SLF001
-    rivals = [scores[index] for index in rest if index not in reasons]
-    return float(scores[first] - np.logaddexp.reduce(rivals)) if rivals else math.inf
+    """Return the first pick's lead in score over all its rivals together; `inf` if it has none."""
+    return first_pick_margin(ranking._ordered())
 
 
 def outlook_of(ranking: Ranking) -> str | None:
-    """Say how sure the first pick is, if the model can."""
-    unknown = ranking._unknown_rivals()  # noqa: SLF001
+    """Say in words how sure the first pick is, if the model can tell."""
+    unknown = ranking._unknown_rivals()
     if ranking.measured:
         return "the measured winner" + (f", but {_may_be_faster(unknown)}" if unknown else "")
     if (slowdown := ranking.expected_slowdown) is not None:
@@ -315,16 +324,20 @@ def outlook_of(ranking: Ranking) -> str | None:
     return f"uncertain, since {_may_be_faster(unknown)}" if unknown else None
 
 
-def _may_be_faster(unknown: Sequence[str]) -> str:
-    return f"the model does not know {', '.join(unknown[:3])}, which may be faster"
-
-
 def path_of(ranking: Ranking) -> str:
-    """Return the file of the model that answered."""
-    return ranking._offer.network.path  # noqa: SLF001
+    """Return the path of the model that answered."""
+    return ranking._eligibility.candidates.network.path
 
 
-def unjudged(ranking: Ranking) -> dict[int, str]:
-    """Return why the model has no opinion of a candidate, by its index as in `order`."""
-    rows = zip(ranking.order, ranking.reasons, strict=True)
-    return {index: why for index, why in rows if why and why.startswith("cannot be encoded")}
+def _may_be_faster(unknown: Sequence[str]) -> str:
+    names = ", ".join(unknown[:_MAX_NAMES_IN_MESSAGE])
+    return f"the model does not know {names}, which may be faster"
+
+
+def _figures(row: Row) -> str:
+    figures = [f"score {row.score:.2f}"]
+    if row.time_ms is not None:
+        figures.append(f"{row.time_ms:.3g} ms")
+    if row.workspace_bytes:
+        figures.append(f"{row.workspace_bytes:,} bytes of workspace")
+    return ", ".join(figures)

@@ -1,4 +1,4 @@
-"""Storing a model's own answers in its file, checking them again, and saving only what passes."""
+"""Test vectors: a model's own answers, stored in its file so that they can be checked later."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,10 +13,12 @@ from heurcache.families.base import Candidate
 from heurcache.model import package as hcm
 from heurcache.model.build import candidate_features, file_name_of, open_package
 from heurcache.model.model import Model, load_model, network_of
+from heurcache.model.network import Network
 from heurcache.ranking.ranker import Ranker
 
-# Processors differ in how they round a matrix product; a wrong weight or feature moves far more.
+# Processors round a matrix product differently, but a wrong weight or feature changes far more.
 TOLERANCE = 1e-3
+# A test vector stores this many numbers of the problem's encoding, and this many candidates.
 _CHECKED_VALUES = 8
 
 
@@ -25,38 +27,34 @@ def with_checks(
 ) -> hcm.Package:
     """Store the model's present answers for a few problems, for `verify` to compare with."""
     model = open_package(package)
+    network, ranker = network_of(model), Ranker(model)
     checks = []
     for problem in problems:
         names = candidates
         if names is None and model.candidates:
-            names = Ranker(model).rank(problem).names[:_CHECKED_VALUES]
-        stored = network_of(model).family.to_json(problem)
-        answers = {
-            name: [float(f"{value:.6g}") for value in values]
-            for name, values in _answers(model, problem, names).items()
-        }
-        checks.append({"problem": stored, "candidates": list(names or ()), **answers})
+            names = ranker.rank(problem).names[:_CHECKED_VALUES]
+        check = {"problem": network.family.to_json(problem), "candidates": list(names or ())}
+        for name, values in _answers(network, ranker, problem, names).items():
+            check[name] = [float(f"{value:.6g}") for value in values]
+        checks.append(check)
     return package._replace(metadata=package.metadata._replace(checks=checks))
 
 
 def verify(model: Model) -> int:
-    """Check what a load does not: the stored encodings and answers. Return how many answers."""
+    """Check what loading a model does not: its stored encodings and its test vectors.
+
+    Returns the number of test vectors. Raises `ModelCorrupt` at the first difference.
+    """
     network = network_of(model)
-    if model.candidates:
-        try:
-            fresh = network.encode_configs(candidate_features(network.config, model.candidates))
-        except ModelCorrupt as error:
-            raise ModelCorrupt(f"{model.path}: {error}") from error
-        for stored, computed in zip(network.known, fresh, strict=True):
-            if stored is not None and not _close(stored, computed):
-                raise ModelCorrupt(f"{model.path}: its stored encodings are not its encoder's")
+    _verify_encodings(network)
+    ranker = Ranker(model)
     for number, check in enumerate(network.metadata.checks, 1):
         try:
-            answers = _answers(model, check.get("problem"), check.get("candidates"))
+            answers = _answers(network, ranker, check.get("problem"), check.get("candidates"))
         except InvalidInput as error:
             raise ModelCorrupt(f"{model.path}: test vector {number}: {error}") from error
         for name, values in answers.items():
-            if not _close(check.get(name), values):
+            if not _is_close(check.get(name), values):
                 raise ModelCorrupt(
                     f"{model.path}: test vector {number} gives the {name} {brief(values)}, "
                     f"but {brief(check.get(name))} were stored"
@@ -65,7 +63,7 @@ def verify(model: Model) -> int:
 
 
 def save(package: hcm.Package, folder: StrPath) -> Path:
-    """Write the model into `folder` under its proper name. Nothing is replaced unless it passes."""
+    """Write the model into `folder` under its standard name, but only if it passes `verify`."""
     path = Path(folder, file_name_of(package.metadata))
     data = hcm.pack(package)
     verify(load_model(path, data))
@@ -73,18 +71,35 @@ def save(package: hcm.Package, folder: StrPath) -> Path:
     return path
 
 
-def _answers(model: Model, problem: Any, candidates: Any) -> Mapping[str, list[float]]:
-    network = network_of(model)
+def _verify_encodings(network: Network) -> None:
+    """Check that the config encoder still gives the encodings that the file stores."""
+    if not network.catalog.names:
+        return
+    try:
+        fresh = network.encode_configs(candidate_features(network.config, network.catalog.names))
+    except ModelCorrupt as error:
+        raise ModelCorrupt(f"{network.path}: {error}") from error
+    for stored, computed in zip(network.known, fresh, strict=True):
+        if stored is not None and not _is_close(stored, computed):
+            raise ModelCorrupt(f"{network.path}: its stored encodings are not its encoder's")
+
+
+def _answers(
+    network: Network, ranker: Ranker, problem: Any, candidates: Any
+) -> Mapping[str, list[float]]:
+    """Return the numbers of one test vector, under the keys that the file stores them by."""
     features = network.features([network.accept(problem)])
-    answers = {"encoding": network.encode_inputs(features)[0][0, :_CHECKED_VALUES].tolist()}
+    score_encodings = network.encode_inputs(features)[0]
+    answers = {"encoding": score_encodings[0, :_CHECKED_VALUES].tolist()}
     if candidates:
         if not isinstance(candidates, (list, tuple)):
             raise InvalidInput(f"candidates must be a list, not {brief(candidates)}")
-        answers["values"] = Ranker(model).encoded(candidates).values(features)[0].tolist()
+        answers["values"] = ranker.raw_values(problem, candidates)
     return answers
 
 
-def _close(stored: Any, computed: Any) -> bool:
+def _is_close(stored: Any, computed: Any) -> bool:
+    """Compare with numbers from a file, which may not be numbers at all."""
     try:
         expected = np.asarray(stored, np.float64)
     except (ArithmeticError, TypeError, ValueError):

@@ -112,7 +112,7 @@ def test_an_unchanged_file_is_not_loaded_again_or_even_read(cache, put, monkeypa
     model = cache.get_model("gfx942")
     put()
     assert cache.refresh() == ((), ())
-    monkeypatch.setattr(source, "_TIMESTAMP_GRAIN_NS", -(10**12))
+    monkeypatch.setattr(source, "_TIMESTAMP_RESOLUTION_NS", -(10**12))
     cache.refresh()
     monkeypatch.setattr(source, "read_file", None)
     assert cache.refresh() == ((), ())
@@ -120,7 +120,7 @@ def test_an_unchanged_file_is_not_loaded_again_or_even_read(cache, put, monkeypa
 
 
 def test_a_change_is_seen_though_the_timestamps_do_not_show_it(cache, put, monkeypatch):
-    monkeypatch.setattr(source, "_TIMESTAMP_GRAIN_NS", 3600 * 10**9)
+    monkeypatch.setattr(source, "_TIMESTAMP_RESOLUTION_NS", 3600 * 10**9)
     frozen, stat = os.stat(cache.folders[0] / "gfx942.hcm"), os.stat
     monkeypatch.setattr(
         os, "stat", lambda path, **k: frozen if str(path).endswith(".hcm") else stat(path, **k)
@@ -188,15 +188,15 @@ def test_a_log_handler_may_use_the_cache(cache, caplog, monkeypatch):
 
 
 def test_remembered_rankings_are_bounded(cache, monkeypatch):
-    monkeypatch.setattr("heurcache.ranking.ranker.MOST_REMEMBERED", 10)
+    monkeypatch.setattr("heurcache.ranking.memo.MAX_ENTRIES", 10)
     for batch in range(1, 50):
         problem = ConvProblem((batch, 8, 8, 8), (8, 8, 3, 3))
         assert cache.rank("gfx942", problem) is cache.rank("gfx942", problem)
-        assert len(cache._ready_ranker("gfx942").remembered) <= 10
+        assert len(cache._ready_ranker("gfx942").memo) <= 10
 
 
 def test_endless_spellings_and_devices_take_bounded_memory(cache, monkeypatch):
-    monkeypatch.setattr("heurcache.cache.model_cache._MOST_SHORTCUTS", 16)
+    monkeypatch.setattr("heurcache.cache.model_cache._MAX_SHORTCUTS", 16)
     for units in range(1, 100):
         cache.rank(f"gfx942@{units}", PROBLEM)
     (entry,) = cache._store._ready.values()

@@ -12,7 +12,7 @@ from heurcache.families.conditions import all_hold
 from heurcache.formats.miopen.databases import read_database
 from heurcache.model.model import network_of
 from heurcache.model.regions import Regions
-from heurcache.ranking import ranker
+from heurcache.ranking import memo
 from tests import toy
 
 TABLES = Path(__file__).parents[1] / "fixtures" / "table-1"
@@ -79,7 +79,7 @@ def test_a_value_that_can_change_is_read_each_time(table):
 def test_remembered_rankings_and_lists_stay_within_their_bytes(table, monkeypatch):
     rank, problem, model = table
     name = next(name for name, value in problem.items() if type(value) is int)
-    monkeypatch.setattr(ranker, "REMEMBERED_BYTES", most := 2**18)
+    monkeypatch.setattr(memo, "MAX_BYTES", most := 2**18)
     rank(problem, [dict(one) for one in model.candidates * 10])
     tracemalloc.start()
     try:

@@ -17,8 +17,8 @@ from heurcache.model import package as hcm
 from heurcache.model.build import assemble
 from heurcache.model.metadata import Doubt, Known, Metadata, Rules, Side
 from heurcache.model.recipes.plain import CONV_SIDE
-from heurcache.ranking.eligibility import UNSCORED
 from heurcache.ranking.ranking import rows_of
+from heurcache.ranking.reasons import UNSCORED
 from heurcache.ranking.verification import save, verify, with_checks
 from heurcache.training.calibration import with_winners
 from tests import toy
@@ -56,7 +56,7 @@ def package(overruled=()):
 
 def scored(ranking):
     """Leave out the solvers that are offered although this small model does not know them."""
-    return [row.name for row in rows_of(ranking) if row.reason != UNSCORED]
+    return [row.name for row in rows_of(ranking) if row.reason_kind is not UNSCORED.kind]
 
 
 def won_by(name, problem):
@@ -132,7 +132,7 @@ def test_every_solver_that_can_run_is_offered_ahead_of_the_last_resort(rank):
     ranking = rank(conv(layout="NHWC"))
     assert ranking.names == [GTC, CK, "ConvHipImplicitGemmFwdXdlops", NAIVE]
     assert ranking.order == [2, 4, 5, 0]
-    assert (ranking.reasons[1], ranking.times_ms[1]) == (UNSCORED, None)
+    assert (ranking.reasons[1], ranking.times_ms[1]) == (UNSCORED.text, None)
     assert (ranking.expected_slowdown, ranking.in_domain) == (None, True)
     grouped = rank(conv(groups=2, layout="NHWC"))
     assert (grouped.names, grouped.in_domain) == ([CK, NAIVE], False)
