@@ -137,7 +137,7 @@ def gpu_named(text: str) -> Gpu | None:
 
 
 @lru_cache(maxsize=256)
-def least_costs_ms(arch: str, dtype: str) -> tuple[float, float]:
+def min_costs_ms(arch: str, dtype: str) -> tuple[float, float]:
     """Return what a FLOP and a byte take at best on the arch; 0 where its rates are not known.
 
     A type that is not listed gets the highest rate.

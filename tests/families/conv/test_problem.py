@@ -7,15 +7,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidProblem
-from heurcache.families.conv.convolution import (
-    ROW_FIELDS,
-    TRAIT_BITS,
-    _measure,
-    check_shape,
-    conv_rows,
-)
+from heurcache.families.conv.convolution import ROW_FIELDS, TRAIT_BITS, conv_rows
 from heurcache.families.conv.form import LAYOUTS
 from heurcache.families.conv.keys import parse_find_key
+from heurcache.families.conv.sizes import derive_sizes
+from heurcache.families.conv.validation import check_shape
 
 X, W = (32, 256, 56, 56), (512, 256, 1, 1)
 
@@ -216,9 +212,9 @@ def test_the_quick_check_refuses_what_the_thorough_one_does(axes, data):
         check_shape(*arguments)
     except InvalidProblem:
         with pytest.raises((ValueError, ZeroDivisionError)):
-            _measure(*arguments)
+            derive_sizes(*arguments)
     else:
-        assert _measure(*arguments)[0] == axes
+        assert derive_sizes(*arguments)[0] == axes
 
 
 def test_a_key_with_the_wrong_output_size_is_refused():

@@ -7,11 +7,12 @@ import pytest
 from heurcache import ConvProblem
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import CONV, solvers
-from heurcache.families.conv.convolution import EXTREME_BIT, kind_of
+from heurcache.families.conv.convolution import kind_of
 from heurcache.families.conv.solvers.needs import RULE_BITS
 from heurcache.families.conv.solvers.shape import Conv
 from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.families.conv.solvers.versions import Build
+from heurcache.families.conv.traits import EXTREME_BIT
 from tests.pinned.pins import DIRECTIONS
 
 GTC = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
@@ -123,14 +124,15 @@ def test_an_unknown_workspace_fits_only_a_roomy_limit():
 def test_no_size_limit_is_reached_by_a_problem_that_is_called_ordinary():
     source, ordinary = random.Random(0), 0
     needs = {need for row in SOLVERS.values() for need in row.needs}
+    limits = [need for need in needs if re.search(r"2\^|GiB|limits|tiny", need.description)]
     for _ in range(12_000):
         n, c, k, h, w = (int(2 ** (18 * source.random() ** 3)) for _ in range(5))
         side, direction = source.choice((1, 1, 3, 31)), source.choice(DIRECTIONS)
         problem = ConvProblem((n, c, h, w), (k, c, side, side), 1, side // 2, direction=direction)
         if not kind_of(problem) & EXTREME_BIT:
             conv, ordinary = Conv(problem), ordinary + 1
-            limits = [one for one in needs if re.search(r"2\^|GiB|limits|tiny", one.words)]
-            assert [one.words for one in limits if one.settled(conv) and not one.test(conv)] == []
+            for need in limits:
+                assert not need.is_same_for_kind(conv) or need.is_met(conv), need.description
     assert ordinary > 500
 
 
@@ -183,7 +185,7 @@ def test_real_items_can_run_in_the_workspace_that_we_state(data):
 
 def test_no_time_is_below_the_cards_peak_rate():
     large = ConvProblem((256, 512, 56, 56), (512, 512, 3, 3), padding=1)
-    direct, winograd = CONV.least_ms("gfx942", [GTC, "ConvBinWinogradRxSf2x3"], large)
+    direct, winograd = CONV.rules.min_times_ms("gfx942", [GTC, "ConvBinWinogradRxSf2x3"], large)
     assert CONV.flops(large) / direct / 1e9 == pytest.approx(163.4, abs=0.05)
     assert winograd == pytest.approx(direct / 2.25)
-    assert CONV.least_ms("cpu", [GTC], large) == [0]
+    assert CONV.rules.min_times_ms("cpu", [GTC], large) == [0]

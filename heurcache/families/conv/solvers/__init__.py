@@ -1,16 +1,22 @@
 """Where each of MIOpen's convolution solvers can run, and the workspace that it needs.
 
-A solver that `SOLVERS` does not list is never ruled out.
+An objection is our reason, in words, why a solver cannot run a problem. A solver that `SOLVERS`
+does not list is never ruled out.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 
-from heurcache.families.conv.convolution import EXTREME_BIT, Convolution
-from heurcache.families.conv.solvers.needs import CORRECT_GRADIENT, LATER, Need
-from heurcache.families.conv.solvers.shape import B, Conv, F, W
-from heurcache.families.conv.solvers.table import FLOATS, GTC, NO_SOLVER, SOLVERS, Solver
+from heurcache.families.conv.convolution import Convolution
+from heurcache.families.conv.form import BACKWARD_DATA, BACKWARD_WEIGHTS, DIRECTIONS, FORWARD
+from heurcache.families.conv.solvers import workspaces
+from heurcache.families.conv.solvers.needs import CORRECT_GRADIENT, SINCE_2024, Need, is_ordinary
+from heurcache.families.conv.solvers.rows.direct import NOT_A_SOLVER
+from heurcache.families.conv.solvers.rows.implicit_gemm import GTC
+from heurcache.families.conv.solvers.rows.solver import FLOATS, Solver
+from heurcache.families.conv.solvers.shape import Conv
+from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.families.conv.solvers.versions import (
     ANY_BUILD,
     NEWEST_MEASURED,
@@ -18,44 +24,50 @@ from heurcache.families.conv.solvers.versions import (
     build_needs,
     build_objections,
 )
-from heurcache.families.conv.solvers.workspaces import buffers, ck_copies, gtc_copies
 
-# The first pattern that a name holds gives its algorithm.
-_ALGORITHMS = {
+_Test = Callable[[Convolution], str | None]
+
+# The first of these patterns that is found in a solver's name gives the solver's algorithm.
+_ALGORITHMS_BY_PATTERN = {
     "^fft$": "FFT",
     "^Gemm": "GEMM",
     "Wino": "Winograd",
     "ImplicitGemm|Igemm": "ImplicitGEMM",
     "^Conv(Asm|Ocl|Direct|Depthwise|HipDirect|HipBwdWrW)": "Direct",
 }
+# How the name of one of MIOpen's algorithms spells its direction.
+_ALGORITHM_DIRECTIONS = {FORWARD: "Fwd", BACKWARD_DATA: "BwdData", BACKWARD_WEIGHTS: "BwdWeights"}
+# The first of these that is found in a solver's lower-case name gives the solver's direction.
+_DIRECTIONS_BY_ABBREVIATION = {"wrw": BACKWARD_WEIGHTS, "bwd": BACKWARD_DATA, "fwd": FORWARD}
 
+# The largest factor by which an algorithm cuts a direct convolution's multiplications, in any
+# published record.
+_FLOP_SAVINGS = {"Winograd": 2.25, "FFT": 2.5}
 
-# The most that a solver saves on a direct convolution's multiplications, in any published record.
-_SAVINGS = {"Winograd": 2.25, "FFT": 2.5}
-
-_Test = Callable[[Convolution], str | None]
-
-
-# That MIOpen has timed a solver does not show that these objections to it are mistaken.
-_OBJECTIONS_TO_HARM = (NO_SOLVER, f"needs {CORRECT_GRADIENT.words}")
+# These objections say that a solver crashes or gives wrong results. A timing of the solver does
+# not show that they are mistaken.
+_OBJECTIONS_TO_HARM = (NOT_A_SOLVER, CORRECT_GRADIENT.refusal)
 
 # One convolution may take this share of a GPU's memory. The runtime and the rest of the job need
-# the remainder, at the very least.
-_USABLE_SHARE = 0.75
-# Without `EXTREME_BIT`, a problem's tensors take under 3 GiB, and copies of them under 4 GiB.
-_ROOM_FOR_ORDINARY_COPIES = 7 << 30
+# at least the remainder.
+_USABLE_MEMORY_SHARE = 0.75
+# An ordinary problem's tensors take under 3 GiB, and a solver's copies of them under 4 GiB.
+_MAX_ORDINARY_BYTES_WITH_COPIES = 7 << 30
 
 
 def why_not(arch: str, solver: str, problem: Convolution, build: Build = ANY_BUILD) -> str | None:
-    """Say why a solver cannot run a problem on an arch such as `gfx942`, if a rule says so."""
-    found = screen(arch, solver, problem, build)
-    return found(problem) if callable(found) else found
+    """Say why a solver cannot run a problem on an arch such as `gfx942`, or return `None`."""
+    verdict = screen(arch, solver, problem, build)
+    return verdict(problem) if callable(verdict) else verdict
 
 
 def screen(
     arch: str, solver: str, problem: Convolution, build: Build = ANY_BUILD
 ) -> str | _Test | None:
-    """Answer `why_not` for all problems of this one's kind, or return the test that each needs."""
+    """Answer `why_not` for all problems of this one's kind at once.
+
+    If the answer depends on the exact sizes, return a function that gives it for each problem.
+    """
     row = SOLVERS.get(solver)
     if row is None:
         return None
@@ -63,16 +75,21 @@ def screen(
     for objection in _form_objections(arch, solver, row, conv, build):
         if (solver, objection) not in build.disproved:
             return objection
+
     needs = [
         need
         for need in (*row.needs, *build_needs(solver, build))
-        if (solver, f"needs {need.words}") not in build.disproved
+        if (solver, need.refusal) not in build.disproved
     ]
     if build.memory_bytes is not None and _may_exceed_memory(row, conv, build.memory_bytes):
-        needs.append(_fits_in_memory(solver, build.memory_bytes))
-    still_open = [need for need in needs if not need.settled(conv)]
-    broken = _unmet([need for need in needs if need not in still_open], problem)
-    return broken or (partial(_unmet, still_open) if still_open else None)
+        needs.append(_memory_need(solver, build.memory_bytes))
+    needs_of_each_problem = []
+    for need in needs:
+        if not need.is_same_for_kind(conv):
+            needs_of_each_problem.append(need)
+        elif not need.is_met(conv):
+            return need.refusal
+    return partial(_first_refusal, needs_of_each_problem) if needs_of_each_problem else None
 
 
 def disproved_by_timing(arch: str, solver: str, problem: Convolution, build: Build) -> list[str]:
@@ -83,13 +100,13 @@ def disproved_by_timing(arch: str, solver: str, problem: Convolution, build: Bui
     conv = Conv(problem)
     objections = list(_form_objections(arch, solver, row, conv, build))
     needs = (*row.needs, *build_needs(solver, build))
-    objections += [f"needs {need.words}" for need in needs if not need.test(conv)]
+    objections += [need.refusal for need in needs if not need.is_met(conv)]
     return [objection for objection in objections if objection not in _OBJECTIONS_TO_HARM]
 
 
 def old_records_may_break(objection: str) -> bool:
-    """Say whether an objection holds today, although databases of 2024 list such runs."""
-    return objection.endswith(LATER) or objection in _OBJECTIONS_TO_HARM
+    """Say whether an objection holds today, although databases of 2024 list runs that break it."""
+    return objection.endswith(SINCE_2024) or objection in _OBJECTIONS_TO_HARM
 
 
 def does_harm(solver: str, problem: Convolution) -> bool:
@@ -97,14 +114,14 @@ def does_harm(solver: str, problem: Convolution) -> bool:
     row = SOLVERS.get(solver)
     if row is None:
         return False
-    is_wrong = CORRECT_GRADIENT in row.needs and not CORRECT_GRADIENT.test(Conv(problem))
-    return is_wrong or row.never == NO_SOLVER
+    is_wrong = CORRECT_GRADIENT in row.needs and not CORRECT_GRADIENT.is_met(Conv(problem))
+    return is_wrong or row.disabled_because == NOT_A_SOLVER
 
 
 def solvers_for(arch: str, problem: Convolution, build: Build = ANY_BUILD) -> list[str]:
     """Return the solvers that the build has, and that may run problems of this one's kind.
 
-    A build whose version is not known is taken to have the solvers of `NEWEST_MEASURED`.
+    A build whose version is not known is assumed to have the solvers of `NEWEST_MEASURED`.
     """
     build = build._replace(version=build.version or NEWEST_MEASURED)
     known = [name for name, row in SOLVERS.items() if re.fullmatch(row.known_on or ".*", arch)]
@@ -114,7 +131,7 @@ def solvers_for(arch: str, problem: Convolution, build: Build = ANY_BUILD) -> li
 def tensor_bytes(problem: Convolution) -> int:
     """Return the memory that the input, the weights and the output take together."""
     conv = Conv(problem)
-    return int(conv.e * (conv.x + conv.w + conv.y))
+    return conv.element_bytes * (conv.input_elements + conv.weight_elements + conv.output_elements)
 
 
 def workspace_bytes(solver: str, problem: Convolution) -> int | None:
@@ -125,56 +142,74 @@ def workspace_bytes(solver: str, problem: Convolution) -> int | None:
     if row.workspace is None:
         return 0
     conv = Conv(problem)
-    plain = conv.dtype in FLOATS and len(set(conv.form.dtypes)) == 1 and not any(conv.form.casts)
-    return row.workspace(conv) if plain else None
+    # The formulas hold only for three tensors of one floating-point type, without casts.
+    if conv.dtype not in FLOATS or len(set(conv.form.dtypes)) > 1 or any(conv.form.casts):
+        return None
+    return row.workspace(conv)
 
 
 def over_workspace(solver: str, problem: Convolution, limit: float) -> str | None:
-    """Say why a solver does not surely fit in `limit` bytes. One that is not listed passes."""
-    size = workspace_bytes(solver, problem)
-    if size is not None:
-        return f"needs {size:,} bytes of workspace" if size > limit else None
+    """Say why a solver may not fit in `limit` bytes of workspace, or return `None`.
+
+    A workspace of unknown size is judged by its upper bound. A solver that is not listed passes.
+    """
+    exact_bytes = workspace_bytes(solver, problem)
+    if exact_bytes is not None:
+        return f"needs {exact_bytes:,} bytes of workspace" if exact_bytes > limit else None
     if solver not in SOLVERS:
         return None
-    p = Conv(problem)
-    most = int(SOLVERS[solver].most_copies * buffers(4 * p.x, 4 * p.w, 4 * p.y))
-    most += solver.startswith("Gemm") * p.e * p.c * p.f * p.o
-    return f"may need up to {most:,} bytes of workspace" if most > limit else None
+    conv = Conv(problem)
+    fp32_copy_bytes = workspaces.aligned_total(
+        workspaces.FP32_BYTES * conv.input_elements,
+        workspaces.FP32_BYTES * conv.weight_elements,
+        workspaces.FP32_BYTES * conv.output_elements,
+    )
+    max_bytes = int(SOLVERS[solver].max_copies * fp32_copy_bytes)
+    if solver.startswith("Gemm"):
+        max_bytes += workspaces.column_matrix(conv)
+    return f"may need up to {max_bytes:,} bytes of workspace" if max_bytes > limit else None
 
 
 def algorithm(solver: str, problem: Convolution) -> str | None:
     """Return the algorithm that a find-db names beside the solver, or `None` if unknown."""
-    part, method = {F: "Fwd", B: "BwdData", W: "BwdWeights"}[problem.direction], _method(solver)
-    return method and f"miopenConvolution{part}Algo{method}"
+    name = _algorithm_name(solver)
+    if name is None:
+        return None
+    return f"miopenConvolution{_ALGORITHM_DIRECTIONS[problem.direction]}Algo{name}"
 
 
 def is_sure(solver: str) -> bool:
     """Say whether a solver nearly always runs where `why_not` has no objection."""
-    return solver in SOLVERS and SOLVERS[solver].sure
+    return solver in SOLVERS and SOLVERS[solver].is_sure
 
 
 def is_naive(solver: str) -> bool:
-    """Say whether this is MIOpen's last resort, which runs anything, and slowly."""
+    """Say whether this is MIOpen's last resort, which runs any problem, but slowly."""
     return solver.startswith("ConvDirectNaive")
 
 
 @lru_cache(maxsize=1024)
-def saving(solver: str) -> float:
-    """Return how many times fewer multiplications than a direct convolution it may need."""
-    return _SAVINGS.get(_method(solver) or "", 1.0)
+def flop_saving(solver: str) -> float:
+    """Return how many times fewer multiplications than a direct convolution a solver may need."""
+    return _FLOP_SAVINGS.get(_algorithm_name(solver) or "", 1.0)
 
 
 def directions_of(solver: str) -> list[str]:
     """Return the directions that a solver may serve: all three, unless its name says otherwise."""
     name = solver.lower()
-    if name in ("fft", "convocldirectfwd", "convhipdirectfwd"):  # These run backward too.
-        return [F, B]
-    marks = {"wrw": W, "bwd": B, "fwd": F}
-    return next(([direction] for mark, direction in marks.items() if mark in name), [F, B, W])
+    if name in ("fft", "convocldirectfwd", "convhipdirectfwd"):  # Their names are misleading.
+        return [FORWARD, BACKWARD_DATA]
+    for abbreviation, direction in _DIRECTIONS_BY_ABBREVIATION.items():
+        if abbreviation in name:
+            return [direction]
+    return list(DIRECTIONS)
 
 
-def _method(solver: str) -> str | None:
-    return next((name for mark, name in _ALGORITHMS.items() if re.search(mark, solver)), None)
+def _algorithm_name(solver: str) -> str | None:
+    for regex, name in _ALGORITHMS_BY_PATTERN.items():
+        if re.search(regex, solver):
+            return name
+    return None
 
 
 def _form_objections(
@@ -182,35 +217,39 @@ def _form_objections(
 ) -> Iterator[str]:
     """Yield the objections that do not depend on the problem's sizes."""
     form = conv.form
-    if row.never:
-        yield row.never
+    if row.disabled_because:
+        yield row.disabled_because
     if form.direction not in row.directions:
         yield f"needs the direction {' or '.join(row.directions)}"
     if row.archs and not re.fullmatch(row.archs, arch):
         yield f"does not run on {arch}"
-    if form.spatial_dim not in row.dims:
-        yield f"needs a {row.dims[0]}D problem"
+    if form.spatial_dim not in row.spatial_dims:
+        yield f"needs a {row.spatial_dims[0]}D problem"
     if row.dtypes and conv.dtype not in row.dtypes:
         yield f"needs {' or '.join(row.dtypes)}"
     if (arch, conv.dtype) == ("gfx908", "bf16") and solver.startswith(GTC):
         yield "does not run bf16 on gfx908"
-    is_fp16_gradient = conv.dtype == "fp16" and form.direction != F
+    is_fp16_gradient = conv.dtype == "fp16" and form.direction != FORWARD
     if arch == "gfx90a" and is_fp16_gradient and not row.has_fp16_variant:
         yield "does not run fp16 gradients on gfx90a"
     if row.layouts and not (len(set(form.layouts)) == 1 and form.layouts[0] in row.layouts):
-        yield f"needs the layout {' or '.join(row.layouts[form.spatial_dim - 2 :: 2])}"
+        # A layout's name has a letter for each spatial axis, besides N and C.
+        layouts = [name for name in row.layouts if len(name) == form.spatial_dim + 2]
+        yield f"needs the layout {' or '.join(layouts)}"
     yield from build_objections(arch, solver, conv, build)
 
 
 def _may_exceed_memory(row: Solver, conv: Conv, memory_bytes: int) -> bool:
     """Say whether any problem of this one's kind may need more workspace than the GPU has."""
-    if row.workspace in (gtc_copies, ck_copies) and not conv.kind & EXTREME_BIT:
-        return _USABLE_SHARE * memory_bytes < _ROOM_FOR_ORDINARY_COPIES
+    only_copies_tensors = row.workspace in (workspaces.gtc_copies, workspaces.ck_copies)
+    if only_copies_tensors and is_ordinary(conv):
+        return _USABLE_MEMORY_SHARE * memory_bytes < _MAX_ORDINARY_BYTES_WITH_COPIES
     return row.workspace is not None
 
 
-def _fits_in_memory(solver: str, memory_bytes: int) -> Need:
-    usable_bytes = _USABLE_SHARE * memory_bytes
+def _memory_need(solver: str, memory_bytes: int) -> Need:
+    """Return the need that the solver's workspace and the tensors fit in the GPU's memory."""
+    usable_bytes = _USABLE_MEMORY_SHARE * memory_bytes
 
     def fits(conv: Conv) -> bool:
         workspace = workspace_bytes(solver, conv.problem)
@@ -219,9 +258,9 @@ def _fits_in_memory(solver: str, memory_bytes: int) -> Need:
     return Need(f"more workspace than a GPU of {memory_bytes >> 30} GiB can spare", fits)
 
 
-def _unmet(needs: Sequence[Need], problem: Convolution) -> str | None:
+def _first_refusal(needs: Sequence[Need], problem: Convolution) -> str | None:
     conv = Conv(problem)
     for need in needs:
-        if not need.test(conv):
-            return f"needs {need.words}"
+        if not need.is_met(conv):
+            return need.refusal
     return None

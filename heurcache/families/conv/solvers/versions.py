@@ -1,7 +1,8 @@
 """Which solvers a MIOpen has, by its version and by how its device is set up.
 
-Only 3.4.0 was run, and there are records of 3.5.0 and 3.5.2. What we know of 3.6 was read from
-MIOpen's source. Where the source does not tell which release brought a change, it is put at 3.6.0.
+We have run only MIOpen 3.4.0, and we have databases from 3.5.0 and 3.5.2. What we know of 3.6 was
+read from MIOpen's source. If the source does not tell which release brought a change, we assume
+that it came in 3.6.0.
 """
 
 import re
@@ -9,7 +10,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from heurcache.families.conv.solvers.needs import GEMM_WORKSPACE_CAP, Need
+from heurcache.families.conv.solvers.needs import Need
+from heurcache.families.conv.solvers.rows.gemm import GEMM_WORKSPACE_CAP
 from heurcache.families.conv.solvers.shape import Conv
 
 Version = tuple[int, ...]
@@ -19,16 +21,15 @@ NEWEST_MEASURED: Version = (3, 5, 2)
 
 
 class Build(NamedTuple):
-    """What is known of the MIOpen that will run a problem, and of its GPU.
+    """What is known about the MIOpen that will run a problem, and about its GPU."""
 
-    With no `version`, a solver is ruled out only if no version from 3.4 on can run the problem.
-    `disproved` holds (solver, objection) pairs: this build has timed the solver on a problem to
-    which our rules made that objection, so the objection does not hold for this build.
-    """
-
+    # Without a version, a solver is ruled out only if no version from 3.4 on can run the problem.
     version: Version | None = None
+    # Whether the GPU runs with XNACK (retries after page faults), which assembly kernels refuse.
     xnack: bool = False
     memory_bytes: int | None = None
+    # Pairs of a solver and one of our objections to it. This build has timed the solver on a
+    # problem to which the objection applies, so the objection does not hold for this build.
     disproved: frozenset[tuple[str, str]] = frozenset()
 
 
@@ -36,8 +37,10 @@ ANY_BUILD = Build()
 
 
 class _Addition(NamedTuple):
-    """Before `version`, the `solvers` did not run on the `archs` for the problems that `applies`
-    accepts. `solvers` and `archs` are patterns.
+    """Support that MIOpen gained in one version.
+
+    Before `version`, the `solvers` did not run on the `archs` for the problems that `applies`
+    accepts. Both `solvers` and `archs` are regular expressions.
     """
 
     solvers: str
@@ -60,7 +63,8 @@ _REMOVED_IN_3_6 = "ConvOcl.*|ConvMlir.*|ConvHipImplicitGemm(Fwd|Bwd)Xdlops"
 _WRITTEN_IN_ASSEMBLY = "ConvAsm.*|.*Wino.*"
 _GEMM_WITH_WORKSPACE = ("GemmFwdRest", "GemmBwdRest", "GemmWrwUniversal")
 
-# From 3.5 on, MIOpen rejects these solvers' configurations unless they end in a split-K, as `+1`.
+# From 3.5 on, MIOpen rejects these solvers' configurations unless they end in a split-K factor,
+# such as `+1`.
 _SPLIT_K_FROM_3_5 = ("ConvHipImplicitGemmGroupBwdXdlops", "ConvHipImplicitGemm3DGroupWrwXdlops")
 
 
@@ -80,13 +84,13 @@ def build_objections(arch: str, solver: str, conv: Conv, build: Build) -> Iterat
 
 
 def build_needs(solver: str, build: Build) -> tuple[Need, ...]:
-    """Return what the solver needs of a problem's sizes in this build, and not in every build."""
+    """Return the solver's needs that this build has, but that not every build has."""
     is_capped = build.version is not None and build.version < (3, 5)
     return (GEMM_WORKSPACE_CAP,) if is_capped and solver in _GEMM_WITH_WORKSPACE else ()
 
 
 def spell_configuration(solver: str, configuration: str, version: Version) -> str | None:
-    """Return a configuration as this version spells it, or `None` if the version has no such."""
+    """Return a configuration as this version spells it, or `None` if the version lacks it."""
     if solver not in _SPLIT_K_FROM_3_5:
         return configuration
     kernel, _, split_k = configuration.partition("+")

@@ -1,74 +1,137 @@
-"""The bytes of workspace that solvers take."""
+"""Formulas for the bytes of workspace that solvers take. `None` means that the size is unknown."""
 
 from collections.abc import Callable
 
-from heurcache.families.conv.solvers.shape import B, Conv, F, W, divide
+from heurcache.families.conv.form import BACKWARD_DATA, FORWARD
+from heurcache.families.conv.sizes import FILTER_AXES, STRIDE_AXES
+from heurcache.families.conv.solvers.shape import Conv, are_multiples, ceil_div
+
+FP32_BYTES = 4
+_BUFFER_ALIGNMENT = 256
+
+# The tiles of the MLIR solvers, as (K/G, C/G*Y*X, N*Ho*Wo).
+_MLIR_TILES = ((16, 16, 16), (4, 64, 16), (8, 64, 8), (32, 64, 4))
+
+# The points in one image's spectrum, by the image's height. Heights of 27 and 28 take the default.
+_FFT_POINTS = {7: 84, 14: 180}
+_DEFAULT_FFT_POINTS = 544
 
 
-def unknown(_: Conv) -> None:
+def unknown(conv: Conv) -> None:
+    """Stand in for the formula of a solver that needs workspace of a size that we cannot tell."""
     return None
 
 
-def buffers(*sizes: int) -> int:
-    return sum(size + -size % 256 for size in sizes)
+def aligned_total(*buffer_bytes: int) -> int:
+    """Return the bytes that several buffers take if each is padded to MIOpen's alignment."""
+    return sum(size + -size % _BUFFER_ALIGNMENT for size in buffer_bytes)
 
 
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)
+def gtc_copies(conv: Conv) -> int:
+    """Return the bytes of channels-last copies of the tensors, and of an FP32 result.
+
+    A tensor with one channel or one pixel is the same in both layouts, so it is not copied.
+    """
+    buffers = []
+    if conv.is_channels_first:
+        for elements, channels, pixels in (
+            (conv.input_elements, conv.in_channels, conv.in_pixels),
+            (conv.weight_elements, conv.in_per_group, conv.filter_pixels),
+            (conv.output_elements, conv.out_channels, conv.out_pixels),
+        ):
+            if channels > 1 and pixels > 1:
+                buffers.append(conv.element_bytes * elements)
+    if conv.dtype != "fp32":
+        buffers.append(FP32_BYTES * _result_elements(conv))
+    return aligned_total(*buffers)
 
 
-def gtc_copies(p: Conv) -> int:
-    """Channels-last copies of the tensors that differ in that layout, and an FP32 result."""
-    tensors = ((p.x, p.c, p.i), (p.w, p.cg, p.f), (p.y, p.k, p.o))
-    copies = [p.e * size for size, *sides in tensors if p.channels_first and min(sides) > 1]
-    result = 0 if p.dtype == "fp32" else {F: p.y, B: p.x, W: p.w}[p.direction]
-    return buffers(*copies, 4 * result)
+def _result_elements(conv: Conv) -> int:
+    if conv.direction == FORWARD:
+        return conv.output_elements
+    return conv.input_elements if conv.direction == BACKWARD_DATA else conv.weight_elements
 
 
-def ck_copies(p: Conv) -> int:
-    return buffers(p.e * p.x, p.e * p.w, p.e * p.y) if p.channels_first else 0
+def ck_copies(conv: Conv) -> int:
+    """Return the bytes of channels-last copies of all three tensors, for Composable Kernel."""
+    if not conv.is_channels_first:
+        return 0
+    return aligned_total(
+        conv.element_bytes * conv.input_elements,
+        conv.element_bytes * conv.weight_elements,
+        conv.element_bytes * conv.output_elements,
+    )
 
 
-def im2col(p: Conv) -> int | None:
-    one_patch = p.form.spatial_dim == 3 and p.o == 1 and p.sizes[18:21] == p.sizes[9:12]
-    if one_patch and p.direction == F:
-        return None  # Some builds need none.
-    return p.e * p.c * p.f * p.o
+def column_matrix(conv: Conv) -> int:
+    """Return the bytes of the matrix into which im2col unfolds one image."""
+    return conv.element_bytes * conv.in_channels * conv.filter_pixels * conv.out_pixels
 
 
-def subsampled_both(p: Conv) -> int:
-    return p.e * p.n * (p.c + p.k) * p.o
+def im2col(conv: Conv) -> int | None:
+    """Return the workspace of the GEMM solvers that unfold their input."""
+    is_single_3d_patch = (
+        conv.form.spatial_dim == 3
+        and conv.out_pixels == 1
+        and conv.sizes[STRIDE_AXES] == conv.sizes[FILTER_AXES]
+    )
+    if is_single_3d_patch and conv.direction == FORWARD:
+        return None  # Some builds need no workspace for this case.
+    return column_matrix(conv)
 
 
-def subsampled_input(p: Conv) -> int:
-    return p.e * p.n * p.c * p.o if p.strided else 0
+def subsampled_input_and_output(conv: Conv) -> int:
+    """Return the bytes of a copy of the input, reduced to the output's size, and of the output."""
+    return conv.element_bytes * (conv.in_channels + conv.out_channels) * conv.batch_out_pixels
 
 
-def ocl_1x1_input(p: Conv) -> int:
-    return subsampled_input(p) if p.pad == (0, 0) and (p.n >= 16 or 2 * p.c > p.k) else 0
+def subsampled_input(conv: Conv) -> int:
+    """Return the bytes of a copy of the input that holds only the pixels that a stride visits."""
+    return conv.element_bytes * conv.in_channels * conv.batch_out_pixels if conv.is_strided else 0
 
 
-def partial_weights(p: Conv, images: int) -> int:
-    """One sum of the weights' gradient for each block of images."""
-    return p.e * p.w * blocks(p.n, images) if p.n > images else 0
+def ocl_1x1_input(conv: Conv) -> int:
+    """Return the workspace of `ConvOclBwdWrW1x1`, which subsamples its input only sometimes."""
+    subsamples = conv.batch >= 16 or 2 * conv.in_channels > conv.out_channels
+    return subsampled_input(conv) if conv.padding == (0, 0) and subsamples else 0
 
 
-def ocl_53_weights(p: Conv) -> int:
-    if p.c * p.k <= 8192:
-        return partial_weights(p, 1)
-    return 0 if p.n <= 16 or p.out[1] <= 32 else partial_weights(p, 4)
+def partial_weights(conv: Conv, images_per_block: int) -> int:
+    """Return the bytes of one partial sum of the weights' gradient for each block of images."""
+    if conv.batch <= images_per_block:
+        return 0
+    return conv.element_bytes * conv.weight_elements * ceil_div(conv.batch, images_per_block)
 
 
-def in_fp32(elements: Callable[[Conv], int]) -> Callable[[Conv], int]:
-    return lambda p: 0 if p.dtype == "fp32" else 4 * elements(p)
+def ocl_53_weights(conv: Conv) -> int:
+    """Return the workspace of `ConvOclBwdWrW53`, whose block of images depends on the sizes."""
+    if conv.in_channels * conv.out_channels <= 8192:
+        return partial_weights(conv, images_per_block=1)
+    _, out_width = conv.output
+    if conv.batch <= 16 or out_width <= 32:
+        return 0
+    return partial_weights(conv, images_per_block=4)
 
 
-def mlir_weights(p: Conv) -> int:
-    """The compiler decides. These tiles reproduce every record of gfx908 and gfx90a."""
-    tiles = ((16, 16, 16), (4, 64, 16), (8, 64, 8), (32, 64, 4))
-    return int(p.w) * any(divide((p.kg, p.cg * p.f, p.n * p.o), tile) for tile in tiles)
+def fp32_accumulator(elements: Callable[[Conv], int]) -> Callable[[Conv], int]:
+    """Return the formula of a solver that sums so many elements of a narrower type in FP32."""
+    return lambda conv: 0 if conv.dtype == "fp32" else FP32_BYTES * elements(conv)
 
 
-def spectra(p: Conv) -> int:
-    points = {7: 84, 14: 180}.get(p.image[0], 544)
-    return int(16 * points * max(p.n * p.source + p.c * p.k + 128, p.n * p.result + 64))
+def mlir_accumulated_weights(conv: Conv) -> int:
+    """Return the number of weights that the MLIR solver sums in FP32: all of them, or none.
+
+    MIOpen leaves this to the compiler. Our tiles reproduce every record of gfx908 and gfx90a.
+    """
+    gemm = (conv.out_per_group, conv.patch_elements, conv.batch_out_pixels)
+    fills_tiles = any(are_multiples(gemm, tile) for tile in _MLIR_TILES)
+    return conv.weight_elements if fills_tiles else 0
+
+
+def fft_spectra(conv: Conv) -> int:
+    """Return the bytes in which the FFT solver holds its operands' spectra, or its result's."""
+    height, _ = conv.image
+    points = _FFT_POINTS.get(height, _DEFAULT_FFT_POINTS)
+    operand_spectra = conv.batch * conv.read_channels + conv.in_channels * conv.out_channels + 128
+    result_spectra = conv.batch * conv.written_channels + 64
+    return 16 * points * max(operand_spectra, result_spectra)
