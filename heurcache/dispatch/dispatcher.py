@@ -1,4 +1,4 @@
-"""`Dispatcher`: the public face of this package."""
+"""`Dispatcher`, the public entry point of this package."""
 
 import sys
 from collections import Counter
@@ -11,16 +11,18 @@ from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.cache.model_cache import ModelCache, default_cache
 from heurcache.devices.names import parse_arch
-from heurcache.dispatch.call import Call, Shared, register
+from heurcache.dispatch.call import Call, SharedState
 from heurcache.dispatch.explanation import explain
 from heurcache.dispatch.faults import Faults
-from heurcache.dispatch.kernel import Arrays, Kernel, Operands
+from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.kernels import builtin_kernels
+from heurcache.dispatch.operands import Arrays, Operands
 from heurcache.dispatch.planner import Planner
 from heurcache.dispatch.profile import Profile
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.quarantine_file import QuarantineEntry
-from heurcache.dispatch.run import DEFAULTS, Deadlines
+from heurcache.dispatch.registry import register
+from heurcache.dispatch.run import DEFAULT_DEADLINES, Deadlines
 from heurcache.dispatch.watchdog import Watchdog
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem, from_key
@@ -32,13 +34,18 @@ _Axes = int | Sequence[int]
 
 
 class Dispatcher:
-    """Computes convolutions with the kernel that `arch`'s model picks, for any number of threads.
+    """Computes convolutions with the kernel that `arch`'s model picks.
 
-    `kernels` are exactly those to choose from, in the order to try where the model has no view;
-    by default, the built-in ones. `reset()` recovers the device after a hang. With `state_dir` the
-    quarantine outlives the process and is shared with others. The model and the errata come from
-    `cache`. `winners` maps find-db keys to the kernel to try first, whatever the model says.
-    docs/guides/dispatch.md has the rules and their limits.
+    Any number of threads may share a dispatcher. docs/guides/dispatch.md describes its rules and
+    their limits.
+
+    - `kernels` are the only kernels to choose from. They are tried in the given order where the
+      model does not rank them. The default is the built-in kernels.
+    - `reset()` is called to recover the device after a kernel hangs.
+    - `state_dir` is a folder in which the quarantine outlives this process and is shared with
+      other processes.
+    - `cache` supplies the model and the errata.
+    - `winners` maps find-db keys to the kernel to try first, whatever the model says.
     """
 
     def __init__(
@@ -53,23 +60,25 @@ class Dispatcher:
         winners: Mapping[str, str] | None = None,
     ) -> None:
         self._arch = str(parse_arch(arch))
-        _check("deadlines", deadlines, isinstance(deadlines, Deadlines), "a Deadlines")
-        _check("reset", reset, callable(reset), "a function")
-        _check("cache", cache, isinstance(cache, ModelCache), "a ModelCache")
-        self._given = None if kernels is None else _listed(kernels)
-        self._winners = {} if winners is None else _by_problem(winners)
+        _check_optional("deadlines", deadlines, isinstance(deadlines, Deadlines), "a Deadlines")
+        _check_optional("reset", reset, callable(reset), "a function")
+        _check_optional("cache", cache, isinstance(cache, ModelCache), "a ModelCache")
+        self._given_kernels = None if kernels is None else _check_kernels(kernels)
+        self._winners = {} if winners is None else _parse_winners(winners)
         self._cache = cache or default_cache()
         quarantine = Quarantine(state_dir)
-        self._shared = Shared(
-            deadlines or DEFAULTS,
+        self._shared = SharedState(
+            deadlines or DEFAULT_DEADLINES,
             Watchdog(reset, quarantine),
             quarantine,
             Faults(quarantine),
             Profile(),
         )
-        self._planner = self._new_planner(self._arch, self._given or builtin_kernels())
-        self._tensor_planners: dict[str, Planner] = {}  # By arch; it only grows.
-        self._number = register(self._perform_on)
+        self._planner = self._new_planner(self._arch, self._given_kernels or builtin_kernels())
+        # The planners for tensors, by arch. This needs no lock: entries are never removed, and the
+        # atomic `setdefault` settles a race to add one.
+        self._tensor_planners: dict[str, Planner] = {}
+        self._id = register(self._perform_on)
 
     @property
     def arch(self) -> str:
@@ -85,7 +94,7 @@ class Dispatcher:
 
     @property
     def quarantined(self) -> frozenset[str]:
-        """The names of the kernels that are out, at this moment."""
+        """The names of the kernels that are quarantined at this moment."""
         return frozenset(entry.kernel for entry in self.quarantine_entries())
 
     def conv(
@@ -100,21 +109,22 @@ class Dispatcher:
     ) -> Any:
         """Convolve `x` (N, C, [D,] H, W) with `w` (K, C / groups, [Z,] Y, X) into a new array.
 
-        `bias` (K) is added to the kernel's result. All are numpy arrays or all torch tensors.
-        Blocks for at most the call deadline. Raises `InvalidProblem`, `NoKernel` or
-        `DeadlineExceeded`.
+        `bias` (K) is added to the kernel's result. The operands must be all numpy arrays or all
+        torch tensors. This blocks for at most the call deadline, and raises `InvalidProblem`,
+        `NoKernel` or `DeadlineExceeded`.
         """
         geometry = (stride, padding, dilation, groups)
-        # No tensor exists before someone has imported torch.
+        # We need not import torch for this test: if nobody has imported it, `x` is no tensor.
         if type(x) is not ndarray and isinstance(
             x, getattr(sys.modules.get("torch"), "Tensor", ())
         ):
             from heurcache.dispatch.pytorch.conv import conv
 
-            return conv(self._number, x, w, bias, geometry)
+            return conv(self._id, x, w, bias, geometry)
         y = Call(self._shared, self._planner, Arrays(x, w, bias, geometry)).perform()
         if bias is not None:
-            y += bias.reshape(-1, *[1] * (y.ndim - 2))
+            spatial_dim = y.ndim - 2
+            y += bias.reshape(-1, *[1] * spatial_dim)
         return y
 
     def attach(self, module: Any) -> "Attachment":
@@ -127,9 +137,9 @@ class Dispatcher:
         return Attachment(module, self.conv)
 
     def explain(self, problem: ConvProblem | str, *, device: Any = None) -> str:
-        """Say which model answers for a problem, the order of kernels, and why others are dropped.
+        """Describe which model ranks a problem, the order of the kernels, and why any are dropped.
 
-        With a torch `device`, it answers for tensors there. It runs no kernel.
+        With a torch `device`, the description is for tensors on that device. No kernel is run.
         """
         if isinstance(problem, str):
             problem = ConvProblem.parse(problem)
@@ -139,32 +149,39 @@ class Dispatcher:
         return explain(self._shared, planner, problem)
 
     def quarantine_entries(self) -> list[QuarantineEntry]:
-        """Return why each kernel in `quarantined` is out, and the last calls before it."""
+        """Return an entry for each quarantined kernel, with the reason and the calls before it."""
         self._shared.faults.review()
         self._shared.quarantine.sync()
-        archs = {one.arch_name for one in (self._planner, *self._tensor_planners.copy().values())}
-        return [one for one in self._shared.quarantine.entries.values() if one.arch in archs]
+        planners = (self._planner, *self._tensor_planners.copy().values())
+        archs = {planner.arch_name for planner in planners}
+        return [entry for entry in self._shared.quarantine.entries.values() if entry.arch in archs]
 
     def lift(self, kernel: str | None = None) -> list[str]:
-        """Lift the quarantine of one kernel, or of all, in `state_dir` too. Returns their names."""
-        _check("kernel", kernel, isinstance(kernel, str), "a kernel's name")
-        entries = [one for one in self.quarantine_entries() if kernel in (None, one.kernel)]
-        self._shared.quarantine.lift([(one.arch, one.kernel) for one in entries])
-        return [one.kernel for one in entries]
+        """Lift the quarantine of one kernel, or of all kernels, and return their names.
+
+        The change is also saved in `state_dir`.
+        """
+        _check_optional("kernel", kernel, isinstance(kernel, str), "a kernel's name")
+        entries = [entry for entry in self.quarantine_entries() if kernel in (None, entry.kernel)]
+        self._shared.quarantine.lift([(entry.arch, entry.kernel) for entry in entries])
+        return [entry.kernel for entry in entries]
 
     def _perform_on(self, operands: Operands, device: Any) -> Any:
         return Call(self._shared, self._planner_for(device), operands).perform()
 
     def _planner_for(self, device: Any) -> Planner:
-        """The default arch stands for wherever the tensors are."""
+        """Return the planner for tensors on a torch device.
+
+        If the dispatcher has the default arch, "cpu", the device's own arch is used instead.
+        """
         from heurcache.dispatch.tensors import arch_of
 
         arch = arch_of(device) if self._arch == "cpu" else self._arch
         planner = self._tensor_planners.get(arch)
         if planner is None:
             planner = self._planner
-            if self._given is None or arch != self._arch:
-                planner = self._new_planner(arch, self._given or builtin_kernels(gpu=True))
+            if self._given_kernels is None or arch != self._arch:
+                planner = self._new_planner(arch, self._given_kernels or builtin_kernels(gpu=True))
             planner = self._tensor_planners.setdefault(arch, planner)
         return planner
 
@@ -172,12 +189,12 @@ class Dispatcher:
         return Planner(arch, kernels, self._cache, self.deadlines, self.profile, self._winners)
 
 
-def _check(name: str, value: object, sound: bool, wanted: str) -> None:
-    if value is not None and not sound:
+def _check_optional(name: str, value: object, is_valid: bool, wanted: str) -> None:
+    if value is not None and not is_valid:
         raise InvalidInput(f"{name} must be {wanted}, not {brief(value)}")
 
 
-def _by_problem(winners: object) -> dict[ConvProblem, str]:
+def _parse_winners(winners: object) -> dict[ConvProblem, str]:
     if not isinstance(winners, Mapping) or not all(
         isinstance(key, str) and isinstance(name, str) for key, name in winners.items()
     ):
@@ -191,11 +208,11 @@ def _by_problem(winners: object) -> dict[ConvProblem, str]:
     return found
 
 
-def _listed(kernels: object) -> list[Kernel]:
+def _check_kernels(kernels: object) -> list[Kernel]:
     listed = list(kernels) if isinstance(kernels, Iterable) else []
-    if not listed or not all(isinstance(one, Kernel) for one in listed):
+    if not listed or not all(isinstance(kernel, Kernel) for kernel in listed):
         raise InvalidInput(f"kernels must be a list of one Kernel or more, not {brief(kernels)}")
-    name, count = Counter(one.name for one in listed).most_common(1)[0]
+    name, count = Counter(kernel.name for kernel in listed).most_common(1)[0]
     if count > 1:
         raise InvalidInput(f"kernels: {count} are named {brief(name)}; each needs its own name")
     return listed

@@ -1,4 +1,4 @@
-"""The order in which to try one arch's kernels for each problem, from its model and errata."""
+"""Works out the order in which to try an arch's kernels, from its model and the errata."""
 
 import copy
 import logging
@@ -19,56 +19,73 @@ from heurcache.devices.names import parse_arch
 from heurcache.dispatch import workers
 from heurcache.dispatch.kernel import Kernel
 from heurcache.dispatch.profile import MODEL_LOAD, MODEL_SEARCH, Profile
-from heurcache.dispatch.run import Deadlines, describe_error, fitted
+from heurcache.dispatch.run import Deadlines, describe_error, scale_deadlines
 from heurcache.errors import HeurcacheError
 from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model
 from heurcache.ranking.ranking import Ranking
 
-SEARCH_AGAIN_S = 1.0  # How often to look, in the background, for a model that was missing or bad.
-MOST_LOAD_WAIT_S = 10.0  # After this, or half the call deadline, calls go on without the model.
-MOST_PLANS = 4096
+# How often to look again, in the background, for a model that was missing or damaged.
+SEARCH_AGAIN_S = 1.0
+# Calls wait for the model to load for at most this long, or for half the call deadline if that is
+# shorter. After that, they go on without it.
+MAX_LOAD_WAIT_S = 10.0
+MAX_PLANS = 4096
 
 _log = logging.getLogger("heurcache")
 
 
 @dataclass(frozen=True, slots=True)
 class CallPlan:
-    """`kernels` are best first, without those that errata have `forbidden`."""
+    """What every call of one problem needs to know.
+
+    `kernels` are in the order to try them, and leave out those that errata forbid. `forbidden`
+    gives the reason for each of those. If `ranking` is None, `no_ranking_reason` says why.
+    `applies` holds the kernels' answers about this problem, and calls fill it in as they ask.
+    """
 
     kernels: tuple[Kernel, ...]
     forbidden: dict[str, str]
     ranking: Ranking | None
-    why_fixed: str  # Why there is no ranking.
+    no_ranking_reason: str
     deadlines: Deadlines
-    applies: dict[str, bool]  # Filled in as kernels are asked.
+    applies: dict[str, bool]
 
 
 @dataclass(frozen=True)
-class _Source:
-    """A model or the lack of one, and the plans that rest on it."""
+class _ModelState:
+    """The model, or the reason why there is none, and the plans that were made from it."""
 
     model: Model | None
-    why_none: str = ""
+    no_model_reason: str = ""
     plans: dict[ConvProblem, CallPlan] = field(default_factory=dict)
 
 
 class _Lookup:
-    """One search for the errata and the model, good while the cache stays in `cache_version`."""
+    """One attempt to get the errata and the model. It is valid until the cache's version changes.
+
+    A worker writes `state` or `error` and then sets `errata_read`. It sets `done` once it has also
+    looked for the model. Callers wait for `done` only until `wait_until`.
+    """
 
     def __init__(self, cache_version: object, wait_until: float) -> None:
         self.cache_version = cache_version
         self.wait_until = wait_until
         self.search_again_at = math.inf
-        self.errata_read = Flag()  # Then there is a source, or else an error.
+        self.errata_read = Flag()
         self.done = Flag()
-        self.source: _Source | None = None
+        self.state: _ModelState | None = None
         self.error: Exception | None = None
 
 
 class Planner:
-    """Only workers touch the disk. `_lock` guards starting a lookup; plans are read without it."""
+    """Makes and remembers the plans for one arch. Any number of threads may share it.
+
+    Only workers read the errata and load the model, so a stuck disk cannot hold a caller past its
+    deadline. `_lock` guards replacing `_lookup`, and `_warned`. Plans and `_applies` are read and
+    added to without it, since a race only makes a plan twice.
+    """
 
     def __init__(
         self,
@@ -80,13 +97,14 @@ class Planner:
         winners: Mapping[ConvProblem, str],
     ) -> None:
         self.arch = arch
-        self.arch_name = parse_arch(arch).name  # A quarantine holds whatever the compute units.
+        # The quarantine uses the bare name, so it holds for any number of compute units.
+        self.arch_name = parse_arch(arch).name
         self.kernels = {kernel.name: kernel for kernel in kernels}
         self._cache, self._deadlines, self._profile = cache, deadlines, profile
         self._view = CacheView(cache, arch)
         self.winners = winners
         self._applies: dict[ConvProblem, dict[str, bool]] = {}
-        self._counted: Model | None = None  # The model whose load is in the profile.
+        self._profiled_model: Model | None = None  # The model whose load was last recorded.
         self._warned = False
         self.reset_thread_state()
         reset_after_fork(self)
@@ -95,96 +113,112 @@ class Planner:
         self._lock = threading.Lock()
         self._lookup = _Lookup(None, 0.0)
 
-    def plan(self, problem: ConvProblem, until: float) -> CallPlan | None:
-        """Return the problem's plan, or None if the errata are still unread at `until`."""
+    def plan(self, problem: ConvProblem, deadline: float) -> CallPlan | None:
+        """Return the problem's plan, or None if the errata are still unread at `deadline`."""
         lookup = self._lookup
         if lookup.cache_version is not self._view.version():
             lookup = self._start_lookup()
         if not lookup.done.is_set:
-            lookup.done.wait(workers.time_until(min(lookup.wait_until, until)))
-            if not lookup.errata_read.wait(workers.time_until(until)):
+            lookup.done.wait(workers.time_until(min(lookup.wait_until, deadline)))
+            if not lookup.errata_read.wait(workers.time_until(deadline)):
                 return None
-        source = lookup.source
-        if source is None:
+        state = lookup.state
+        if state is None:
             assert lookup.error is not None
             raise copy.copy(lookup.error) from lookup.error
-        if source.model is not None:
+        if state.model is not None:
             self._view.mark_used()
         elif perf_counter() > lookup.search_again_at:
             lookup.search_again_at = math.inf
             workers.start(partial(self._find_model, lookup, None))
-        return source.plans.get(problem) or remember(
-            source.plans, problem, self._make_plan(source, problem, until), MOST_PLANS
-        )
+        plan = state.plans.get(problem)
+        if plan is None:
+            plan = self._make_plan(state, problem, deadline)
+            remember(state.plans, problem, plan, MAX_PLANS)
+        return plan
 
     def _start_lookup(self) -> _Lookup:
+        """Return the lookup for the cache's present version, starting it if nobody has yet."""
         with self._lock:
             current, lookup = self._view.version(), self._lookup
             if lookup.cache_version is not current:
-                patience = min(self._deadlines.call / 2, MOST_LOAD_WAIT_S)
-                lookup = _Lookup(current, perf_counter() + patience)
+                max_wait_s = min(self._deadlines.call / 2, MAX_LOAD_WAIT_S)
+                lookup = _Lookup(current, perf_counter() + max_wait_s)
                 workers.start(partial(self._look_up, lookup, threading.get_ident()))
                 self._lookup = lookup
             return lookup
 
     def _look_up(self, lookup: _Lookup, caller: int) -> None:
+        """Read the errata and then find the model. A worker runs this for the thread `caller`."""
         try:
             self._view.forbidden_kernels(CONV, {}, list(self.kernels))
         except Exception as error:  # Without the errata, no kernel is known to be safe.
-            lookup.error, lookup.cache_version = error, None
+            lookup.error = error
+            lookup.cache_version = None  # This makes the next call start a new lookup.
             lookup.errata_read.set()
         else:
-            lookup.source = _Source(None, f"the model of {self.arch} is still loading")
+            lookup.state = _ModelState(None, f"the model of {self.arch} is still loading")
             lookup.errata_read.set()
             self._find_model(lookup, caller)
         finally:
             lookup.done.set()
 
     def _find_model(self, lookup: _Lookup, caller: int | None) -> None:
+        """Load the model into `lookup`. `caller` is None for a retry that nobody waits for."""
         began = perf_counter()
         try:
-            source = _Source(self._cache.get_model(self.arch))
+            state = _ModelState(self._cache.get_model(self.arch))
         except Exception as error:
             known = isinstance(error, HeurcacheError)
-            source = _Source(None, str(error) if known else describe_error(error))
+            state = _ModelState(None, str(error) if known else describe_error(error))
         ended = perf_counter()
         thread = caller if ended < lookup.wait_until else None
-        if source.model is None:
+        if state.model is None:
             lookup.search_again_at = ended + SEARCH_AGAIN_S
             if caller is not None:
                 self._profile.add_span((MODEL_SEARCH, began, ended), thread)
-            elif lookup.source is not None and lookup.source.why_none == source.why_none:
-                return  # The plans still hold.
-        elif source.model is not self._counted:
-            self._counted = source.model
+            elif lookup.state is not None and lookup.state.no_model_reason == state.no_model_reason:
+                return  # Nothing has changed, so the existing plans are kept.
+        elif state.model is not self._profiled_model:
+            self._profiled_model = state.model
             self._profile.add_span((MODEL_LOAD, began, ended), thread)
-        lookup.source = source
+        lookup.state = state
 
-    def _make_plan(self, source: _Source, problem: ConvProblem, until: float) -> CallPlan:
-        names, ranking, why_fixed = list(self.kernels), None, source.why_none
+    def _make_plan(self, state: _ModelState, problem: ConvProblem, deadline: float) -> CallPlan:
+        names = list(self.kernels)
+        ranking = None
+        no_ranking_reason = state.no_model_reason
         forbidden = self._view.forbidden_kernels(CONV, problem.facts(), names)
-        if source.model is not None and names:
+        if state.model is not None and names:
             try:
-                ranking = self._cache.rank(
-                    self.arch, problem, None, names, timeout=workers.time_until(until)
-                )
+                timeout = workers.time_until(deadline)
+                ranking = self._cache.rank(self.arch, problem, None, names, timeout=timeout)
                 names = ranking.names
             except HeurcacheError as error:
-                why_fixed = str(error)
-        if why_fixed:
-            with self._lock:
-                first, self._warned = not self._warned, True
-            if first:
-                message = f"kernels for {self.arch} are tried in a fixed order: {why_fixed}"
-                _log.warning("%s", printable(message))
+                no_ranking_reason = str(error)
+        if no_ranking_reason:
+            self._warn_once_of_fixed_order(no_ranking_reason)
+        winner = self.winners.get(problem)
+        names.sort(key=lambda name: name != winner)  # The sort is stable: only the winner moves.
+        kernels = tuple(self.kernels[name] for name in names if name not in forbidden)
+        on_gpu = self.arch_name.startswith(("gfx", "sm"))
+        deadlines = scale_deadlines(self._deadlines, problem, on_gpu=on_gpu)
+        applies = self._known_applicability(problem)
+        return CallPlan(kernels, forbidden, ranking, no_ranking_reason, deadlines, applies)
+
+    def _warn_once_of_fixed_order(self, reason: str) -> None:
+        with self._lock:
+            already_warned, self._warned = self._warned, True
+        if not already_warned:
+            message = f"kernels for {self.arch} are tried in a fixed order: {reason}"
+            _log.warning("%s", printable(message))
+
+    def _known_applicability(self, problem: ConvProblem) -> dict[str, bool]:
+        """Return the kernels' answers about `problem`. They are kept when the model changes."""
         applies = self._applies.get(problem)
         if applies is None:
-            applies = {name: True for name, one in self.kernels.items() if one.applies is None}
-            remember(self._applies, problem, applies, MOST_PLANS)
-        winner = self.winners.get(problem)
-        names.sort(key=lambda name: name != winner)
-        kernels = tuple(self.kernels[name] for name in names if name not in forbidden)
-        deadlines = fitted(
-            self._deadlines, problem, on_gpu=self.arch_name.startswith(("gfx", "sm"))
-        )
-        return CallPlan(kernels, forbidden, ranking, why_fixed, deadlines, applies)
+            applies = {
+                name: True for name, kernel in self.kernels.items() if kernel.applies is None
+            }
+            remember(self._applies, problem, applies, MAX_PLANS)
+        return applies

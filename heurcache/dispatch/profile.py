@@ -1,9 +1,10 @@
-"""`Profile`: where a dispatcher's time went."""
+"""`Profile` records where a dispatcher's time goes."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from json import dumps
 from time import perf_counter
 from typing import Any
@@ -12,10 +13,14 @@ from heurcache._runtime.forking import reset_after_fork
 from heurcache._runtime.text import aligned
 from heurcache.families.conv.problem import ConvProblem
 
+# The names of a stage and of the stages around it, outermost first.
 Path = tuple[str, ...]
-Span = tuple[Path, float, float]  # A place in the tree, and `perf_counter` at its start and end.
-_Ended = tuple[int, str, ConvProblem, str | None, int, Sequence[Span]]  # A thread, and its call.
-_Key = tuple[str, int, object, str]  # Arch, dimensions, problem, and the kernel that answered.
+# A stage, with the readings of `perf_counter` at its start and its end.
+Span = tuple[Path, float, float]
+# The thread, followed by the arguments of `Profile.add_call`.
+_EndedCall = tuple[int, str, ConvProblem, str | None, int, Sequence[Span]]
+# The arch, the number of spatial dimensions, the problem, and the kernel that gave the result.
+_RowKey = tuple[str, int, object, str]
 
 DISPATCH = ("dispatch",)
 RANK = (*DISPATCH, "rank")
@@ -26,29 +31,42 @@ KERNEL = (*DISPATCH, "kernel")
 CLEANUP = (*DISPATCH, "cleanup")
 WAIT = (*DISPATCH, "wait for device")
 
-MOST_ROWS = 4096  # Further problems share one row.
-MOST_TRACED = 10_000  # The trace holds the latest calls.
-# A kernel leaves the processor's caches cold, and counting is several times as quick in batches.
-_MOST_PENDING = 64
+MAX_ROWS = 4096  # Problems beyond this many share a single row of the summary.
+MAX_TRACED_CALLS = 10_000  # The trace keeps only the latest calls.
+# Calls are counted in batches of this size. That is several times as fast as counting each one when
+# it ends, because a kernel leaves the processor's caches cold.
+_MAX_PENDING = 64
 
 _FAILED = "(failed)"
 _OTHERS = "(other problems)"
 
+_US_PER_S = 1e6
+
+
+@dataclass(slots=True)
+class _Totals:
+    """The totals of a stage or of a row of the summary. Only rows count kernel runs."""
+
+    calls: int = 0
+    kernel_runs: int = 0
+    seconds: float = 0.0
+
 
 class Profile:
-    """Exact counts, summed over threads. Any thread may read it while calls go on.
+    """Exact counts and times, summed over threads. Any thread may read them while calls go on.
 
-    `_lock` guards all the tables. A call that ends only joins `_pending`, which is atomic
-    with or without the GIL, and every reader counts those first.
+    `_lock` guards `_stages`, `_rows`, `_calls` and `_loads`, and taking calls out of `_pending`. A
+    call that ends appends itself to `_pending` without the lock, which is atomic with or without
+    the GIL. Every reader counts the pending calls first.
     """
 
     def __init__(self) -> None:
-        self._zero = perf_counter()
-        self._nodes: dict[Path, list[float]] = {}  # calls, seconds
-        self._rows: dict[_Key, list[float]] = {}  # runs, kernel runs, seconds
-        self._calls: deque[tuple[int, ConvProblem, Sequence[Span]]] = deque(maxlen=MOST_TRACED)
-        self._loads: deque[tuple[int, None, Sequence[Span]]] = deque(maxlen=MOST_TRACED)
-        self._pending: deque[_Ended] = deque()
+        self._created_at = perf_counter()
+        self._stages: dict[Path, _Totals] = {}
+        self._rows: dict[_RowKey, _Totals] = {}
+        self._calls: deque[tuple[int, ConvProblem, Sequence[Span]]] = deque(maxlen=MAX_TRACED_CALLS)
+        self._loads: deque[tuple[int, None, Sequence[Span]]] = deque(maxlen=MAX_TRACED_CALLS)
+        self._pending: deque[_EndedCall] = deque()
         self.reset_thread_state()
         reset_after_fork(self)
 
@@ -58,35 +76,36 @@ class Profile:
     def add_call(
         self, arch: str, problem: ConvProblem, kernel: str | None, runs: int, spans: Sequence[Span]
     ) -> None:
-        """Enter a call. Its last span is the whole of it."""
+        """Record a call that has ended. The last of its `spans` covers the whole call."""
         self._pending.append((threading.get_ident(), arch, problem, kernel, runs, spans))
-        if len(self._pending) >= _MOST_PENDING:
+        if len(self._pending) >= _MAX_PENDING:
             with self._lock:
                 self._count_pending_locked()
 
     def add_span(self, span: Span, thread: int | None) -> None:
-        """Enter a worker's work, as that of the `thread` that waits for it, if any."""
+        """Record a worker's work. The trace shows it on `thread`, if a thread waited for it."""
         with self._lock:
             self._count_locked([span])
             self._loads.append((thread or threading.get_ident(), None, [span]))
 
     def clear(self) -> None:
-        """Start afresh, as after a warm-up."""
+        """Forget everything that has been recorded, for example after a warm-up."""
         with self._lock:
-            for table in (self._nodes, self._rows, self._calls, self._loads, self._pending):
+            for table in (self._stages, self._rows, self._calls, self._loads, self._pending):
                 table.clear()
 
     def summary(self) -> str:
-        """Return a table: each op and arch, then its problems by the kernel that answered."""
+        """Return a table with a row for each op and arch, and for each of their problems."""
         rows = []
         for op in self._summary():
             rows.append(_summary_row(op["op"], op["target"], op))
-            rows += [_summary_row(f"  {p['problem']}", p["kernel"], p) for p in op["problems"]]
+            for row in op["problems"]:
+                rows.append(_summary_row(f"  {row['problem']}", row["kernel"], row))
         figures = ("Runs", "Kernel runs", "Total µs", "Avg µs")
         return aligned(("Op", "Target", *figures), rows, right=figures)
 
     def tree(self) -> str:
-        """Return the nested stages of all calls. Self is a stage's time less its children's."""
+        """Return a table of the nested stages. "Self" is a stage's time less its children's."""
         rows = []
 
         def visit(node: dict[str, Any], depth: int) -> None:
@@ -117,10 +136,10 @@ class Profile:
                 events.append(
                     {
                         "name": path[-1],
-                        "cat": path[:2][-1],
+                        "cat": path[1] if len(path) > 1 else path[0],
                         "ph": "X",
-                        "ts": (start - self._zero) * 1e6,
-                        "dur": (end - start) * 1e6,
+                        "ts": (start - self._created_at) * _US_PER_S,
+                        "dur": (end - start) * _US_PER_S,
                         "pid": os.getpid(),
                         "tid": thread,
                         "args": args,
@@ -132,78 +151,94 @@ class Profile:
     def _count_pending_locked(self) -> None:
         for _ in range(len(self._pending)):
             thread, arch, problem, kernel, runs, spans = self._pending.popleft()
-            key: _Key = (arch, problem.spatial_dim, problem, kernel or _FAILED)
+            key: _RowKey = (arch, problem.spatial_dim, problem, kernel or _FAILED)
             row = self._rows.get(key)
             if row is None:
-                if len(self._rows) >= MOST_ROWS:
-                    key = (*key[:2], _OTHERS, key[3])
-                row = self._rows.setdefault(key, [0, 0, 0.0])
-            row[0] += 1
-            row[1] += runs
-            row[2] += spans[-1][2] - spans[-1][1]
+                if len(self._rows) >= MAX_ROWS:
+                    key = (arch, problem.spatial_dim, _OTHERS, kernel or _FAILED)
+                row = self._rows.setdefault(key, _Totals())
+            _, start, end = spans[-1]
+            row.calls += 1
+            row.kernel_runs += runs
+            row.seconds += end - start
             self._count_locked(spans)
             self._calls.append((thread, problem, spans))
 
     def _count_locked(self, spans: Sequence[Span]) -> None:
         for path, start, end in spans:
-            node = self._nodes.get(path) or self._nodes.setdefault(path, [0, 0.0])
-            node[0] += 1
-            node[1] += end - start
+            stage = self._stages.get(path)
+            if stage is None:
+                stage = self._stages[path] = _Totals()
+            stage.calls += 1
+            stage.seconds += end - start
 
     def _summary(self) -> list[dict[str, Any]]:
+        """Group the rows by arch and op, with the most time-consuming first."""
         with self._lock:
             self._count_pending_locked()
-            rows = [(key, tuple(row)) for key, row in self._rows.items()]
-        groups: dict[tuple[str, int], list[tuple[object, str, tuple[float, ...]]]] = {}
-        for (arch, dimensions, problem, kernel), row in sorted(rows, key=lambda one: -one[1][2]):
-            groups.setdefault((arch, dimensions), []).append((problem, kernel, row))
+            rows = [(key, replace(totals)) for key, totals in self._rows.items()]
+        rows.sort(key=lambda row: -row[1].seconds)
+        op_totals: dict[tuple[str, int], _Totals] = {}
+        op_problems: dict[tuple[str, int], list[dict[str, Any]]] = {}
+        for (arch, dimensions, problem, kernel), totals in rows:
+            op = op_totals.setdefault((arch, dimensions), _Totals())
+            op.calls += totals.calls
+            op.kernel_runs += totals.kernel_runs
+            op.seconds += totals.seconds
+            problems = op_problems.setdefault((arch, dimensions), [])
+            problems.append({"problem": str(problem), "kernel": kernel, **_figures(totals)})
         return [
             {
                 "op": f"conv{dimensions}d",
                 "target": arch,
-                **_figures(*(sum(row[i] for _, _, row in group) for i in range(3))),
-                "problems": [
-                    {"problem": str(problem), "kernel": kernel, **_figures(*row)}
-                    for problem, kernel, row in group
-                ],
+                **_figures(totals),
+                "problems": op_problems[arch, dimensions],
             }
-            for (arch, dimensions), group in groups.items()
+            for (arch, dimensions), totals in op_totals.items()
         ]
 
     def _tree(self) -> list[dict[str, Any]]:
+        """Nest the stages. Among siblings, ranking comes first, then the most time-consuming."""
         with self._lock:
             self._count_pending_locked()
-            nodes = {path: tuple(node) for path, node in self._nodes.items()}
-        paths = {path[:depth] for path in nodes for depth in range(1, len(path) + 1)}
-        whole = nodes.get(DISPATCH, (0, 0.0))[1] * 1e6
+            stages = {path: replace(totals) for path, totals in self._stages.items()}
+        paths = {path[:depth] for path in stages for depth in range(1, len(path) + 1)}
+        dispatch_us = stages.get(DISPATCH, _Totals()).seconds * _US_PER_S
 
-        def children(parent: Path) -> list[dict[str, Any]]:
-            found = [describe(path) for path in sorted(paths) if path[:-1] == parent]
-            return sorted(found, key=lambda node: (node["name"] != RANK[-1], -node["total_us"]))
+        def describe_children(parent: Path) -> list[dict[str, Any]]:
+            nodes = [describe(path) for path in sorted(paths) if path[:-1] == parent]
+            return sorted(nodes, key=lambda node: (node["name"] != RANK[-1], -node["total_us"]))
 
         def describe(path: Path) -> dict[str, Any]:
-            below = children(path)
-            inner = sum(child["total_us"] for child in below)
-            calls, seconds = nodes.get(path, (0, 0.0))
-            total = seconds * 1e6
-            if path == KERNEL:  # It is the sum of the kernels, by name.
-                calls, total = sum(child["calls"] for child in below), inner
+            children = describe_children(path)
+            children_us = sum(child["total_us"] for child in children)
+            if path == KERNEL:  # This stage has no spans of its own. It sums the named kernels.
+                calls, total_us = sum(child["calls"] for child in children), children_us
+            else:
+                totals = stages.get(path, _Totals())
+                calls, total_us = totals.calls, totals.seconds * _US_PER_S
             return {
                 "name": path[-1],
                 "calls": calls,
-                "total_us": total,
-                "per_call_us": total / calls if calls else 0.0,
-                "self_us": max(total - inner, 0.0),  # A load can outlast the call that began it.
-                "share": total / whole if whole else 0.0,
-                "children": below,
+                "total_us": total_us,
+                "per_call_us": total_us / calls if calls else 0.0,
+                # The difference can be negative, since a load can outlast the call that began it.
+                "self_us": max(total_us - children_us, 0.0),
+                "share": total_us / dispatch_us if dispatch_us else 0.0,
+                "children": children,
             }
 
-        return children(())
+        return describe_children(())
 
 
-def _figures(runs: float, kernel_runs: float, seconds: float) -> dict[str, float]:
-    total = seconds * 1e6
-    return {"runs": runs, "kernel_runs": kernel_runs, "total_us": total, "avg_us": total / runs}
+def _figures(totals: _Totals) -> dict[str, float]:
+    total_us = totals.seconds * _US_PER_S
+    return {
+        "runs": totals.calls,
+        "kernel_runs": totals.kernel_runs,
+        "total_us": total_us,
+        "avg_us": total_us / totals.calls,
+    }
 
 
 def _summary_row(op: str, target: str, row: dict[str, Any]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The kernels that must not run, kept in step with a folder that processes may share."""
+"""The kernels that must not run. Processes may share this list through a folder."""
 
 import logging
 import shlex
@@ -17,46 +17,54 @@ from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry, Q
 from heurcache.dispatch.run import Run
 from heurcache.errors import InvalidInput
 
-POLL_S = 0.05  # How stale a busy process's view of the folder may be.
-PATIENCE_S = 2.0  # The longest that anyone waits for the folder.
+POLL_S = 0.05  # A process that is making calls rereads the folder this often.
+MAX_SYNC_WAIT_S = 2.0  # The longest that a call waits for the folder.
 _CALLS_LOGGED = 5
 
-_Changes = dict[Key, QuarantineEntry | None]  # None lifts.
+_Changes = dict[Key, QuarantineEntry | None]  # A value of None lifts the quarantine.
 _log = logging.getLogger("heurcache")
 
 
 class Quarantine:
-    """`entries` is replaced and never changed, so it is read without a lock.
+    """The quarantined kernels, in memory and optionally in a folder.
 
-    `_lock` guards replacing it, `_unsaved` and `_next`. `_disk` lets one exchange with the folder
-    run at a time, and is taken first. Calls leave the folder to a worker, since a disk can hang.
+    The dict in `entries` is replaced but never changed, so it is read without a lock. `_lock`
+    guards replacing it, and also `_unsaved` and `_next_sync`.
+
+    `_file_lock` lets only one thread at a time save and reload the file. It also guards writes to
+    `_last_error` and `_fresh_until`. A thread that needs both locks takes `_file_lock` first. Calls
+    leave all file access to a worker, because a disk can hang.
     """
 
     def __init__(self, state_dir: StrPath | None) -> None:
         self._file = None if state_dir is None else QuarantineFile(state_dir)
         self.entries: dict[Key, QuarantineEntry] = {}
         self._unsaved: _Changes = {}
-        self._complaint = ""
+        self._last_error = ""
         self.reset_thread_state()
         reset_after_fork(self)
 
     def reset_thread_state(self) -> None:
         self._lock = threading.Lock()
-        self._disk = threading.Lock()
-        self._next: Flag | None = None  # The end of an exchange that has yet to begin.
+        self._file_lock = threading.Lock()
+        # The flag of a sync that is scheduled but has not begun. It is set when that sync ends.
+        self._next_sync: Flag | None = None
         self._fresh_until = 0.0
-        self._patient = True
+        self._file_is_responsive = True
 
     def add(self, run: Run, reason: str) -> None:
-        """Put the run's kernel out, in memory. `announce` must follow, outside any lock."""
+        """Quarantine the run's kernel, in memory only.
+
+        The caller may hold its own lock. It must call `announce` after releasing that lock.
+        """
         key = (run.arch, run.kernel.name)
         if key not in self.entries:
             calls = [f"{problem} by {name} on {thread}" for thread, name, problem in run.history]
             now = datetime.now(UTC).isoformat(timespec="seconds")
-            self._set({key: QuarantineEntry(*key, reason, run.problem.key, now, tuple(calls))})
+            self._apply({key: QuarantineEntry(*key, reason, run.problem.key, now, tuple(calls))})
 
     def announce(self, run: Run) -> None:
-        """Log the run's quarantine, and begin to save it."""
+        """Log the quarantine of the run's kernel, and start saving it without waiting."""
         self.sync(0.0)
         entry = self.entries.get((run.arch, run.kernel.name))
         if entry is not None:
@@ -67,19 +75,24 @@ class Quarantine:
             ]
             _log.warning("%s", printable("\n".join(lines)))
 
-    def acquit(self, run: Run, why: str) -> None:
-        self._set({(run.arch, run.kernel.name): None})
+    def withdraw(self, run: Run, why: str) -> None:
+        """Release the run's kernel, which turned out to be quarantined by mistake."""
+        self._apply({(run.arch, run.kernel.name): None})
         self.sync(0.0)
         _log.warning("%s", printable(f"{run.kernel.name} is out of quarantine: {why}"))
 
     def lift(self, keys: Collection[Key]) -> None:
-        """Blocks until it is saved. If it cannot be, it holds in memory and raises."""
-        self._set(dict.fromkeys(keys))
+        """Lift quarantines, and block until that is saved.
+
+        If it cannot be saved, this raises `InvalidInput`, but the change still holds in memory.
+        """
+        self._apply(dict.fromkeys(keys))
         if self._file is not None and keys:
-            with self._disk:
-                self._exchange(self._file)
+            with self._file_lock:
+                self._save_and_reload_locked(self._file)
 
     def how_to_lift(self, arch: str) -> str:
+        """Return a sentence for error messages that tells the user how to lift a quarantine."""
         advice = "To lift the quarantine, call Dispatcher.lift()"
         if self._file is None:
             return f"{advice}."
@@ -88,53 +101,63 @@ class Quarantine:
             f"{advice}, or run: heurcache quarantine lift --all --arch {arch} --state-dir {folder}"
         )
 
-    def poll(self, until: float) -> None:
-        """Like `sync`, if the last was a while ago or something is unsaved."""
-        if self._file is not None and (
-            perf_counter() > self._fresh_until or (self._unsaved and not self._complaint)
-        ):
-            self.sync(until)
+    def poll(self, deadline: float) -> None:
+        """Call `sync` if the last one was a while ago, or if there is a change to save."""
+        if self._file is None:
+            return
+        # After a failure, saving is retried only at the usual interval.
+        has_news = self._unsaved and not self._last_error
+        if has_news or perf_counter() > self._fresh_until:
+            self.sync(deadline)
 
-    def sync(self, until: float = float("inf")) -> None:
-        """Save our changes and take up others', waiting for at most half the time to `until`."""
+    def sync(self, deadline: float = float("inf")) -> None:
+        """Save our changes and read those of other processes.
+
+        A worker does the work. This waits for it for at most half of the time until `deadline`.
+        """
         if self._file is None:
             return
         with self._lock:
-            done = self._next
-            if done is None:  # An exchange under way may have missed what we came for.
+            done = self._next_sync
+            # We never join a sync that has already begun, since it may have missed our change.
+            if done is None:
                 done = Flag()
                 workers.start(partial(self._sync, self._file, done))
-                self._next = done
-        patience = min(workers.time_until(until) / 2, PATIENCE_S)
-        if patience and self._patient and not done.wait(patience):
-            self._patient = False  # Nobody waits for this folder again until it has answered.
+                self._next_sync = done
+        wait_s = min(workers.time_until(deadline) / 2, MAX_SYNC_WAIT_S)
+        if wait_s and self._file_is_responsive and not done.wait(wait_s):
+            # Nobody waits for the folder again until it has responded.
+            self._file_is_responsive = False
 
     def _sync(self, file: QuarantineFile, done: Flag) -> None:
-        with self._disk:
+        with self._file_lock:
             with self._lock:
-                self._next = None
-            began, complaint = perf_counter(), ""
+                self._next_sync = None
+            began, message = perf_counter(), ""
             try:
-                self._exchange(file)
-                self._patient = True
+                self._save_and_reload_locked(file)
+                self._file_is_responsive = True
             except InvalidInput as error:
-                complaint = f"{error}; the quarantine holds in this process meanwhile"
-                if complaint != self._complaint:
-                    _log.warning("%s", printable(complaint))
+                message = f"{error}; the quarantine holds in this process meanwhile"
+                if message != self._last_error:
+                    _log.warning("%s", printable(message))
             finally:
-                self._complaint, self._fresh_until = complaint, began + POLL_S
+                self._last_error, self._fresh_until = message, began + POLL_S
                 done.set()
 
-    def _exchange(self, file: QuarantineFile) -> None:
+    def _save_and_reload_locked(self, file: QuarantineFile) -> None:
+        """Merge the unsaved changes with the file's contents. The caller holds `_file_lock`."""
         with self._lock:
             saving, known = dict(self._unsaved), self.entries
 
         def merge(contents: Contents) -> dict[Key, QuarantineEntry]:
-            # What a sound file lacks was lifted. What a damaged one lacks may have been lost.
-            return _changed((known if contents.damage else {}) | contents.entries, saving)
+            # An entry that is missing from an intact file was lifted by another process. One that
+            # is missing from a damaged file may have been lost, so we restore it from memory.
+            entries = known | contents.entries if contents.damage else contents.entries
+            return _with_changes(entries, saving)
 
         contents = file.read()
-        if contents.damage and not self._complaint:
+        if contents.damage and not self._last_error:
             _log.warning("%s is damaged; its sound entries are kept", printable(file.path))
         stored = merge(contents)
         saved: _Changes = {}
@@ -144,16 +167,19 @@ class Quarantine:
         finally:
             with self._lock:
                 for key, entry in saved.items():
+                    # An entry that changed again while we were saving is still unsaved.
                     if self._unsaved[key] is entry:
                         del self._unsaved[key]
-                self.entries = _changed(stored, self._unsaved)
+                self.entries = _with_changes(stored, self._unsaved)
 
-    def _set(self, changes: _Changes) -> None:
+    def _apply(self, changes: _Changes) -> None:
         with self._lock:
-            self.entries = _changed(self.entries, changes)
+            self.entries = _with_changes(self.entries, changes)
             if self._file is not None:
                 self._unsaved.update(changes)
 
 
-def _changed(entries: dict[Key, QuarantineEntry], changes: _Changes) -> dict[Key, QuarantineEntry]:
+def _with_changes(
+    entries: dict[Key, QuarantineEntry], changes: _Changes
+) -> dict[Key, QuarantineEntry]:
     return {key: entry for key, entry in (entries | changes).items() if entry is not None}

@@ -1,7 +1,7 @@
-"""The quarantine on disk: `quarantine.jsonl`, a header line and then one line for each kernel.
+"""The quarantine on disk: `quarantine.jsonl`, with a header line and one line for each kernel.
 
-Readers take no lock, since the file is replaced whole. Writers take `quarantine.lock`. A damaged
-line costs only itself, and the next writer moves it to `quarantine.damaged`.
+Readers take no lock, because the file is replaced atomically. Writers lock `quarantine.lock`. A
+damaged line does not affect the other lines, and the next writer moves it to `quarantine.damaged`.
 """
 
 import json
@@ -19,14 +19,17 @@ from heurcache.errors import InvalidInput
 
 FORMAT = 1
 LOCK_TIMEOUT_S = 5.0
-MAX_CHARACTERS = 2**25  # Thousands of entries.
+MAX_CHARACTERS = 2**25  # This is enough for thousands of entries.
 
-Key = tuple[str, str]  # arch, kernel
+Key = tuple[str, str]  # The arch and the kernel's name.
 
 
 @dataclass(frozen=True)
 class QuarantineEntry:
-    """Why a kernel is out. `last_calls` are the runs that began before it failed, oldest first."""
+    """Why a kernel is quarantined.
+
+    `last_calls` describes the runs that began just before the one that failed, oldest first.
+    """
 
     arch: str
     kernel: str
@@ -37,12 +40,22 @@ class QuarantineEntry:
 
 
 class Contents(NamedTuple):
+    """What a quarantine file holds.
+
+    `damage` lists the lines that could not be parsed. If the only damage is a missing header, it
+    holds one empty string.
+    """
+
     entries: dict[Key, QuarantineEntry]
-    damage: list[str]  # The lines that are not entries. A lost header counts as an empty one.
+    damage: list[str]
 
 
 class QuarantineFile:
-    """Every method raises `InvalidInput`, naming the file, if it cannot be read or written."""
+    """The quarantine file in one folder.
+
+    Every method raises `InvalidInput`, naming the file, if it cannot be read or written.
+    `_last_read` saves parsing an unchanged file again. It is replaced whole, so it needs no lock.
+    """
 
     def __init__(self, folder: StrPath) -> None:
         if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
@@ -51,9 +64,10 @@ class QuarantineFile:
         if os.path.exists(self.folder) and not os.path.isdir(self.folder):
             raise InvalidInput(f"{folder}: the quarantine is kept in a folder, and this is a file")
         self.path = self.folder / "quarantine.jsonl"
-        self._last: tuple[str, Contents] | None = None
+        self._last_read: tuple[str | None, Contents] = (None, Contents({}, []))
 
     def read(self) -> Contents:
+        """Return the file's contents. A missing file counts as an empty one."""
         try:
             with open_text(self.path) as stream:
                 text = stream.read(MAX_CHARACTERS + 1)
@@ -63,15 +77,16 @@ class QuarantineFile:
             raise
         if len(text) > MAX_CHARACTERS:
             raise InvalidInput(f"{self.path}: it is over {MAX_CHARACTERS} characters; remove it")
-        last = self._last
-        if last is None or last[0] != text:
-            self._last = last = (text, self._parse(text))
-        return last[1]
+        last_text, contents = self._last_read
+        if text != last_text:
+            contents = self._parse(text)
+            self._last_read = (text, contents)
+        return contents
 
     def change(
         self, edit: Callable[[Contents], dict[Key, QuarantineEntry]]
     ) -> dict[Key, QuarantineEntry]:
-        """Store and return what `edit` makes of the contents, with other writers kept out."""
+        """Replace the entries with `edit(contents)` while holding the lock, and return them."""
         lock_path = self.folder / "quarantine.lock"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -79,10 +94,12 @@ class QuarantineFile:
                 contents = self.read()
                 entries = edit(contents)
                 if any(contents.damage):
-                    with open(self.folder / "quarantine.damaged", "a", encoding="utf-8") as aside:
-                        aside.writelines(f"{line}\n" for line in contents.damage if line)
+                    with open(
+                        self.folder / "quarantine.damaged", "a", encoding="utf-8"
+                    ) as damage_file:
+                        damage_file.writelines(f"{line}\n" for line in contents.damage if line)
                 lines = [{"format": FORMAT}, *map(asdict, entries.values())]
-                write_atomically(self.path, "".join(f"{json.dumps(one)}\n" for one in lines))
+                write_atomically(self.path, "".join(f"{json.dumps(line)}\n" for line in lines))
                 return entries
         except Timeout:
             raise InvalidInput(
@@ -99,7 +116,7 @@ class QuarantineFile:
             try:
                 fields = json.loads(line)
                 if "format" not in fields:
-                    entry = _entry(fields)
+                    entry = _parse_entry(fields)
                     entries[entry.arch, entry.kernel] = entry
                     continue
                 newer = fields["format"] > FORMAT
@@ -112,13 +129,15 @@ class QuarantineFile:
                     f"up to {FORMAT}. Upgrade heurcache, or use another folder."
                 )
             has_header = True
-        return Contents(entries, damage if has_header else damage or [""])
+        if not has_header and not damage:
+            damage = [""]
+        return Contents(entries, damage)
 
 
-def _entry(fields: Any) -> QuarantineEntry:
+def _parse_entry(fields: Any) -> QuarantineEntry:
     texts = [fields[name] for name in ("arch", "kernel", "reason", "problem", "time")]
     calls = fields["last_calls"]
-    if not (isinstance(calls, list) and all(isinstance(one, str) for one in texts + calls)):
+    if not (isinstance(calls, list) and all(isinstance(text, str) for text in texts + calls)):
         raise TypeError
     arch, kernel, reason, problem, time = texts
     return QuarantineEntry(arch, kernel, reason, problem, time, tuple(calls))

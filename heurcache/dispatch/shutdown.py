@@ -1,11 +1,13 @@
-"""Lets the process exit, promptly and with its own status, while kernels are still running.
+"""Lets the process exit promptly, and with its own exit status, while kernels are running.
 
-Being daemons is not enough for their threads. One that returns from C++ while the interpreter
-finalises is killed by an unwinding that aborts the process. One that is still computing crashes
-when `exit` destroys its library's globals, or holds up OpenBLAS, which joins its threads there.
+It is not enough that the kernels' threads are daemons. A thread that returns from C++ while the
+interpreter finalises is killed by unwinding its stack, and that aborts the process. A thread that
+is still computing crashes when `exit` destroys its library's globals, or it holds up OpenBLAS,
+which joins its threads at that point.
 
-The remedy for both reaches beyond this library, so it is announced, and a program that would rather
-take the risk can set `HEURCACHE_EXIT_GUARD=0` at any time before it exits.
+The remedy affects the whole process and not only this library, so we announce it on standard error.
+A program that would rather take the risk can set `HEURCACHE_EXIT_GUARD=0` at any time before it
+exits.
 """
 
 import atexit
@@ -21,73 +23,89 @@ from heurcache._runtime.forking import call_after_fork
 
 _T = TypeVar("_T")
 
-GRACE_S = 0.25
-_SWITCH = "HEURCACHE_EXIT_GUARD"
-_OFF = ("0", "false", "no", "off")
+GRACE_S = 0.25  # How long the exit waits for kernels and hooks to stop.
+_POLL_S = 0.002
+_GUARD_VARIABLE = "HEURCACHE_EXIT_GUARD"
+_OFF_VALUES = ("0", "false", "no", "off")
 
-_inside: dict[int, None] = {}  # The threads that are in a kernel or hook.
+# The threads that are inside a kernel or a hook. This needs no lock, because single dict operations
+# are atomic with or without the GIL.
+_threads_in_user_code: dict[int, None] = {}
 _exiting_thread: int | None = None
 
 
-def call_foreign(function: Callable[[], _T], caller: int | None = None) -> _T:
-    """Call a kernel or hook for the thread `caller`. At exit, only later exit handlers may."""
-    me = get_ident()
+def call_user_code(function: Callable[[], _T], caller: int | None = None) -> _T:
+    """Call a kernel or a hook on behalf of the thread `caller`.
+
+    Once the process is exiting, this raises `SystemExit`, unless `caller` is the thread that runs
+    the remaining exit handlers.
+    """
+    this_thread = get_ident()
     try:
-        _inside[me] = None  # Set before the test, so that `_wind_down` sees us or we see it.
+        # Register before testing, so that either the exit handler sees this thread or this thread
+        # sees that the process is exiting.
+        _threads_in_user_code[this_thread] = None
         if _exiting_thread is not None and caller != _exiting_thread:
             raise SystemExit
         return function()
     finally:
-        _inside.pop(me, None)
+        _threads_in_user_code.pop(this_thread, None)
 
 
-def _wind_down() -> None:
+def _stop_kernels_at_exit() -> None:
     global _exiting_thread
     _exiting_thread = get_ident()
-    for thread in _inside.copy():  # Each unwinds as soon as it is back in Python.
+    # Each thread raises `SystemExit` as soon as it is back in Python code.
+    for thread in _threads_in_user_code.copy():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
         )
     deadline = time.monotonic() + GRACE_S
-    while _inside and time.monotonic() < deadline:
-        time.sleep(0.002)
-    stuck = len(_inside)
-    if stuck and os.environ.get(_SWITCH, "").strip().lower() not in _OFF:
-        _announce(stuck, _leave_without_them())
+    while _threads_in_user_code and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    stuck = len(_threads_in_user_code)
+    if stuck and os.environ.get(_GUARD_VARIABLE, "").strip().lower() not in _OFF_VALUES:
+        _announce(stuck, _install_exit_guard())
 
 
-def _leave_without_them() -> list[str]:
-    """Return the steps that this system allowed: they need glibc. Python finalises in full."""
+def _install_exit_guard() -> list[str]:
+    """Stop stuck threads from crashing or delaying the exit. Python still finalises in full.
+
+    Return a description of each step that this system allowed. The steps need glibc.
+    """
     steps = []
     with contextlib.suppress(OSError, AttributeError, TypeError):
         libc = ctypes.CDLL(None)
-        # Exit handlers run last to first. `on_exit` passes the status, as `_exit` wants it.
+        # C's exit handlers run in reverse order of registration, so registering `_exit` skips all
+        # the existing ones. `on_exit` passes the exit status as the first argument, which is what
+        # `_exit` takes.
         libc.on_exit(libc._exit, None)  # noqa: SLF001
         steps.append("the exit handlers of C and C++ libraries are skipped")
+        # This handler runs just before `_exit`, which would not flush C's streams itself.
         libc["__cxa_atexit"](libc.fflush, None, None)
-        # std::set_terminate: a thread that cannot unwind sleeps instead of aborting.
+        # Call std::set_terminate, so that a thread that cannot unwind sleeps instead of aborting.
         ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"](libc.pause)
         steps.append("the C++ terminate handler is replaced")
     return steps
 
 
 def _announce(stuck: int, steps: list[str]) -> None:
-    """Write to the descriptor: by now the program may have closed its log, or `sys.stderr`."""
+    """Write straight to file descriptor 2, since the log and `sys.stderr` may be closed by now."""
     if steps:
         message = (
             f"heurcache: kernels or hooks are still running at exit ({stuck}), so "
             f"{' and '.join(steps)}. To turn this off, and risk a crash or a wait, "
-            f"set {_SWITCH}=0.\n"
+            f"set {_GUARD_VARIABLE}=0.\n"
         )
         with contextlib.suppress(OSError):
             os.write(2, message.encode())
 
 
-def _forget_in_child() -> None:
+def _reset_in_child() -> None:
     global _exiting_thread
-    _inside.clear()
+    _threads_in_user_code.clear()
     _exiting_thread = None
 
 
-atexit.register(_wind_down)
-call_after_fork(_forget_in_child)
+atexit.register(_stop_kernels_at_exit)
+call_after_fork(_reset_in_child)

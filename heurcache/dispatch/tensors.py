@@ -1,4 +1,8 @@
-"""Torch operands. Torch keeps its modes by thread, so the caller's are carried to the worker."""
+"""The operands of one convolution of torch tensors.
+
+Torch keeps its modes, such as autocast and the current stream, per thread. `Tensors` records the
+caller's modes and restores them on the worker that runs the kernel.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,8 +13,9 @@ import torch
 from torch import Tensor
 
 from heurcache.devices.names import parse_arch
-from heurcache.dispatch.call import performer
-from heurcache.dispatch.kernel import Geometry, Kernel, problem_of, wrong_shape
+from heurcache.dispatch import registry
+from heurcache.dispatch.kernel import Kernel
+from heurcache.dispatch.operands import Geometry, problem_of, wrong_shape_error
 
 DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
@@ -23,11 +28,11 @@ def convolve(
     dilation: Sequence[int],
     groups: int,
     channels_last: bool,
-    dispatcher: int,
+    dispatcher_id: int,
 ) -> Any:
-    """The body of the operator `heurcache::conv`."""
+    """Implement the operator `heurcache::conv`, by calling the dispatcher with this id."""
     geometry = (tuple(stride), tuple(padding), tuple(dilation), groups)
-    return performer(dispatcher)(Tensors(x, w, geometry, channels_last), x.device)
+    return registry.look_up(dispatcher_id)(Tensors(x, w, geometry, channels_last), x.device)
 
 
 def memory_format(dimensions: int, channels_last: bool) -> torch.memory_format:
@@ -37,7 +42,7 @@ def memory_format(dimensions: int, channels_last: bool) -> torch.memory_format:
 
 
 class Tensors:
-    """Made on the calling thread, of dense tensors of one device and type."""
+    """Dense tensors of one device and dtype. It must be constructed on the calling thread."""
 
     def __init__(self, x: Tensor, w: Tensor, geometry: Geometry, channels_last: bool) -> None:
         layout = "NCHW"
@@ -52,14 +57,15 @@ class Tensors:
         self._x, self._w = x, w
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._stream = current_stream(device)
-        self.wait_for_turn: Callable[[], object] | None = None
+        self.wait_for_earlier_work: Callable[[], object] | None = None
+        # While a CUDA graph is being captured, waiting for the stream would spoil the capture.
         if self._stream is not None and not torch.cuda.is_current_stream_capturing():
-            self.wait_for_turn = self._wait_for_stream  # Waiting would spoil a graph's capture.
+            self.wait_for_earlier_work = self._wait_for_stream
 
     def compute(self, kernel: Kernel) -> Any:
         if self._stream is None and self._autocast is None and not self._inference:
             with torch.set_grad_enabled(self._grad):
-                return self._as_promised(kernel.run(self.problem, self._x, self._w))
+                return self._check_result(kernel.run(self.problem, self._x, self._w))
         with ExitStack() as modes:
             if self._stream is not None:
                 modes.enter_context(torch.cuda.device(self._stream.device))
@@ -68,18 +74,21 @@ class Tensors:
             modes.enter_context(torch.set_grad_enabled(self._grad))
             if self._autocast is not None:
                 modes.enter_context(torch.autocast(self.device.type, self._autocast))
-            y = self._as_promised(kernel.run(self.problem, self._x, self._w))
-        if self.wait_for_turn is not None:
+            y = self._check_result(kernel.run(self.problem, self._x, self._w))
+        if self.wait_for_earlier_work is not None:
             self._wait_for_stream()
         return y
 
-    def _as_promised(self, y: object) -> Tensor:
-        """A compiled graph relies on the result's type and strides, and on its being new."""
+    def _check_result(self, y: object) -> Tensor:
+        """Check a kernel's result, and give it the dtype and layout that the operator promises.
+
+        A compiled graph relies on both, and on the result not sharing memory with an input.
+        """
         x = self._x
         if not isinstance(y, Tensor) or y.device != self.device or y.layout != torch.strided:
             raise TypeError(f"its result is not a dense tensor on {self.device}")
         if y.shape != self._shape:
-            raise wrong_shape(y.shape, self.problem)
+            raise wrong_shape_error(y.shape, self.problem)
         if y.dtype != x.dtype and x.is_floating_point():
             if not y.is_floating_point():
                 raise TypeError(f"its result has dtype {y.dtype}, not {x.dtype}")
@@ -89,7 +98,8 @@ class Tensors:
         return y.contiguous(memory_format=self._format).detach()
 
     def _wait_for_stream(self) -> None:
-        # An event, since `Stream.synchronize` may also wait for what other threads launch later.
+        # We wait for an event, because `Stream.synchronize` may also wait for work that other
+        # threads launch later.
         assert self._stream is not None
         self._stream.record_event().synchronize()
 

@@ -1,7 +1,7 @@
-"""Daemon threads for all that might not return, so that a caller can always walk away.
+"""Daemon threads that run anything that might not return, so that a caller can always leave.
 
-No job ever queues: without an idle thread it gets a new one. The idle list needs no lock, since
-single list operations are atomic with and without the GIL.
+A job never waits in a queue. If no thread is idle, it gets a new one. The list of idle threads
+needs no lock, because single list operations are atomic with or without the GIL.
 """
 
 import contextlib
@@ -14,13 +14,15 @@ from queue import Empty, SimpleQueue
 from heurcache._runtime.forking import call_after_fork
 from heurcache.errors import HeurcacheError
 
-IDLE_S = 10.0
+IDLE_S = 10.0  # A thread that has been idle for this long ends.
 
-# Wakes one waiter. Unlike an Event it is written in C, so it is quick, and Ctrl-C cannot tear it.
+# A signal wakes one waiter. Unlike an Event it is written in C, so it is fast, and Ctrl-C cannot
+# leave it in a broken state.
 Signal = SimpleQueue[None]
 _Inbox = SimpleQueue[tuple[Callable[[], object], Signal | None]]
 
-# Last in, first out: OpenMP and BLAS keep a team of threads for each thread that calls them.
+# The inboxes of the idle threads. The most recently used thread is reused first, because OpenMP and
+# BLAS keep a team of threads for each thread that calls them.
 _idle: list[_Inbox] = []
 _log = logging.getLogger("heurcache")
 
@@ -43,14 +45,14 @@ def start(job: Callable[[], object], done: Signal | None = None) -> None:
 
 
 def time_until(moment: float) -> float:
-    """Return the seconds left until a `time.perf_counter` reading, as a timeout that locks take."""
+    """Return the seconds left until a `time.perf_counter` reading, as a valid lock timeout."""
     return min(max(moment - time.perf_counter(), 0.0), threading.TIMEOUT_MAX / 2)
 
 
-def wait(signal: Signal, until: float) -> bool:
-    """Take a signal, or return False at `until`."""
+def wait(signal: Signal, deadline: float) -> bool:
+    """Wait for a signal and consume it. Return False if `deadline` comes first."""
     try:
-        signal.get(timeout=time_until(until))
+        signal.get(timeout=time_until(deadline))
     except Empty:
         return False
     return True
@@ -61,7 +63,8 @@ def _serve(inbox: _Inbox) -> None:
         try:
             job, done = inbox.get(timeout=IDLE_S)
         except Empty:
-            with contextlib.suppress(ValueError):  # Taken just now, so a job is on its way.
+            # If the inbox is no longer listed, `start` has just taken it and a job is on its way.
+            with contextlib.suppress(ValueError):
                 _idle.remove(inbox)
                 return
             continue

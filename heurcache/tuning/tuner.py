@@ -11,7 +11,7 @@ from typing import NamedTuple
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.process import Setup, TaskFailed
 from heurcache._runtime.text import brief
-from heurcache.dispatch.kernel import Kernel, ask
+from heurcache.dispatch.kernel import Kernel, check_applies
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.timings import OK, Device, Result, Results, appending
@@ -110,7 +110,7 @@ def applicable_kernels(
 
 def _applies(kernel: Kernel, problem: ConvProblem) -> bool:
     try:
-        return ask(kernel, problem)
+        return check_applies(kernel, problem)
     except Exception as error:  # A user's rule can raise anything.
         raise InvalidInput(
             f"kernel {kernel.name}: its rule raised {error!r} on {problem}"

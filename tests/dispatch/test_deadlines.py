@@ -12,7 +12,7 @@ import pytest
 
 from heurcache import ConvProblem, DeadlineExceeded, HeurcacheError, InvalidInput, ModelCache
 from heurcache.dispatch import Deadlines, Kernel, NoKernel, watchdog, workers
-from heurcache.dispatch.run import fitted
+from heurcache.dispatch.run import scale_deadlines
 from tests.dispatch.rig import (
     PROBLEM,
     QUICK,
@@ -47,9 +47,9 @@ def test_deadlines_at_the_edge_work(make, seconds):
 
 def test_only_the_defaults_grow_with_the_problem():
     huge = ConvProblem((256, 512, 224, 224), (512, 512, 3, 3))
-    assert fitted(Deadlines(), PROBLEM, on_gpu=False) == Deadlines()
-    assert fitted(Deadlines(), huge, on_gpu=False).kernel > 24 * 3600
-    assert fitted(QUICK, huge, on_gpu=False) == QUICK
+    assert scale_deadlines(Deadlines(), PROBLEM, on_gpu=False) == Deadlines()
+    assert scale_deadlines(Deadlines(), huge, on_gpu=False).kernel > 24 * 3600
+    assert scale_deadlines(QUICK, huge, on_gpu=False) == QUICK
 
 
 def test_a_hung_kernel_is_cancelled_then_reset_and_the_next_one_runs(make, block, callers):
@@ -180,8 +180,8 @@ def test_ctrl_c_at_any_point_of_a_call_leaves_the_dispatcher_working(make, tmp_p
 
     def use(dispatcher):
         y = dispatcher.conv(X, W)
-        assert dispatcher._shared.quarantine._disk.acquire(timeout=HANG_S)
-        dispatcher._shared.quarantine._disk.release()
+        assert dispatcher._shared.quarantine._file_lock.acquire(timeout=HANG_S)
+        dispatcher._shared.quarantine._file_lock.release()
         return answer(y)
 
     for step in itertools.count():
@@ -206,7 +206,7 @@ def test_a_kernels_keyboard_interrupt_reaches_the_caller(make):
 
 
 def test_abandoned_kernels_are_bounded_and_calls_resume_when_they_end(make, block, monkeypatch):
-    monkeypatch.setattr(watchdog, "MOST_ABANDONED", 1)
+    monkeypatch.setattr(watchdog, "MAX_ABANDONED", 1)
     hang = block()
     kernels = [Kernel(f"k{i}", hang) for i in range(20)]
     dispatcher = make(*kernels, deadlines=Deadlines(0.03, 1, HANG_S))
@@ -246,7 +246,7 @@ class Clock:
             return wait(signal, time.perf_counter() + 0.002)
 
         monkeypatch.setattr(watchdog, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(watchdog, "waited_for_a_core", lambda run: 0.0)
+        monkeypatch.setattr(watchdog, "run_queue_wait_s", lambda run: 0.0)
         self.workers = SimpleNamespace(**vars(workers) | {"wait": glance})
         monkeypatch.setattr(watchdog, "workers", self.workers)
 
@@ -281,7 +281,7 @@ def test_time_behind_an_earlier_run_is_not_held_against_a_kernel(make, block, ca
 def test_time_waiting_for_a_core_is_not_held_against_a_kernel(make, block, callers, monkeypatch):
     clock, starved, waited = Clock(monkeypatch), block(), [0.0]
     monkeypatch.setattr(watchdog, "_STALL_S", math.inf)
-    monkeypatch.setattr(watchdog, "waited_for_a_core", lambda run: waited[0])
+    monkeypatch.setattr(watchdog, "run_queue_wait_s", lambda run: waited[0])
     dispatcher = make(Kernel("starved", starved), gives("next", 1), deadlines=SLOW)
     call = callers.submit(dispatcher.conv, X, W)
     starved.wait_until_entered()

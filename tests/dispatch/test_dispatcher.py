@@ -227,7 +227,7 @@ def test_a_stuck_model_load_holds_up_no_convolution(make, tmp_path, monkeypatch,
     write_model(tmp_path, ["c"])
     stuck, load = block(), source.load_model
     monkeypatch.setattr(source, "load_model", lambda *a: stuck() or load(*a))
-    monkeypatch.setattr(planner, "MOST_LOAD_WAIT_S", 0.05)
+    monkeypatch.setattr(planner, "MAX_LOAD_WAIT_S", 0.05)
     dispatcher = make(*FOUR)
     assert answer(dispatcher.conv(X, W)) == 0
     assert "still loading" in dispatcher.explain(PROBLEM)

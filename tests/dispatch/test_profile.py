@@ -85,8 +85,8 @@ def test_the_trace_shows_a_hang_and_its_cleanup_inside_the_call(make, block):
 
 
 def test_memory_is_bounded_and_counts_stay_exact(make, monkeypatch):
-    monkeypatch.setattr(profile, "MOST_ROWS", 3)
-    monkeypatch.setattr(profile, "MOST_TRACED", 2)
+    monkeypatch.setattr(profile, "MAX_ROWS", 3)
+    monkeypatch.setattr(profile, "MAX_TRACED_CALLS", 2)
     dispatcher = make(gives("k", 1))
     for n in range(1, 11):
         dispatcher.conv(batch(n), W)

@@ -55,8 +55,8 @@ def test_one_exception_passes_a_kernel_over_for_that_problem_only_and_for_a_whil
     assert answer(dispatcher.conv(X, W)) == 1
     run.error = None
     assert answer(dispatcher.conv(batch(2), W)) == 7
-    answers = [answer(dispatcher.conv(X, W)) for _ in range(faults.PASSES + 2)]
-    assert answers == [1] * faults.PASSES + [7, 7] and not dispatcher.quarantined
+    answers = [answer(dispatcher.conv(X, W)) for _ in range(faults.INITIAL_SKIPS + 2)]
+    assert answers == [1] * faults.INITIAL_SKIPS + [7, 7] and not dispatcher.quarantined
 
 
 def test_a_kernel_that_was_passed_over_is_still_the_last_resort(make):
@@ -143,7 +143,7 @@ def test_writers_that_race_lose_nothing(convict, state, callers):
 
 
 def test_a_held_lock_stops_no_call_and_the_entry_is_saved_later(convict, state, monkeypatch):
-    monkeypatch.setattr(quarantine, "PATIENCE_S", 0.02)
+    monkeypatch.setattr(quarantine, "MAX_SYNC_WAIT_S", 0.02)
     state.mkdir()
     with FileLock(state / "quarantine.lock"):
         dispatcher = convict()
@@ -153,7 +153,7 @@ def test_a_held_lock_stops_no_call_and_the_entry_is_saved_later(convict, state, 
 
 def test_a_stuck_disk_stops_no_call(make, state, block, monkeypatch):
     stuck, read = block(), QuarantineFile.read
-    monkeypatch.setattr(quarantine, "PATIENCE_S", 0.02)
+    monkeypatch.setattr(quarantine, "MAX_SYNC_WAIT_S", 0.02)
     monkeypatch.setattr(QuarantineFile, "read", lambda self: stuck() or read(self))
     dispatcher = make(gives("good", 1), state_dir=state)
     assert {answer(dispatcher.conv(X, W)) for _ in range(50)} == {1}

@@ -107,7 +107,9 @@ def test_an_exception_beside_a_healthy_run_is_the_kernels_own(make, callers, blo
     healthy = callers.submit(dispatcher.conv, X, W)
     slow.wait_until_entered()
     failing = [callers.submit(dispatcher.conv, batch(n), W) for n in (2, 3, 4)]
-    eventually(lambda: len(dispatcher._shared.faults._strikes.get(("cpu", "raises"), ())) == 3)
+    eventually(
+        lambda: len(dispatcher._shared.faults._recent_faults.get(("cpu", "raises"), ())) == 3
+    )
     assert not dispatcher.quarantined
     slow.release.set()
     assert answer(healthy.result(HANG_S)) == -1

@@ -1,7 +1,8 @@
-"""The kernels that compute each sum as it is written, in float32, on onnxruntime's operators.
+"""The kernels that compute each sum directly, in float32, with onnxruntime's operators.
 
-Every session has one thread, so it works in a forked child; `pieces.spread` supplies the rest.
-Weights are inputs of the graph, never constants, so a session holds no caller's data.
+Every session has a single thread, so that it still works in a forked child. The parallelism comes
+from `pieces.run_pieces`. Weights are inputs of the graphs and never constants, so a session holds
+none of a caller's data.
 """
 
 import math
@@ -16,51 +17,59 @@ from heurcache.dispatch.kernels.pieces import (
     SCRATCH_FLOATS,
     Array,
     Box,
-    cut,
+    as_float32,
     extents,
-    floats,
     patches,
-    spread,
+    run_pieces,
+    split_into_boxes,
     work_of,
 )
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.onnx_graph.builder import single_operator_graph
 
-# A matrix product with fewer rows or columns than these spends its time packing the other side.
-_LEAST_FILTERS = 128
-_LEAST_COLUMNS = 192
-# The depthwise kernel passes over its three arrays once a tap, so they should stay in L2.
+# A matrix product with fewer rows or columns than these spends most of its time packing the other
+# operand.
+_MIN_FILTERS = 128
+_MIN_COLUMNS = 192
+# The depthwise kernel passes over its three arrays once for each filter tap, so a piece should be
+# small enough to stay in the L2 cache.
 _DEPTHWISE_FLOATS = 2**16
 # One numpy multiply and add takes about as long as this many multiply-adds of a matrix product.
 _ELEMENTWISE_COST = 16
 
-# One for each mix of stride, padding, dilation and groups in use.
-_MOST_SESSIONS = 256
-# Multiply-adds. numpy starts such a product sooner, and OpenBLAS keeps it on one thread.
+# There is a session for each combination of stride, padding, dilation and groups in use.
+_MAX_SESSIONS = 256
+# Products of up to this many multiply-adds go to numpy, which starts them sooner than onnxruntime
+# does. At this size OpenBLAS uses only one thread.
 _SMALL_PRODUCT = 2**17
-_FATAL_ONLY = 4
+_LOG_FATAL_ONLY = 4
 
 
 def im2col_gemm(problem: ConvProblem, x: Array, w: Array) -> Array:
-    """Lay the patches of a few rows or images side by side, and multiply by the filters."""
+    """Lay out the input patches of a few rows or images as columns, and multiply by the filters."""
     y = np.empty(problem.output_shape, x.dtype.type)
     batch, filters, *positions = y.shape
     groups, taps = problem.groups, w.shape[2:]
-    matrix = floats(w).reshape(groups, filters // groups, -1)
-    depth = max(filters, x.shape[1] * math.prod(map(max, taps, problem.stride)))
+    matrix = as_float32(w).reshape(groups, filters // groups, -1)
+    floats_per_position = max(filters, x.shape[1] * math.prod(map(max, taps, problem.stride)))
 
-    def work(box: Box) -> None:
+    def compute_piece(box: Box) -> None:
         images, *outputs = box
         view = np.moveaxis(patches(problem, x[images], outputs), 0, 1 + len(taps))
-        columns = floats(view).reshape(groups, matrix.shape[2], -1)
+        columns = as_float32(view).reshape(groups, matrix.shape[2], -1)
         target = y[images, :, *outputs].swapaxes(0, 1)
         if target.flags.c_contiguous:
             matmul(matrix, columns, target.reshape(*matrix.shape[:2], -1))
         else:
             target[...] = matmul(matrix, columns).reshape(target.shape)
 
-    most = SCRATCH_FLOATS // depth
-    spread(work, cut((batch, *positions), work_of(problem), least=_LEAST_COLUMNS, most=most))
+    max_cells = SCRATCH_FLOATS // floats_per_position
+    run_pieces(
+        compute_piece,
+        split_into_boxes(
+            (batch, *positions), work_of(problem), min_cells=_MIN_COLUMNS, max_cells=max_cells
+        ),
+    )
     return y
 
 
@@ -68,44 +77,48 @@ def gemm_1x1(problem: ConvProblem, x: Array, w: Array) -> Array:
     """Multiply each image, as a matrix of channels by positions, by the filters."""
     y = np.empty(problem.output_shape, x.dtype.type)
     sampled = _by_group(problem, x[:, :, *(slice(None, None, step) for step in problem.stride)])
-    matrix = floats(w).reshape(problem.groups, -1, w.shape[1])
+    matrix = as_float32(w).reshape(problem.groups, -1, w.shape[1])
     out = y.reshape(len(y), *matrix.shape[:2], -1)
 
-    def work(box: Box) -> None:
-        part = floats(sampled[box[:2]])
+    def compute_piece(box: Box) -> None:
+        part = as_float32(sampled[box[:2]])
         matmul(matrix[box[1:]], part.reshape(*part.shape[:3], -1), out[box])
 
-    spread(work, _cut_by_filter(problem))
+    run_pieces(compute_piece, _split_by_filter(problem))
     return y
 
 
 def onnxruntime_conv(problem: ConvProblem, x: Array, w: Array) -> Array:
+    """Run onnxruntime's Conv operator on each piece of the batch, groups or filters."""
     y = np.empty(problem.output_shape, x.dtype.type)
     grouped, out = _by_group(problem, x), _by_group(problem, y)
-    weights = floats(w).reshape(problem.groups, -1, *w.shape[1:])
+    weights = as_float32(w).reshape(problem.groups, -1, *w.shape[1:])
 
-    def work(box: Box) -> None:
+    def compute_piece(box: Box) -> None:
         images = extents(box)[0]
         _conv(
             problem,
             grouped[box[:2]].reshape(images, -1, *x.shape[2:]),
             weights[box[1:]].reshape(-1, *w.shape[1:]),
-            out[box].reshape(images, -1, *y.shape[2:]),  # A view: the box is contiguous.
+            out[box].reshape(images, -1, *y.shape[2:]),  # The box is contiguous, so this is a view.
         )
 
-    spread(work, _cut_by_filter(problem))
+    run_pieces(compute_piece, _split_by_filter(problem))
     return y
 
 
 def depthwise(problem: ConvProblem, x: Array, w: Array) -> Array:
-    """Add up shifted planes, each scaled by one tap. A channel may have several filters."""
+    """Add up shifted input planes, each scaled by one filter tap.
+
+    A channel may have several filters.
+    """
     y = np.empty(problem.output_shape, x.dtype.type)
     out = _by_group(problem, y)
     batch, channels, multiplier, *positions = out.shape
     taps = w.shape[2:]
-    weights = floats(w).reshape(channels, multiplier, *taps, *(1 for _ in taps))
+    weights = as_float32(w).reshape(channels, multiplier, *taps, *(1 for _ in taps))
 
-    def work(box: Box) -> None:
+    def compute_piece(box: Box) -> None:
         view = patches(problem, x[box[:2]], box[2:])
         target = out[*box[:2], :, *box[2:]]
         total, term = np.zeros(target.shape, np.float32), np.empty(target.shape, np.float32)
@@ -114,7 +127,12 @@ def depthwise(problem: ConvProblem, x: Array, w: Array) -> Array:
         target[...] = total
 
     cost = y.size * math.prod(taps) * _ELEMENTWISE_COST
-    spread(work, cut((batch, channels, *positions), cost, most=_DEPTHWISE_FLOATS // multiplier))
+    run_pieces(
+        compute_piece,
+        split_into_boxes(
+            (batch, channels, *positions), cost, max_cells=_DEPTHWISE_FLOATS // multiplier
+        ),
+    )
     return y
 
 
@@ -123,12 +141,12 @@ def _by_group(problem: ConvProblem, array: Array) -> Array:
     return array.reshape(len(array), problem.groups, -1, *array.shape[2:])
 
 
-def _cut_by_filter(problem: ConvProblem) -> list[Box]:
-    """Cut (N, groups, filters of a group), so that each piece's output is contiguous."""
+def _split_by_filter(problem: ConvProblem) -> list[Box]:
+    """Split the space (N, groups, filters of a group) into boxes with contiguous output."""
     batch, filters = problem.output_shape[:2]
     per_group = filters // problem.groups
     shape = (batch, problem.groups, per_group)
-    return cut(shape, work_of(problem), least=min(per_group, _LEAST_FILTERS))
+    return split_into_boxes(shape, work_of(problem), min_cells=min(per_group, _MIN_FILTERS))
 
 
 def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
@@ -136,14 +154,14 @@ def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
     if out is None:
         out = np.empty((*b.shape[:-2], a.shape[-2], b.shape[-1]), np.float32)
     if out.size * a.shape[-1] <= _SMALL_PRODUCT:
-        np.matmul(floats(a), floats(b), out=out)
+        np.matmul(as_float32(a), as_float32(b), out=out)
     else:
         _run(_session("MatMul"), a, b, out)
     return out
 
 
 def _conv(problem: ConvProblem, x: Array, w: Array, out: Array) -> None:
-    """Convolve any whole groups, or filters of one group, with the problem's geometry."""
+    """Convolve some whole groups, or some filters of one group, with the problem's geometry."""
     session = _session(
         "Conv",
         strides=problem.stride,
@@ -155,9 +173,10 @@ def _conv(problem: ConvProblem, x: Array, w: Array, out: Array) -> None:
 
 
 def _run(session: Any, a: Array, b: Array, out: Array) -> None:
-    a, b = floats(a), floats(b)
-    direct = out.flags.c_contiguous and out.dtype == np.float32
-    result = out if direct else np.empty(out.shape, np.float32)
+    """Run a session on `a` and `b`, and put its result in `out`."""
+    a, b = as_float32(a), as_float32(b)
+    writes_in_place = out.flags.c_contiguous and out.dtype == np.float32
+    result = out if writes_in_place else np.empty(out.shape, np.float32)
     with gate.Pass():
         binding = session.io_binding()
         binding.bind_input("a", "cpu", 0, np.float32, a.shape, a.ctypes.data)
@@ -165,11 +184,11 @@ def _run(session: Any, a: Array, b: Array, out: Array) -> None:
         binding.bind_output("out", "cpu", 0, np.float32, result.shape, result.ctypes.data)
         session.run_with_iobinding(binding)
         del binding
-    if not direct:
+    if not writes_in_place:
         out[...] = result
 
 
-@lru_cache(maxsize=_MOST_SESSIONS)
+@lru_cache(maxsize=_MAX_SESSIONS)
 def _session(operator: str, **attributes: Any) -> Any:
     graph = single_operator_graph(operator, ["a", "b"], "out", **attributes)
     with gate.Pass():
@@ -177,5 +196,5 @@ def _session(operator: str, **attributes: Any) -> Any:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = _LOG_FATAL_ONLY
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -13,84 +13,115 @@ from heurcache.dispatch.kernels.pieces import (
     SCRATCH_FLOATS,
     Array,
     Box,
-    cut,
+    as_float32,
     extents,
-    floats,
-    spread,
+    run_pieces,
+    split_into_boxes,
     window,
     work_of,
 )
 from heurcache.families.conv.problem import ConvProblem
 
-# Interpolation points by output tile, besides infinity. For 4, these round several times less
-# than the customary 0, 1, -1, 2, -2.
+# The interpolation points for each size of output tile, besides the point at infinity. For a tile
+# of 4, these give several times less rounding error than the customary 0, 1, -1, 2, -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # With fewer tiles than this, a piece spends its time reading the transformed filters.
-_LEAST_TILES = 96
+_MIN_TILES = 96
+_FILTER_SIZE = 3
+_TAPS = _FILTER_SIZE * _FILTER_SIZE
+# The estimated cost of one transformed filter value, in multiply-adds.
+_FILTER_TRANSFORM_COST = 16
 
 
 class _NotFinite(Exception):
-    pass
+    """A transformed tile holds an infinity or a NaN."""
 
 
 def winograd(tile: int, problem: ConvProblem, x: Array, w: Array) -> Array:
-    """Compute `tile` x `tile` outputs at a time."""
+    """Convolve with 3x3 filters, computing `tile` x `tile` outputs at a time."""
     try:
         return _winograd(tile, problem, x, w)
-    except _NotFinite:  # The transforms would smear an infinity or NaN over its whole tile.
+    except _NotFinite:  # The transforms spread an infinity or a NaN over its whole tile.
         return im2col_gemm(problem, x, w)
 
 
 def _winograd(tile: int, problem: ConvProblem, x: Array, w: Array) -> Array:
     y = np.empty(problem.output_shape, x.dtype.type)
     batch, filters, height, width = y.shape
-    channels, span = x.shape[1], tile + 2
-    from_input, from_filter, to_output = _transforms(tile)
+    channels = x.shape[1]
+    span = tile + _FILTER_SIZE - 1  # The side of the input tile that one output tile reads.
+    input_transform, filter_transform, output_transform = _transforms(tile)
 
-    taps = floats(w.reshape(filters, channels, 9).T).reshape(9, -1)
+    taps = as_float32(w.reshape(filters, channels, _TAPS).T).reshape(_TAPS, -1)
     weights = np.empty((span * span, channels * filters), np.float32)
 
-    def transform(rows: Box) -> None:
-        matmul(from_filter[rows], taps, weights[rows])
+    def transform_filters(rows: Box) -> None:
+        matmul(filter_transform[rows], taps, weights[rows])
 
-    def work(box: Box) -> None:
+    def compute_piece(box: Box) -> None:
         count, rows, columns = extents(box)
-        outputs = [slice(run.start * tile, run.stop * tile) for run in box[1:]]
+        outputs = [slice(tile_range.start * tile, tile_range.stop * tile) for tile_range in box[1:]]
         source = window(problem, x[box[0]], outputs, channels_last=True)
-        image, channel, down, across = source.strides
+        image_stride, channel_stride, row_stride, column_stride = source.strides
         tiles = np.lib.stride_tricks.as_strided(
             source,
             (span, span, count, rows, columns, channels),
-            (down, across, image, down * tile, across * tile, channel),
+            (
+                row_stride,
+                column_stride,
+                image_stride,
+                row_stride * tile,
+                column_stride * tile,
+                channel_stride,
+            ),
         )
-        step = matmul(from_input, floats(tiles).reshape(span * span, -1))
-        step = matmul(
-            step.reshape(span * span, -1, channels), weights.reshape(-1, channels, filters)
+        # Transform the input tiles, multiply them by the filters, and transform them back.
+        values = matmul(input_transform, as_float32(tiles).reshape(span * span, -1))
+        values = matmul(
+            values.reshape(span * span, -1, channels), weights.reshape(-1, channels, filters)
         )
-        step = matmul(to_output, step.reshape(span * span, -1))
-        if not np.isfinite(step).all():
+        values = matmul(output_transform, values.reshape(span * span, -1))
+        if not np.isfinite(values).all():
             raise _NotFinite
-        step = step.reshape(tile, tile, count, rows, columns, filters).transpose(2, 3, 0, 4, 1, 5)
-        step = step.reshape(count, rows * tile, columns * tile, filters)
+        # Join the tiles into images: (image, tile row, row, tile column, column, filter).
+        values = values.reshape(tile, tile, count, rows, columns, filters).transpose(
+            2, 3, 0, 4, 1, 5
+        )
+        values = values.reshape(count, rows * tile, columns * tile, filters)
         target = y[box[0], :, *outputs]
-        target[...] = step[:, : target.shape[2], : target.shape[3]].transpose(0, 3, 1, 2)
+        # The last tiles may reach past the edge of the output.
+        target[...] = values[:, : target.shape[2], : target.shape[3]].transpose(0, 3, 1, 2)
 
-    spread(transform, cut((span * span,), weights.size * 16, least=span * span))
+    run_pieces(
+        transform_filters,
+        split_into_boxes(
+            (span * span,), weights.size * _FILTER_TRANSFORM_COST, min_cells=span * span
+        ),
+    )
     grid = (batch, math.ceil(height / tile), math.ceil(width / tile))
-    most = SCRATCH_FLOATS // (span * span * max(channels, filters))
-    spread(work, cut(grid, work_of(problem) // 2, least=_LEAST_TILES, most=most))
+    max_cells = SCRATCH_FLOATS // (span * span * max(channels, filters))
+    run_pieces(
+        compute_piece,
+        split_into_boxes(grid, work_of(problem) // 2, min_cells=_MIN_TILES, max_cells=max_cells),
+    )
     return y
 
 
 @cache
 def _transforms(tile: int) -> tuple[Array, Array, Array]:
-    """Return the input, filter and output transforms, each acting on a flattened square."""
+    """Return the input, filter and output transforms. Each acts on a flattened square tile."""
 
     def evaluate(terms: int) -> Array:
         finite = np.vander(np.array(_POINTS[tile], float), terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1]])
 
     # Correlation is the transpose of polynomial multiplication by evaluation and interpolation.
-    sides = np.linalg.inv(evaluate(tile + 2)).T, evaluate(3), evaluate(tile).T
-    from_input, from_filter, to_output = (floats(np.kron(side, side)) for side in sides)
-    return from_input, from_filter, to_output
+    sides = (
+        np.linalg.inv(evaluate(tile + _FILTER_SIZE - 1)).T,
+        evaluate(_FILTER_SIZE),
+        evaluate(tile).T,
+    )
+    input_transform, filter_transform, output_transform = (
+        as_float32(np.kron(side, side)) for side in sides
+    )
+    return input_transform, filter_transform, output_transform

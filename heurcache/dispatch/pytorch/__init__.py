@@ -1,1 +1,4 @@
-"""The dispatcher as torch sees it. torch.compile traces this folder, and skips the rest."""
+"""The dispatcher's interface to torch.
+
+torch.compile traces this folder and `dispatcher.py`, and skips the rest of heurcache.
+"""

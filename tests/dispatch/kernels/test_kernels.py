@@ -103,14 +103,14 @@ def test_matches_the_definition(name):
         assert chosen.applies(problem)
         with pytest.MonkeyPatch.context() as patch:
             if in_pieces:  # Take the paths of a large problem.
-                patch.setattr(pieces, "_LEAST_WORK", 1)
+                patch.setattr(pieces, "_MIN_WORK", 1)
                 patch.setattr(pieces, "thread_count", lambda: 5)
                 patch.setattr(direct, "_SMALL_PRODUCT", 0)
                 patch.setattr(direct, "SCRATCH_FLOATS", 2000)
                 patch.setattr(winograd, "SCRATCH_FLOATS", 500)
                 if name.startswith("torch"):
-                    patch.setattr("heurcache.dispatch.kernels.pytorch._MOST_FLOATS", 0)
-                    patch.setattr("heurcache.dispatch.kernels.pytorch._MOST_WORK", 2**14)
+                    patch.setattr("heurcache.dispatch.kernels.pytorch._MAX_FLOATS", 0)
+                    patch.setattr("heurcache.dispatch.kernels.pytorch._MAX_WORK", 2**14)
             y = chosen.run(problem, x, w)
         assert_close(y, reference(problem, x, w))
         assert y.dtype == x.dtype.type and y.flags.c_contiguous and y.flags.writeable
@@ -226,9 +226,16 @@ def test_the_gpu_kernels_on_tensors(shapes):
     st.none() | st.integers(1, 200),
     st.integers(1, 7),
 )
-def test_boxes_are_contiguous_and_cover_each_cell_once(shape, work, least, most, count):
+def test_boxes_are_contiguous_and_cover_each_cell_once(shape, work, min_cells, max_cells, count):
     cells = np.arange(math.prod(shape)).reshape(shape)
     with mock.patch.object(pieces, "thread_count", lambda: count):
-        parts = [cells[box] for box in pieces.cut(shape, work, least=least, most=most)]
+        parts = [
+            cells[box]
+            for box in pieces.split_into_boxes(
+                shape, work, min_cells=min_cells, max_cells=max_cells
+            )
+        ]
     assert [cell for part in parts for cell in part.flat] == list(cells.flat)
-    assert all(part.flags.c_contiguous and 0 < part.size <= (most or cells.size) for part in parts)
+    assert all(
+        part.flags.c_contiguous and 0 < part.size <= (max_cells or cells.size) for part in parts
+    )

@@ -25,7 +25,7 @@ def test_a_helpers_error_reaches_the_caller(one_helper):
             raise MemoryError("in the helper")
 
     with pytest.raises(MemoryError, match="in the helper"):
-        pieces.spread(work, [0, 1])
+        pieces.run_pieces(work, [0, 1])
 
 
 def test_a_stuck_helper_holds_up_only_its_own_call(one_helper):
@@ -36,12 +36,12 @@ def test_a_stuck_helper_holds_up_only_its_own_call(one_helper):
         assert release.wait(HANG_S)
 
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(pieces.spread, stuck, [0, 1])
+        first = pool.submit(pieces.run_pieces, stuck, [0, 1])
         inside.wait(HANG_S)
         for _ in range(10):
-            pieces.spread(done.append, [0, 1, 2])
+            pieces.run_pieces(done.append, [0, 1, 2])
         assert done == [0, 1, 2] * 10 and not first.done()
-        assert pieces._helpers._jobs.qsize() <= 2
+        assert pieces._helpers._invitations.qsize() <= 2
         release.set()
         first.result(HANG_S)
 
