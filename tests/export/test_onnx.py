@@ -28,8 +28,13 @@ UNMEASURED = hc.ConvProblem((13, 72, 30, 30), (88, 72, 3, 3), padding=1, dtype="
 )
 def test_the_graph_scores_as_rank_does(cli, tmp_path, folder, arch, solver):
     if folder == "tunanet":
-        sets.write_tunanet(folder := tmp_path)
-    options = [*(["--models", folder] * bool(folder)), *(["--solver", solver] * bool(solver))]
+        folder = tmp_path
+        sets.write_tunanet(folder)
+    options = []
+    if folder:
+        options += ["--models", folder]
+    if solver:
+        options += ["--solver", solver]
     status, _, err = cli("export", "onnx", "--arch", arch, *options, "-o", tmp_path / "m.onnx")
     assert (status, "left to the caller" in err) == (0, True)
     onnx.checker.check_model(tmp_path / "m.onnx")
@@ -44,8 +49,8 @@ def test_the_graph_scores_as_rank_does(cli, tmp_path, folder, arch, solver):
     row = network.input.rows([network.accept(problem)])
     scores, *times = session.run(None, {"problem": np.vstack([row * 2, row, row])})
     ranking = cache.rank(arch, problem, solver)
-    # The last resort's score is moved by a rule, which is the caller's part.
-    kept = [place for place, name in enumerate(ranking.names) if "Naive" not in str(name)]
+    # `rank` lowers the naive solver's score by a rule, which the graph leaves to its caller.
+    kept = [index for index, name in enumerate(ranking.names) if "Naive" not in str(name)]
     expected = np.array(ranking.scores)[kept]
     np.testing.assert_allclose(scores[1, ranking.order][kept], expected, atol=1e-3)
     assert bool(times) == (ranking.times_ms is not None)

@@ -20,7 +20,7 @@ from heurcache.ranking.verification import verify
 from tests import toy
 
 PACKAGE = toy.package()
-SOUND = hcm.pack(PACKAGE)
+INTACT = hcm.pack(PACKAGE)
 FIRST, SCORE, TIME = toy.weights(0, len(toy.CANDIDATES))
 PATH = Path("gfx942.hcm")
 
@@ -40,8 +40,8 @@ def zipped(members, method=zipfile.ZIP_DEFLATED):
 
 
 def with_raw(name, content):
-    """Replace a member and leave its checksum."""
-    return zipped(members_of(SOUND) | {name: content})
+    """Replace a member, and leave its old checksum in the metadata."""
+    return zipped(members_of(INTACT) | {name: content})
 
 
 def with_member(name, content):
@@ -50,7 +50,7 @@ def with_member(name, content):
 
 
 def with_metadata(**fields):
-    return with_raw(hcm.METADATA, json.dumps(json.loads(members_of(SOUND)[hcm.METADATA]) | fields))
+    return with_raw(hcm.METADATA, json.dumps(json.loads(members_of(INTACT)[hcm.METADATA]) | fields))
 
 
 def with_graph(change):
@@ -79,16 +79,16 @@ def flipped(data, bit):
 
 DAMAGE = {
     "empty": (lambda: b"", "empty"),
-    "truncated": (lambda: SOUND[:-30], "truncated"),
+    "truncated": (lambda: INTACT[:-30], "truncated"),
     "text": (lambda: b"hello\n" * 99, "not a zip"),
     "lfs": (lambda: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "bit flipped": (lambda: flipped(SOUND, 4 * len(SOUND)), "damaged"),
+    "bit flipped": (lambda: flipped(INTACT, 4 * len(INTACT)), "damaged"),
     "checksum": (lambda: with_raw(hcm.ENCODINGS, bytes(160)), "does not match its checksum"),
     "no member": (lambda: with_raw(hcm.CONFIG_ENCODER, None), "config_encoder.onnx is missing"),
     "no metadata": (lambda: with_raw(hcm.METADATA, None), "no metadata.json"),
     "stray member": (lambda: with_raw("../run.py", "pass"), "unknown member"),
     "many members": (lambda: zipped({f"{i}": b"" for i in range(999)}), "too many members"),
-    "bzip2": (lambda: zipped(members_of(SOUND), zipfile.ZIP_BZIP2), "neither stored nor deflated"),
+    "bzip2": (lambda: zipped(members_of(INTACT), zipfile.ZIP_BZIP2), "neither stored nor deflated"),
     "bad json": (lambda: with_raw(hcm.METADATA, "{"), "JSON cannot be read"),
     "deep json": (lambda: with_raw(hcm.METADATA, "[" * 10**6), "nested too deeply"),
     "deep options": (
@@ -156,16 +156,16 @@ def test_damage_is_named_with_its_file(tmp_path, capfd, kind):
         (lambda path: path.symlink_to(path), "cannot be read: Too many levels"),
     ],
 )
-def test_something_else_in_the_files_place(tmp_path, make, cause):
+def test_a_path_that_is_not_a_regular_file_is_refused(tmp_path, make, cause):
     make(tmp_path / PATH)
     failure(tmp_path).match(cause)
 
 
-def test_an_unreadable_file(tmp_path, monkeypatch):
+def test_an_unreadable_file_is_named(tmp_path, monkeypatch):
     def refuse(*_):  # Permission bits do not stop root.
         raise PermissionError(13, "Permission denied")
 
-    (tmp_path / PATH).write_bytes(SOUND)
+    (tmp_path / PATH).write_bytes(INTACT)
     monkeypatch.setattr(hcm, "open", refuse, raising=False)
     failure(tmp_path).match("cannot be read: Permission denied")
 
@@ -192,23 +192,23 @@ def scores(data):
 
 
 @settings(max_examples=400)
-@given(st.lists(st.integers(-8 * len(SOUND), 8 * len(SOUND) - 1), min_size=1, max_size=3))
+@given(st.lists(st.integers(-8 * len(INTACT), 8 * len(INTACT) - 1), min_size=1, max_size=3))
 def test_flipped_bits_never_change_an_answer(bits):
-    data = SOUND
+    data = INTACT
     for bit in bits:
         data = flipped(data, bit)
     with contextlib.suppress(ModelCorrupt):
-        assert scores(data) == scores(SOUND)
+        assert scores(data) == scores(INTACT)
 
 
-@given(st.integers(0, len(SOUND) - 1))
+@given(st.integers(0, len(INTACT) - 1))
 def test_every_truncation_is_refused(size):
     with pytest.raises(ModelCorrupt):
-        load_model(PATH, SOUND[:size])
+        load_model(PATH, INTACT[:size])
 
 
 def use_fully(data):
-    """Only our own errors may come out of a model, and what it answers is in order."""
+    """Load and use a model. It may raise only our own errors, and its rankings must be sorted."""
     with contextlib.suppress(HeurcacheError):
         model = load_model(PATH, data)
         for candidates in (None, ["FwdA", "new"]):
@@ -231,8 +231,8 @@ JSON = st.recursive(
 
 @settings(max_examples=300)
 @given(st.data())
-def test_any_value_in_any_field_of_the_metadata(data):
-    parent = document = json.loads(members_of(SOUND)[hcm.METADATA])
+def test_any_value_in_any_field_of_the_metadata_raises_only_our_errors(data):
+    parent = document = json.loads(members_of(INTACT)[hcm.METADATA])
     while True:
         key = data.draw(
             st.sampled_from(list(parent) if type(parent) is dict else range(len(parent)))
@@ -246,5 +246,5 @@ def test_any_value_in_any_field_of_the_metadata(data):
 
 @settings(max_examples=300)
 @given(st.sampled_from([hcm.INPUT_ENCODER, hcm.CONFIG_ENCODER]), st.integers(-800, 1600))
-def test_a_flipped_bit_in_a_graph_with_a_matching_checksum(member, bit):
+def test_a_flipped_bit_in_a_graph_with_a_matching_checksum_raises_only_our_errors(member, bit):
     use_fully(with_member(member, flipped(PACKAGE.members[member], bit)))

@@ -42,9 +42,9 @@ def test_an_erratum_puts_its_kernel_last_where_its_conditions_hold(
 ):
     cache = cache_with(ERRATUM.replace("\n", "\r\n"), encoding)
     problems = [conv(16), conv(20), conv(32), conv(20, "fp32")]
-    singly = [cache.rank("gfx942", one, None, candidates) for one in problems]
+    singly = [cache.rank("gfx942", problem, None, candidates) for problem in problems]
     for rankings in (singly, cache.rank_many("gfx942", problems, None, candidates)):
-        assert [one.best == "FwdB" for one in rankings] == [True, False, True, True]
+        assert [ranking.best == "FwdB" for ranking in rankings] == [True, False, True, True]
         hit = rankings[1]
         assert (hit.names[-1], hit.scores[-1]) == ("FwdB", -math.inf)
         assert "FwdB: errata: hangs" in hit.explain()
@@ -58,7 +58,9 @@ def test_a_borrowing_arch_keeps_its_own_errata(cache_with):
 
 
 @pytest.mark.parametrize(("device", "hit"), [("@80", True), ("@304", False), ("", True)])
-def test_an_erratum_for_one_count_of_compute_units(cache_with, device, hit):
+def test_an_erratum_with_compute_units_spares_devices_that_state_another_count(
+    cache_with, device, hit
+):
     cache = cache_with(ERRATUM.replace("gfx942", "gfx942@80"))
     assert (cache.rank("gfx942" + device, conv(20)).best != "FwdB") == hit
 
@@ -79,7 +81,7 @@ def test_an_erratum_for_a_solver_covers_its_configurations(cache_with):
     assert set(cache.rank("gfx942", conv(20)).reasons) == {None}
 
 
-def test_an_erratum_for_a_tables_configurations(cache_with, tmp_path):
+def test_an_erratum_rules_out_a_tables_configurations_by_their_values(cache_with, tmp_path):
     sides = Side("fields-1", ["m"]), Side("fields-1", ["tile"])
     metadata = Metadata("sm90", "mm", *sides, [Known({"tile": 64}), Known({"tile": 256})])
     save(assemble(metadata, toy.linear(np.eye(1)), toy.linear(np.eye(1))), tmp_path)
@@ -99,7 +101,7 @@ def test_removing_an_erratum_drops_remembered_rankings(cache_with, tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", b" \r\n", b"\xef\xbb\xbf"])
-def test_a_file_found_empty_lifts_nothing(cache_with, tmp_path, content):
+def test_a_file_that_is_found_empty_leaves_the_old_errata_in_force(cache_with, tmp_path, content):
     cache = cache_with(ERRATUM)
     cache.rank("gfx942", conv(20))
     (tmp_path / "errata.toml").write_bytes(content)
@@ -125,7 +127,7 @@ def test_other_spellings_match(cache_with, caplog, old, new):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new", "warning"),
     [
         ("FwdB", "FwddB", "no model has the kernel 'FwddB'"),
         ("FwdB", "Tunned", "Is it Tuned?"),
@@ -134,18 +136,20 @@ def test_other_spellings_match(cache_with, caplog, old, new):
         ("when =", "config =", "config fits none"),
     ],
 )
-def test_what_would_match_nothing_is_reported_once(cache_with, caplog, old, new, said):
+def test_what_would_match_nothing_is_reported_once(cache_with, caplog, old, new, warning):
     cache = cache_with(ERRATUM.replace(old, new))
     for arch in ("gfx942", "MI300X"):
         cache.rank(arch, conv(20))
     (message,) = caplog.messages
     assert "errata.toml: erratum 1 may match nothing" in message
-    assert said in message
+    assert warning in message
 
 
 @pytest.mark.parametrize("kernel", ["FwdB", "Tuned"])
 @pytest.mark.parametrize("solver", [None, "Other"])
-def test_one_for_another_model_or_gpu_is_no_news(cache_with, tmp_path, caplog, kernel, solver):
+def test_an_erratum_for_another_model_or_gpu_gives_no_warning(
+    cache_with, tmp_path, caplog, kernel, solver
+):
     write_table(tmp_path, "gfx942", "Other")
     cache = cache_with(ERRATUM.replace("FwdB", kernel) + ERRATUM.replace("gfx942", "RX 7600"))
     cache.get_model("gfx942", solver)
@@ -154,9 +158,9 @@ def test_one_for_another_model_or_gpu_is_no_news(cache_with, tmp_path, caplog, k
 
 def write_table(folder, arch="sm90", solver="mm"):
     def side(number, text, texts):
-        parts = [f"={one}" for one in texts]
+        parts = [f"={value}" for value in texts]
         columns = [{"name": number}, {"name": text, "parts": parts, "texts": texts}]
-        return Side("table-1", [number, *(text + one for one in parts)], {"columns": columns})
+        return Side("table-1", [number, *(text + part for part in parts)], {"columns": columns})
 
     sides = side("M", "dtype", ["fp16", "bf16"]), side("TILE", "order", ["Row", "Col"])
     known = [Known({"TILE": 64, "order": "Row"}), Known({"TILE": 256, "order": "Col"})]
@@ -165,7 +169,7 @@ def write_table(folder, arch="sm90", solver="mm"):
 
 
 @pytest.mark.parametrize(
-    ("conditions", "said"),
+    ("conditions", "warning"),
     [
         ('when_fields = { dtype = "torch.float16", m = "32" }', None),
         ('when_fields = { DTYPE = ["half"], M = { not = "64" } }', None),
@@ -177,13 +181,16 @@ def write_table(folder, arch="sm90", solver="mm"):
         ("when = { batch = 32 }", "go under when_fields"),
     ],
 )
-def test_a_tables_fields_match_as_in_a_ranking(cache_with, tmp_path, caplog, conditions, said):
+def test_a_tables_fields_match_as_in_a_ranking(cache_with, tmp_path, caplog, conditions, warning):
     write_table(tmp_path)
     cache = cache_with(f'[[erratum]]\narch = "H100"\nkernel = "MM"\nreason = "x"\n{conditions}')
     for candidates in (None, [{"Tile": "256", "order": "col"}]):
         ranking = cache.rank("sm90", {"m": 32.0, "dtype": "float16"}, "mm", candidates)
-        assert ranking.reasons[-1] == (None if said else "errata: x")
-    assert said in caplog.text if said else not caplog.records
+        assert ranking.reasons[-1] == (None if warning else "errata: x")
+    if warning:
+        assert warning in caplog.text
+    else:
+        assert not caplog.records
 
 
 @pytest.mark.parametrize(

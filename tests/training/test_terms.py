@@ -10,8 +10,8 @@ X, Y = np.random.default_rng(0).normal(0, 3, (2, 50, 3)).astype(np.float32)
 def test_folded_sums_give_what_numpy_gives():
     def body(x, y):
         x, y, z = Linear.of(x, 3), Linear.of(y, 3), Linear.of(x * y, 3)
-        held = clip_each([(x[[2, 0]] * 2 - y[1], -1, 4), (z / [1, 2, 4] + 1, 0, 0.5)])
-        return join_sums([*held, (x + y - z).log_within(1, 8), x[0] * 0 + 7])
+        clipped = clip_each([(x[[2, 0]] * 2 - y[1], -1, 4), (z / [1, 2, 4] + 1, 0, 0.5)])
+        return join_sums([*clipped, (x + y - z).log_within(1, 8), x[0] * 0 + 7])
 
     parts = [(X[:, [2, 0]] * 2 - Y[:, [1]]).clip(-1, 4), (X * Y / [1, 2, 4] + 1).clip(0, 0.5)]
     parts += [np.log2((X + Y - X * Y).clip(1, 8)), np.full((50, 1), 7)]
@@ -27,5 +27,5 @@ def test_folded_sums_give_what_numpy_gives():
         (lambda x, y: [(x + x).ceil()], False),
     ],
 )
-def test_only_a_graph_of_the_sum_lets_one_row_stand_for_many(body, adds):
+def test_a_graph_that_reads_only_the_sum_of_its_inputs_is_recognised(body, adds):
     assert adds_its_inputs(write_graph(body, x=3, y=3)) == adds

@@ -1,4 +1,4 @@
-"""The JSON files of MIOpen's models: reading one, and blaming it for what is wrong in it."""
+"""Reading the JSON files of MIOpen's models, with errors that name the file at fault."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any
 
 from heurcache.errors import ModelCorrupt
 from heurcache.model.package import parse_json
+
+_MAX_CAUSE_CHARACTERS = 200
 
 
 def parse_document(data: bytes) -> dict[str, Any]:
@@ -23,12 +25,17 @@ def parse_document(data: bytes) -> dict[str, Any]:
 
 @contextmanager
 def blame(where: Path | str) -> Iterator[None]:
-    """Turn whatever comes of reading a malformed document into a `ModelCorrupt` that names it."""
+    """Turn the errors of reading a malformed document into a `ModelCorrupt` that names `where`.
+
+    Code inside this block may therefore index into a document without checking its structure.
+    """
     try:
         yield
     except ModelCorrupt as error:
         raise ModelCorrupt(f"{where}: {error}") from error.__cause__
     except KeyError as error:
-        raise ModelCorrupt(f"{where}: it lacks {str(error)[:200]}") from error
+        key = str(error)[:_MAX_CAUSE_CHARACTERS]
+        raise ModelCorrupt(f"{where}: it lacks {key}") from error
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
-        raise ModelCorrupt(f"{where}: it is malformed: {str(error)[:200]}") from error
+        cause = str(error)[:_MAX_CAUSE_CHARACTERS]
+        raise ModelCorrupt(f"{where}: it is malformed: {cause}") from error

@@ -1,4 +1,8 @@
-"""Translating a frugally-deep file, of Keras 2 or 3, into a checked ONNX graph."""
+"""Translating a frugally-deep file into a checked ONNX graph.
+
+MIOpen stores its networks in the JSON format of frugally-deep, a C++ library that runs Keras
+models. Files that were exported from Keras 2 and from Keras 3 are both read.
+"""
 
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -17,15 +21,16 @@ from heurcache.onnx_graph.session import Session
 
 # MIOpen's networks have some twenty layers of at most 512 units.
 MAX_LAYER_CALLS = 512
-# MIOpen's own tolerance, and a share of the value for the rounding of large outputs.
+# The absolute tolerance is MIOpen's own. The relative one allows for the rounding of large outputs.
 _ABSOLUTE_TOLERANCE = 1e-4
 _RELATIVE_TOLERANCE = 1e-5
 
-_Call = tuple[str, int]  # A layer's name, and which of its calls.
+# A layer may be applied several times. One such call is named by the layer and the call's number.
+_Call = tuple[str, int]
 
 
 class Tower(NamedTuple):
-    """A serialised ONNX graph from one matrix to another."""
+    """One translated network: a serialised ONNX graph from one matrix to another."""
 
     graph: bytes
     input_width: int
@@ -33,7 +38,7 @@ class Tower(NamedTuple):
 
 
 def translate(document: Mapping[str, Any]) -> Tower:
-    """Translate a parsed file and run its test vectors. Call it under `blame`."""
+    """Translate a parsed file, and run the test vectors in it. Call this under `blame`."""
     model = document["architecture"]["config"]
     layers = {layer["name"]: layer for layer in model["layers"]}
     for name, layer in layers.items():
@@ -42,51 +47,55 @@ def translate(document: Mapping[str, Any]) -> Tower:
                 f"its layer {brief(name)} is a {brief(layer['class_name'])}, which is not "
                 f"supported. These are: {', '.join(LAYERS)}."
             )
-    first, last = _only(model["input_layers"], "inputs"), _only(model["output_layers"], "outputs")
+    input_call = _only_call(model["input_layers"], "inputs")
+    output_call = _only_call(model["output_layers"], "outputs")
     sources = {
-        (name, number): _sources(call)
+        (name, number): _source_calls(call)
         for name, layer in layers.items()
         for number, call in enumerate(layer["inbound_nodes"])
     }
     graph = GraphBuilder()
-    width = _input_width(layers[first[0]]["config"], document)
-    tensors = {first: Tensor(graph.input("row", width), width)}
-    arrays = document["trainable_params"] or {}
-    built = {
-        name: Layer(graph, one["config"], arrays.get(name, {})) for name, one in layers.items()
+    width = _input_width(layers[input_call[0]]["config"], document)
+    tensors = {input_call: Tensor(graph.input("row", width), width)}
+    weights = document["trainable_params"] or {}
+    translators = {
+        name: Layer(graph, layer["config"], weights.get(name, {})) for name, layer in layers.items()
     }
-    for call in _in_order(sources):
-        if call == first:
+    for call in _in_dependency_order(sources):
+        if call == input_call:
             continue
+        name, _ = call
         if call not in sources:
-            raise ModelCorrupt(f"it uses an output of {brief(call[0])}, which no layer gives")
-        with blame(f"its layer {brief(call[0])}"), np.errstate(all="ignore"):
-            apply = LAYERS[layers[call[0]]["class_name"]]
-            tensors[call] = apply(built[call[0]], *(tensors[one] for one in sources[call]))
+            raise ModelCorrupt(f"it uses an output of {brief(name)}, which no layer gives")
+        with blame(f"its layer {brief(name)}"), np.errstate(all="ignore"):
+            apply = LAYERS[layers[name]["class_name"]]
+            tensors[call] = apply(translators[name], *(tensors[source] for source in sources[call]))
             _check_width(tensors[call].width)
-    output = tensors[last]
+    output = tensors[output_call]
     tower = Tower(graph.finish([graph.node("Identity", output.name)]), width, output.width)
     vet(tower.graph, [width])
-    _run_tests(tower, document.get("tests") or [])
+    _run_test_vectors(tower, document.get("tests") or [])
     return tower
 
 
-def _only(references: Any, what: str) -> _Call:
+def _only_call(references: Any, what: str) -> _Call:
+    """Return the network's one input or output. Keras 3 writes it without a list around it."""
     listed = [references] if isinstance(references[0], str) else references
     if len(listed) != 1:
         raise ModelCorrupt(f"it has {len(listed)} {what}, and only one is supported")
     return listed[0][0], listed[0][1]
 
 
-def _sources(call: Any) -> list[_Call]:
-    if isinstance(call, dict):  # Keras 3
+def _source_calls(call: Any) -> list[_Call]:
+    """Return the calls whose outputs this call takes as its inputs."""
+    if isinstance(call, dict):  # Keras 3 writes a dict, and Keras 2 a list.
         given = call["args"][0] if call["args"] else call["kwargs"]["inputs"]
         tensors = given if isinstance(given, list) else [given]
         call = [tensor["config"]["keras_history"] for tensor in tensors]
     return [(reference[0], reference[1]) for reference in call]
 
 
-def _in_order(sources: Mapping[_Call, list[_Call]]) -> list[_Call]:
+def _in_dependency_order(sources: Mapping[_Call, list[_Call]]) -> list[_Call]:
     if len(sources) > MAX_LAYER_CALLS:
         raise ModelCorrupt(f"it has more than {MAX_LAYER_CALLS} layers")
     try:
@@ -99,7 +108,8 @@ def _input_width(config: Mapping[str, Any], document: Mapping[str, Any]) -> int:
     shape = (config.get("batch_input_shape") or config["batch_shape"])[1:]
     if len(shape) != 1:
         raise ModelCorrupt(f"its input has the shape {brief(shape)}; only a vector is supported")
-    if (stated := document.get("input_shapes", [shape])) != [shape]:
+    stated = document.get("input_shapes", [shape])
+    if stated != [shape]:
         raise ModelCorrupt(f"input_shapes is {brief(stated)}, but its input layer's is {shape}")
     return _check_width(shape[0])
 
@@ -110,12 +120,13 @@ def _check_width(width: object) -> int:
     return width
 
 
-def _run_tests(tower: Tower, tests: list[Any]) -> None:
+def _run_test_vectors(tower: Tower, tests: list[Any]) -> None:
     if not tests:
         return
     session = Session(tower.graph, "its translation")
     for number, test in enumerate(tests, 1):
-        given, expected = (decode_floats(test[side][0]["values"]) for side in ("inputs", "outputs"))
+        given = decode_floats(test["inputs"][0]["values"])
+        expected = decode_floats(test["outputs"][0]["values"])
         if (given.size, expected.size) != (tower.input_width, tower.output_width):
             raise ModelCorrupt(f"its test vector {number} does not fit its layers' widths")
         computed = session.run(given[None])[0][0]

@@ -1,4 +1,8 @@
-"""Loading MIOpen's own model files: TunaNet, and two-tower sets."""
+"""Loading MIOpen's own model files.
+
+MIOpen keeps a model as a set of files. TunaNet, which ranks solvers, has a network and metadata.
+A two-tower model, which ranks one solver's configurations, has two encoders and metadata.
+"""
 
 import json
 import os
@@ -16,15 +20,18 @@ from heurcache.model.package import Package, digest_of, read_file, unpack
 from heurcache.model.recipes import config_recipe, input_recipe
 
 SUFFIX = ".tn.model"
+# KernelTuningNet's files are recognised only in order to say that they are not supported.
+KERNEL_TUNING_NET_SUFFIX = ".ktn.model"
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
+# Matches the name of any file of a set. Its groups are the arch and, if there is one, the solver.
 SET_FILE = re.compile(
     rf"([a-z0-9]+)(?:_metadata|_(.+?)_(?:{'|'.join(_TWO_TOWER_PARTS)}))?{re.escape(SUFFIX)}"
 )
 
 
 class FileSet(NamedTuple):
-    """The files of one model: its one or two networks, then its metadata."""
+    """The files of one model. `paths` lists its one or two networks, and then its metadata."""
 
     paths: tuple[Path, ...]
     arch: str
@@ -38,8 +45,8 @@ def load_miopen_model(paths: Sequence[Path], arch: str, solver: str | None) -> M
 
 
 def load_any(path: Path) -> Model:
-    """Load a `.hcm`, or the set of MIOpen's that `path` is one file of."""
-    if path.name.endswith((SUFFIX, ".ktn.model")):
+    """Load a `.hcm` file, or the set of MIOpen's files that `path` belongs to."""
+    if path.name.endswith((SUFFIX, KERNEL_TUNING_NET_SUFFIX)):
         return load_miopen_model(*set_of(path))
     return load_model(path)
 
@@ -54,7 +61,7 @@ def package_at(path: Path) -> tuple[Package, str]:
 
 def set_of(path: Path) -> FileSet:
     """Return the complete set that `path` belongs to, or raise `ModelNotFound`."""
-    if path.name.endswith(".ktn.model"):
+    if path.name.endswith(KERNEL_TUNING_NET_SUFFIX):
         raise ModelNotFound(f"{path}: it is part of a KernelTuningNet, which is not supported")
     match = SET_FILE.fullmatch(path.name)
     if match is None:
@@ -63,9 +70,13 @@ def set_of(path: Path) -> FileSet:
             f"<arch>_metadata{SUFFIX} or <arch>_<solver>_<{'|'.join(_TWO_TOWER_PARTS)}>{SUFFIX}"
         )
     arch, solver = match.groups()
-    parts = [f"_{solver}_{part}" for part in _TWO_TOWER_PARTS] if solver else ["", "_metadata"]
-    paths = tuple(path.with_name(f"{arch}{part}{SUFFIX}") for part in parts)
-    if missing := [one.name for one in paths if not os.path.lexists(one)]:
+    if solver:
+        stems = [f"{arch}_{solver}_{part}" for part in _TWO_TOWER_PARTS]
+    else:
+        stems = [arch, f"{arch}_metadata"]
+    paths = tuple(path.with_name(stem + SUFFIX) for stem in stems)
+    missing = [file.name for file in paths if not os.path.lexists(file)]
+    if missing:
         raise ModelNotFound(
             f"{path.parent}: MIOpen's set of files is incomplete; missing: {', '.join(missing)}"
         )
@@ -73,8 +84,8 @@ def set_of(path: Path) -> FileSet:
 
 
 def translate_set(files: FileSet) -> tuple[Package, str]:
-    """Return the set as a package, and its digest."""
-    # These import onnx, which `load_any` does not need for a `.hcm`.
+    """Translate a set into a package, and return that with the digest of the set's files."""
+    # These modules import `onnx`, which is slow and is not needed to load a `.hcm` file.
     from heurcache.formats.miopen.fdeep import translate
     from heurcache.formats.miopen.translation import describe_tunanet, describe_two_tower
 
@@ -96,14 +107,17 @@ def translate_set(files: FileSet) -> tuple[Package, str]:
 
 
 def with_origin(metadata: Metadata, document: Mapping[str, Any], names: list[str]) -> Metadata:
-    """Add where a set came from, and check its metadata as a `.hcm`'s is checked."""
+    """Record where a set came from, and check its metadata as that of a `.hcm` file is checked."""
     units = document.get("gpu", document).get("num_cu") or []
+    if not isinstance(units, list):
+        units = [units]
     provenance = {"data": names, "credit": "translated from MIOpen's model files"}
     if isinstance(document.get("generated_on"), str):
         provenance["generated_on"] = document["generated_on"]
-    counts = [int(one) for one in (units if isinstance(units, list) else [units])]
+    counts = [int(count) for count in units]
     metadata = metadata._replace(trained_compute_units=counts, provenance=provenance)
     checked = metadata_from_json(json.loads(json.dumps(metadata.to_json(), allow_nan=False)))
+    # Building the recipes checks their options.
     input_recipe(checked.input)
     config_recipe(checked.config)
     return checked

@@ -1,4 +1,7 @@
-"""TunaNet as a model: its network is the input encoder, and each solver selects one output."""
+"""Translating the metadata of MIOpen's models into ours.
+
+Both `describe_` functions index into the document freely, so call them under `blame`.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -17,106 +20,133 @@ from heurcache.model.recipes.two_tower_input import LAYOUT_PARAMS, engineered_in
 from heurcache.onnx_graph.builder import GraphBuilder
 from heurcache.onnx_graph.cost import MAX_WIDTH
 
-_MOST_SOLVERS = MAX_WIDTH // 16
+_log = logging.getLogger(__name__)
 
-# When MIOpen consults the model. These rules are in its source, not in the files.
-_RULES = {
+TWO_TOWER_RECIPE = "miopen-two-tower-1"
+
+_MAX_SOLVERS = MAX_WIDTH // 16
+
+# The conditions under which MIOpen consults TunaNet. They are in its source code, not in the files.
+_TUNANET_DOMAIN = {
     "spatial_dim": 2,
     "first_layout": "NCHW",
     "dtype": ["fp32", "fp16", "bf16"],
     "stride_h - stride_w": 0,
 }
-_GFX908_RULES = {"groups": 1, "fil_h - fil_w": 0, "pad_h - pad_w": 0, "dilated": False}
-_LATER_RULES = {"dilation_h - dilation_w": 0, "bias": 0}
+_GFX908_DOMAIN = {"groups": 1, "fil_h - fil_w": 0, "pad_h - pad_w": 0, "dilated": False}
+_LATER_ARCHS_DOMAIN = {"dilation_h - dilation_w": 0, "bias": 0}
+_TUNANET_CATEGORICAL_FEATURES = ("Direction", "Precision", "Layout")
+
+# A two-tower set that has one of these keys derives other features than those that we know, and
+# its encoders' widths need not show that.
+_UNSUPPORTED_KEYS = ("kernel_config_derived_features", "kernel_config_raw_exclude")
+_TWO_TOWER_CATEGORICAL_PARAMS = (*LAYOUT_PARAMS, "precision")
 
 
 def describe_tunanet(
     document: Mapping[str, Any], network: Tower, arch: str
 ) -> tuple[Metadata, bytes]:
-    """Return the metadata and the config encoder. Call it under `blame`."""
+    """Return TunaNet's metadata, and a config encoder to go with it.
+
+    TunaNet is a classifier with an output for each solver. Its network becomes our input encoder,
+    and each solver is encoded as the one-hot row that selects that solver's output.
+    """
     features = list(document["conv_params_used_as_features"])
     encodings = document["encodings"]
-    solvers: dict[str, Any] = encodings["solver"]
-    outputs, count = document["num_outputs"], document["num_solvers"]
-    if (len(features), outputs) != (network.input_width, network.output_width):
+    solver_indexes: dict[str, Any] = encodings["solver"]
+    output_count, solver_count = document["num_outputs"], document["num_solvers"]
+    if (len(features), output_count) != (network.input_width, network.output_width):
         raise ModelCorrupt(
-            f"it tells of {len(features)} inputs and {brief(outputs)} outputs, but the network's "
-            f"widths are {network.input_width} and {network.output_width}"
+            f"it tells of {len(features)} inputs and {brief(output_count)} outputs, but the "
+            f"network's widths are {network.input_width} and {network.output_width}"
         )
-    if not (0 < len(solvers) <= _MOST_SOLVERS and count <= outputs) or not all(
-        type(index) is int and 0 <= index < count for index in solvers.values()
+    if not (
+        0 < len(solver_indexes) <= _MAX_SOLVERS
+        and solver_count <= output_count
+        and all(type(i) is int and 0 <= i < solver_count for i in solver_indexes.values())
     ):
         raise ModelCorrupt("encodings.solver does not fit num_solvers and num_outputs")
-    # MIOpen standardises with the statistics of gfx942's test split.
+
+    # On gfx942, MIOpen standardises the features with the statistics of the test split.
     stats = document["stats"]["test" if arch == "gfx942" else "overall"]["features"]
-    options = {name: [stats[name][one] for one in features] for name in ("mean", "std")}
-    codes = {one: encodings[one] for one in ("Direction", "Precision", "Layout") if one in features}
-    names = sorted(solvers, key=solvers.__getitem__)
-    selection = np.zeros((len(names), outputs), np.float32)
-    selection[range(len(names)), [outputs - count + solvers[name] for name in names]] = 1
+    options = {
+        "mean": [stats["mean"][feature] for feature in features],
+        "std": [stats["std"][feature] for feature in features],
+        "codes": {
+            feature: encodings[feature]
+            for feature in _TUNANET_CATEGORICAL_FEATURES
+            if feature in features
+        },
+    }
+
+    # The solvers' scores are the last of the network's outputs.
+    first_solver_output = output_count - solver_count
+    names = sorted(solver_indexes, key=lambda name: solver_indexes[name])
+    selection = np.zeros((len(names), output_count), np.float32)
+    selection[range(len(names)), [first_solver_output + solver_indexes[name] for name in names]] = 1
     graph = GraphBuilder()
-    selected = graph.node("MatMul", graph.input("row", len(names)), selection)
+    encoding = graph.node("MatMul", graph.input("row", len(names)), selection)
+
     metadata = Metadata(
         arch,
         None,
-        Side("tunanet-1", features, options | {"codes": codes}),
+        Side("tunanet-1", features, options),
         Side("one-hot-1", names),
-        # `seen`, not `requires`: a solver that a caller passes keeps exactly MIOpen's score.
+        # The directions go in `seen` and not in `requires`, so that a solver that a caller passes
+        # keeps exactly the score that MIOpen would give it.
         [Known(name, seen={"direction": directions_of(name)}) for name in names],
-        domain=[_RULES | (_GFX908_RULES if arch == "gfx908" else _LATER_RULES)],
+        domain=[_TUNANET_DOMAIN | (_GFX908_DOMAIN if arch == "gfx908" else _LATER_ARCHS_DOMAIN)],
     )
-    return metadata, graph.finish([selected])
-
-
-_log = logging.getLogger(__name__)
-
-RECIPE = "miopen-two-tower-1"
-
-# Sets that have these derive other values, and their widths need not show it.
-_LATER_KEYS = ("kernel_config_derived_features", "kernel_config_raw_exclude")
-_NAMED = (*LAYOUT_PARAMS, "precision")
+    return metadata, graph.finish([encoding])
 
 
 def describe_two_tower(
     document: Mapping[str, Any], widths: tuple[int, int], arch: str, solver: str
 ) -> Metadata:
-    """`widths` are those that the two encoders take. Call it under `blame`."""
+    """Return a two-tower set's metadata. `widths` are the input widths of its two encoders.
+
+    In MIOpen's document, "inputs" describe the problem and "outputs" describe a configuration.
+    """
     if "outputs" not in document["decodings"]:
         raise ModelCorrupt("it lacks 'decodings.outputs'")
-    encodings, constants = (
-        {side: document[key].get(side, {}) for side in ("inputs", "outputs")}
-        for key in ("encodings", "constants")
-    )
-    inputs = list(document["input_params"])
-    outputs = [name for name in document["output_params"] if name not in constants["outputs"]]
-    raw = sum(name not in constants["inputs"] for name in inputs), len(outputs)
+    input_encodings = document["encodings"].get("inputs", {})
+    config_encodings = document["encodings"].get("outputs", {})
+    input_constants = document["constants"].get("inputs", {})
+    config_constants = document["constants"].get("outputs", {})
+    input_params = list(document["input_params"])
+    config_params = [name for name in document["output_params"] if name not in config_constants]
+
+    # No field says whether the set takes raw or engineered features, so the widths decide.
+    raw = sum(name not in input_constants for name in input_params), len(config_params)
     engineered = (
-        engineered_input_width(encodings["inputs"]),
-        engineered_config_width(outputs, encodings["outputs"]),
+        engineered_input_width(input_encodings),
+        engineered_config_width(config_params, config_encodings),
     )
-    # No field names the generation, so the widths decide.
-    if widths != raw:
-        if later := [key for key in _LATER_KEYS if key in document]:
-            raise ModelCorrupt(f"it has {later[0]}; sets of that generation are not supported")
-        if widths != engineered or str(constants["inputs"].get("spatial_dim")) == "3":
+    is_engineered = widths != raw
+    if is_engineered:
+        for key in _UNSUPPORTED_KEYS:
+            if key in document:
+                raise ModelCorrupt(f"it has {key}; sets of that generation are not supported")
+        if widths != engineered or str(input_constants.get("spatial_dim")) == "3":
             raise ModelCorrupt(
                 f"its encoders take widths of {widths[0]} and {widths[1]}, but it describes "
                 f"{raw[0]} and {raw[1]} (raw) or {engineered[0]} and {engineered[1]} (engineered, "
                 "2D only). Take all three files from one release of MIOpen."
             )
-    units = document.get("gpu", {}).get("num_cu")
-    if units is None and widths != raw:
+    compute_units = document.get("gpu", {}).get("num_cu")
+    if compute_units is None and is_engineered:
         _log.warning("the metadata of %s %s has no gpu.num_cu; MIOpen then takes 0", arch, solver)
+
     input_options = {
-        "engineered": widths != raw,
-        "constants": list(constants["inputs"]),
-        "encodings": encodings["inputs"],
-        "compute_units": int(units or 0),
+        "engineered": is_engineered,
+        "constants": list(input_constants),
+        "encodings": input_encodings,
+        "compute_units": int(compute_units or 0),
     }
     config_options = {
-        "engineered": widths != raw,
+        "engineered": is_engineered,
         "split_k": "Fwd" not in solver,
-        "encodings": encodings["outputs"],
+        "encodings": config_encodings,
         "kernel_str_mapping": document["kernel_str_mapping"],
         "conditional_layouts": document.get("conditional_layouts") or {},
         "missing_value_token": document["missing_value_token"],
@@ -124,24 +154,32 @@ def describe_two_tower(
     return Metadata(
         arch,
         solver,
-        Side(RECIPE, inputs, input_options),
-        Side(RECIPE, outputs, config_options),
-        domain=[_rules(encodings["inputs"], constants["inputs"], solver)],
+        Side(TWO_TOWER_RECIPE, input_params, input_options),
+        Side(TWO_TOWER_RECIPE, config_params, config_options),
+        domain=[_two_tower_domain(input_encodings, input_constants, solver)],
     )
 
 
-def _rules(
+def _two_tower_domain(
     encodings: Mapping[str, Any], constants: Mapping[str, Any], solver: str
 ) -> dict[str, Any]:
-    """What never varied in training must be the same, and a class must be one that was there."""
-    rules: dict[str, Any] = {"direction": directions_of(solver)}
-    rules |= {name: list(encodings[name]) for name in _NAMED if name in encodings}
-    is_flat = str(constants.get("spatial_dim")) == "2"
+    """Return the conditions that make a problem like those that the set was trained on.
+
+    A param that never varied in training must have that one value, and a categorical param must
+    have a category that occurred in training.
+    """
+    conditions: dict[str, Any] = {"direction": directions_of(solver)}
+    for name in _TWO_TOWER_CATEGORICAL_PARAMS:
+        if name in encodings:
+            conditions[name] = list(encodings[name])
+    is_2d = str(constants.get("spatial_dim")) == "2"
     for name, value in constants.items():
+        digits = str(value).removesuffix(".0")
+        is_unused_depth = is_2d and name.endswith("_d")
         if name == "direction" and value in DIRECTIONS_BY_LETTER:
-            rules[name] = DIRECTIONS_BY_LETTER[value]
-        elif name in _NAMED:
-            rules[name] = value
-        elif str(value).removesuffix(".0").isdecimal() and not (is_flat and name.endswith("_d")):
-            rules[name] = int(str(value).removesuffix(".0"))
-    return rules
+            conditions[name] = DIRECTIONS_BY_LETTER[value]
+        elif name in _TWO_TOWER_CATEGORICAL_PARAMS:
+            conditions[name] = value
+        elif digits.isdecimal() and not is_unused_depth:
+            conditions[name] = int(digits)
+    return conditions

@@ -1,4 +1,4 @@
-"""Small files in MIOpen's formats, with seeded weights, and numpy's answers for them."""
+"""Writes small files in MIOpen's formats with seeded weights, and gives their answers in numpy."""
 
 import base64
 import json
@@ -23,18 +23,25 @@ OUTPUT_PARAMS = "0_name 1_BlockSize 2_MPerBlock 3_Spec 4_Groups 5_Version 6_Spli
 
 
 def encode(array):
+    """Encode an array as frugally-deep does: float32, in chunks of base64."""
     text = base64.b64encode(np.asarray(array, "<f4").tobytes()).decode()
     return [text[start : start + 1024] for start in range(0, len(text), 1024)]
 
 
 def network(layers, arrays, width, *, keras=3):
-    """`layers` are (name, class, config, sources); a source is a name or (name, call)."""
+    """Return a frugally-deep document whose input layer is called "x".
+
+    Each of `layers` is (name, class, config, sources). A source is a layer's name, or the name and
+    the number of one of that layer's calls. `arrays` holds each layer's weights by name.
+    """
 
     def call(sources):
-        references = [[one, 0, 0] if isinstance(one, str) else [*one, 0] for one in sources]
+        references = [
+            [source, 0, 0] if isinstance(source, str) else [*source, 0] for source in sources
+        ]
         if keras == 2:
-            return [[*one, {}] for one in references]
-        tensors = [{"config": {"keras_history": one}} for one in references]
+            return [[*reference, {}] for reference in references]
+        tensors = [{"config": {"keras_history": reference}} for reference in references]
         return {"args": [tensors if len(tensors) > 1 else tensors[0]], "kwargs": {}}
 
     shape = {"batch_input_shape" if keras == 2 else "batch_shape": [None, width]}
@@ -52,13 +59,14 @@ def network(layers, arrays, width, *, keras=3):
         "architecture": {"config": {"layers": list(listed.values()), **ends}},
         "input_shapes": [[width]],
         "trainable_params": {
-            name: {key: encode(value) for key, value in own.items()} for name, own in arrays.items()
+            name: {key: encode(value) for key, value in weights.items()}
+            for name, weights in arrays.items()
         },
     }
 
 
 def tower(width, outputs, seed, keras=3):
-    """Return a residual network's document, with a test vector, and the same in numpy."""
+    """Return a residual network's document, with a test vector, and a function that runs it."""
     random = np.random.default_rng(seed)
     shapes = {"first": (width, 6), "skip": (width, 6), "last": (6, outputs)}
     arrays = {
@@ -92,7 +100,7 @@ def save(path, document):
 
 
 def write_tunanet(folder, arch="gfx942", *, seed=0, **changes):
-    """Return the network in numpy. Its first two outputs are not solvers'."""
+    """Write a TunaNet, and return a function that runs it. Its first two outputs are no solvers."""
     document, forward = tower(len(FEATURES), 2 + len(SOLVERS), seed, keras=2)
     stats = {
         split: {
@@ -121,6 +129,7 @@ def write_tunanet(folder, arch="gfx942", *, seed=0, **changes):
 
 def two_tower_metadata(solver=FWD):
     params = OUTPUT_PARAMS.split()
+    direction_letter = solver.removeprefix("ConvHipImplicitGemmGroup")[0]
     layouts = {"NCHW": 0, "NHWC": 1}
     return {
         "gpu": {"num_cu": 304, "arch": "gfx942"},
@@ -138,14 +147,14 @@ def two_tower_metadata(solver=FWD):
         },
         "decodings": {"outputs": {}},
         "constants": {
-            "inputs": {"spatial_dim": "2", "in_d": "1", "bias": "0", "direction": solver[24]},
+            "inputs": {"spatial_dim": "2", "in_d": "1", "bias": "0", "direction": direction_letter},
             "outputs": {"7_Load": "256"},
         },
         "kernel_str_mapping": {
-            "Plain": {str(at): params[at] for at in (3, 0, 1, 2)},
-            "Unnamed": {str(at): params[at] for at in (0, 1)},
+            "Plain": {str(i): params[i] for i in (3, 0, 1, 2)},
+            "Unnamed": {str(i): params[i] for i in (0, 1)},
             "Split": {"0": "0_name", "1": "1_BlockSize", "2": "6_SplitK"},
-            "Varying": {str(at): params[at] for at in (0, 2, 3, 4, 5, 6)},
+            "Varying": {str(i): params[i] for i in (0, 2, 3, 4, 5, 6)},
         },
         "conditional_layouts": {
             "Varying": {
@@ -165,7 +174,10 @@ def two_tower_metadata(solver=FWD):
 
 
 def write_two_tower(folder, arch="gfx942", solver=FWD, *, seed=0, engineered=False, **changes):
-    """Return the two encoders in numpy. A change to `None` removes that key of the metadata."""
+    """Write a two-tower set, and return a function that runs each of its two encoders.
+
+    `changes` replace keys of the metadata, and a value of None removes its key.
+    """
     towers = [tower(width, 4, [seed, width]) for width in ((43, 21) if engineered else (20, 8))]
     metadata = two_tower_metadata(solver) | changes
     metadata = {key: value for key, value in metadata.items() if value is not None}

@@ -73,7 +73,7 @@ def test_a_residual_network_matches_numpy(keras):
         ),
     ],
 )
-def test_each_layer(kind, config, arrays, expected):
+def test_each_layer_matches_numpy(kind, config, arrays, expected):
     document = sets.network([("only", kind, config, ["x"])], {"only": arrays}, 4)
     np.testing.assert_allclose(run(document), expected, atol=1e-5)
 

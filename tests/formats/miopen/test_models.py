@@ -1,4 +1,4 @@
-"""MIOpen's sets in the cache, and the recipes in stored models."""
+"""Loading MIOpen's sets of files through the cache, and stored models that use their recipes."""
 
 import hashlib
 import json
@@ -26,10 +26,10 @@ INSTANCES = ["Plain<64, 32, Default>", "Varying<256l+128m, 32, Default, 16, Vers
 def test_threads_on_a_cold_cache_cause_one_load(tmp_path, solver):
     sets.write_tunanet(tmp_path)
     sets.write_two_tower(tmp_path, engineered=True)
-    cache, latch = ModelCache([tmp_path]), Barrier(32)
+    cache, barrier = ModelCache([tmp_path]), Barrier(32)
 
     def encode(_):
-        latch.wait(toy.HANG_S)
+        barrier.wait(toy.HANG_S)
         model, results = cache.get_model("gfx942", solver), set()
         for _ in range(8):
             problem = model.encode_input(dict.fromkeys(model.input_params, 1.0))
@@ -107,10 +107,8 @@ def test_any_wrong_value_gives_a_working_model_or_model_corrupt(tmp_path, file, 
     node = document = json.loads(path.read_text())
     for step in steps:
         if node and isinstance(node, (dict, list)):
-            parent, key = (
-                node,
-                list(node if type(node) is dict else range(len(node)))[step % len(node)],
-            )
+            keys = list(node) if isinstance(node, dict) else range(len(node))
+            parent, key = node, keys[step % len(node)]
             node = parent[key]
     parent[key] = value
     sets.save(path, document)

@@ -13,12 +13,12 @@ from tests.formats.miopen.sets import FWD
 OWN = {"arch": "sm_90", "solver": "mm", "input_params": ["m", "n"], "config_params": ["a", "b"]}
 
 
-def names(folder):
+def file_names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
 def write_own(folder, metadata, widths=(2, 2)):
-    """The score is the first two inputs times (1, 10) times the first two config values."""
+    """Write a user's own files. The score is input[0] * config[0] + 10 * input[1] * config[1]."""
     paths = [folder / name for name in ("input.onnx", "config.onnx", "about.json")]
     paths[0].write_bytes(toy.linear(np.eye(widths[0], 2) * [1, 10]))
     paths[1].write_bytes(toy.linear(np.eye(widths[1], 2)))
@@ -34,21 +34,21 @@ def test_packed_sets_answer_as_the_loose_ones_and_are_reproducible(cli, tmp_path
     (loose / "gfx90a_Old_encoder.ktn.model").touch()
     status, _, warning = cli("pack", loose, "-o", first)
     assert (status, "gfx90a_Old_encoder.ktn.model" in warning) == (0, True)
-    assert names(first) == [f"gfx942.{FWD}.hcm", "gfx942.hcm"]
+    assert file_names(first) == [f"gfx942.{FWD}.hcm", "gfx942.hcm"]
     assert all(path.read_bytes() == (second / path.name).read_bytes() for path in first.iterdir())
     for arguments in ((None, None), (FWD, ["Plain<64, 32, Default>", "Unnamed<16>"])):
         old, new = (ModelCache([f]).rank("MI308X", toy.PROBLEM, *arguments) for f in (loose, first))
         assert (new.names, new.scores, new.caveats) == (old.names, old.scores, old.caveats)
 
 
-def test_choosing_one_set_and_one_count_of_compute_units(cli, tmp_path):
+def test_the_arch_option_chooses_a_set_and_its_compute_units(cli, tmp_path):
     for arch in ("gfx942", "gfx950"):
         sets.write_tunanet(tmp_path, arch)
     status, _, error = cli("pack", tmp_path, "-o", tmp_path / "one.hcm")
     assert (status, "2 models" in error) == (2, True)
     assert cli("pack", tmp_path, "--arch", "gfx908", "-o", tmp_path / "out")[0] == 2
     assert cli("pack", tmp_path, "--arch", "gfx942@80", "-o", tmp_path / "out")[0] == 0
-    assert names(tmp_path / "out") == ["gfx942@80.hcm"]
+    assert file_names(tmp_path / "out") == ["gfx942@80.hcm"]
     status, _, note = cli("pack", tmp_path, "--arch", "MI355X", "-o", tmp_path / "one.hcm")
     assert (status, "gfx950.hcm" in note, (tmp_path / "one.hcm").is_file()) == (0, True, True)
 
@@ -60,11 +60,11 @@ def test_nothing_is_replaced_unless_every_set_passes(cli, tmp_path):
     before = toy.write(out).read_bytes()
     status, _, error = cli("pack", loose, "-o", out)
     assert (status, "gfx950_metadata.tn.model" in error) == (2, True)
-    assert (names(out), (out / "gfx942.hcm").read_bytes()) == (["gfx942.hcm"], before)
+    assert (file_names(out), (out / "gfx942.hcm").read_bytes()) == (["gfx942.hcm"], before)
 
 
 @pytest.mark.parametrize("given", ["files", "sorted", "folder"])
-def test_own_encoders_over_fields(cli, tmp_path, given):
+def test_a_users_encoders_of_named_fields_are_packed(cli, tmp_path, given):
     paths = write_own(tmp_path, OWN)
     paths = {"files": paths, "sorted": sorted(paths), "folder": [tmp_path]}[given]
     assert cli("pack", *paths, "-o", tmp_path)[0] == 0
@@ -73,7 +73,7 @@ def test_own_encoders_over_fields(cli, tmp_path, given):
     assert "1 test vectors" in cli("verify", tmp_path / "sm90.mm.hcm")[1]
 
 
-def test_own_encoders_over_convolutions_and_names(cli, tmp_path):
+def test_a_users_encoders_of_convolutions_and_names_are_packed(cli, tmp_path):
     candidates = ["A", {"name": "B", "requires": {"direction": "forward"}}]
     write_own(tmp_path, {"input": "conv-1", "candidates": candidates, "x": 1}, (len(ROW_FIELDS), 2))
     status, _, warning = cli("pack", tmp_path, "--arch", "MI300X", "-o", tmp_path)
@@ -85,7 +85,7 @@ def test_own_encoders_over_convolutions_and_names(cli, tmp_path):
     assert not cache.rank("MI308X", toy.PROBLEM).in_domain
 
 
-def test_own_encoders_with_miopens_metadata(cli, tmp_path):
+def test_a_users_encoders_with_miopens_metadata_are_packed(cli, tmp_path):
     write_own(tmp_path, sets.two_tower_metadata(), (20, 8))
     assert cli("pack", tmp_path, "-o", tmp_path)[0] == 0
     ranking = ModelCache([tmp_path]).rank("gfx942", toy.PROBLEM, FWD, ["Plain<2, 1, Default>"])
@@ -96,7 +96,8 @@ def test_an_unzipped_model_packs_into_the_same_file(cli, tmp_path):
     original = toy.write(tmp_path, compute_units=80)
     with zipfile.ZipFile(original) as archive:
         archive.extractall(tmp_path / "parts")
-    assert cli("pack", tmp_path / "parts", "-o", tmp_path / "out")[::2] == (0, "")
+    status, _, error = cli("pack", tmp_path / "parts", "-o", tmp_path / "out")
+    assert (status, error) == (0, "")
     assert (tmp_path / "out" / original.name).read_bytes() == original.read_bytes()
 
 

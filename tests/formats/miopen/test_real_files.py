@@ -1,4 +1,4 @@
-"""AMD's own models and databases."""
+"""Tests against the real models and databases that AMD ships with MIOpen."""
 
 import bz2
 import json
@@ -17,7 +17,8 @@ from heurcache.formats.miopen.perf_db import perf_db_lines
 FORWARD = "3-224-224-7x7-64-112-112-32-3x3-2x2-1x1-0-NCHW-FP32-F"
 BACKWARD = "512-28-28-1x1-256-56-56-32-0x0-2x2-1x1-0-NCHW-FP16-B"
 WEIGHTS = "128-13-17-3x3-64-25-34-8-1x1-2x2-1x1-0-NCHW-BF16-W"
-# For each problem: the raw features, and the five best solvers of any direction.
+# For each of the three problems: its raw features, and then the five best solvers of any direction,
+# each as a short name followed by its score.
 TUNANET = {
     "gfx908": [
         (
@@ -76,7 +77,7 @@ FAMILIES = {
 
 
 def full_name(short):
-    family = next(one for one in FAMILIES if short.startswith(one))
+    family = next(prefix for prefix in FAMILIES if short.startswith(prefix))
     return FAMILIES[family].format(short.removeprefix(family))
 
 
@@ -104,7 +105,7 @@ def test_two_tower_sets_score_as_expected(data, generation, packed, cli, tmp_pat
     for case in expected["cases"]:
         problem, solver = ConvProblem.parse(case["problem"]), case["solver"]
         model = cache.get_model("gfx942", solver)
-        rows = np.float32([model._network.config.row(one) for one in case["candidates"]])
+        rows = np.float32([model._network.config.row(name) for name in case["candidates"]])
         np.testing.assert_allclose(
             model._network.features([problem])[0], case["input_vector"], 1e-5
         )
@@ -136,7 +137,8 @@ def test_kernel_tuning_net_is_named_as_unsupported(data, tmp_path):
 
 @pytest.mark.parametrize("stem", ["gfx942130", "gfx950100"])
 def test_user_databases_print_back_as_they_are(data, stem):
-    (timed,), (tuned,) = ((data / "user-db").glob(f"{stem}*.{one}.txt") for one in ("ufdb", "udb"))
+    (timed,) = (data / "user-db").glob(f"{stem}*.ufdb.txt")
+    (tuned,) = (data / "user-db").glob(f"{stem}*.udb.txt")
     keys = [line.partition("=")[0] for line in timed.read_text().splitlines()]
     assert [record.problem.key for record in read_database(timed)[0].records] == keys
     picks = [(r.problem, d.solver, *r.candidates) for d in read_database(tuned) for r in d.records]
@@ -160,5 +162,5 @@ def test_the_system_perf_db_is_read_whole(data, tmp_path):
     connection.close()
     datasets = read_database(path)
     assert datasets[0].summary == f"{path}: 16,185 records"
-    keys = {format_perf_key(record.problem) for one in datasets for record in one.records}
+    keys = {format_perf_key(record.problem) for dataset in datasets for record in dataset.records}
     assert keys == {"x".join(map(str, row)) for row in rows}

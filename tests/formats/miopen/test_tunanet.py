@@ -24,7 +24,9 @@ def test_passed_solvers_get_the_networks_last_outputs(tmp_path, arch, features):
 def test_its_own_candidates_are_those_of_the_problems_direction(tmp_path):
     sets.write_tunanet(tmp_path)
     cache = ModelCache([tmp_path])
-    offered = [set(cache.rank("gfx942", one).names) for one in ConvProblem.parse_all("conv")]
+    offered = [
+        set(cache.rank("gfx942", problem).names) for problem in ConvProblem.parse_all("conv")
+    ]
     assert offered == [
         {"GemmFwdRest", "Winograd", "fft"},
         {"GemmBwdRest", "Winograd", "fft"},

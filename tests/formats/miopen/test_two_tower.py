@@ -21,7 +21,8 @@ def test_a_raw_set_scores_the_dot_product_and_ranks_the_unknown_last(tmp_path):
     encode_problem, encode_config = sets.write_two_tower(tmp_path)
     passed = ["New<1>", "Plain<64, 32, Default>", "Plain<x, 1, Default>", "Plain<64>", "Plain<64"]
     ranking = ModelCache([tmp_path]).rank("gfx942", PROBLEM, FWD, passed)
-    # The output is one row high, so that axis's stride counts as 1. BF16 is 5, not its class.
+    # The output is one row high, so the stride in that axis counts as 1. BF16 is given as its
+    # miopenDataType_t, which is 5, and not as its class in the metadata.
     features = [8, 3, 9, 4, 1, 5, 3, 1, 0, 0, 1, 2, 1, 1, 2, 1, 1, 1, 5, 2]
     score = encode_problem(features) @ encode_config([0, 64, 32, 0, -1, -1, -1, -1])
     assert ranking.order == [1, 0, 2, 3, 4]
@@ -48,7 +49,7 @@ def test_a_set_has_no_candidates_of_its_own(tmp_path):
         ),
     ],
 )
-def test_tokens(instance, tokens, split_k):
+def test_a_name_is_cut_into_tokens(instance, tokens, split_k):
     assert tokenize(instance) == (tokens, split_k)
 
 
@@ -66,7 +67,7 @@ def test_tokens(instance, tokens, split_k):
         ("Varying<256, 32, Default>", [1, -1, 32, 0, -1, -1, -1, -1]),
     ],
 )
-def test_encoded_rows(tmp_path, instance, row):
+def test_tokens_are_assigned_to_their_params(tmp_path, instance, row):
     assert load(tmp_path, WRW)._network.config.row(instance) == row
 
 
@@ -81,28 +82,30 @@ def test_encoded_rows(tmp_path, instance, row):
 def test_engineered_inputs_are_amds_reference_values(tmp_path, direction, gemm):
     c, k = (64, 128) if direction == "forward" else (128, 64)
     problem = ConvProblem((2, c, 56, 56), (k, c, 3, 3), padding=1, direction=direction)
-    hot = [1, 0, 1, 0, 1, 0, 0, 0, 1]
+    one_hots = [1, 0, 1, 0, 1, 0, 0, 0, 1]
     plain = [64, 56, 56, 128, 56, 56, 3, 3, 1, 1, 1, 1, 1, 1, 2, 1]
     rest = [19.951988, 7.8792317, 1, 0.002869898, 0.5, 0.015625, 4.0430513, 4.0430513, 4.1743873]
-    expected = [*hot, *plain, 20.645136, *gemm, *rest, 4.8598124, 1.0986123]
+    expected = [*one_hots, *plain, 20.645136, *gemm, *rest, 4.8598124, 1.0986123]
     features = load(tmp_path, engineered=True)._network.features([problem])
     np.testing.assert_allclose(features[0], expected, 1e-6)
 
 
-def test_engineered_configs(tmp_path):
+def test_an_engineered_set_derives_features_of_a_configuration(tmp_path):
     model = load(tmp_path, engineered=True)
     row = np.float32([model._network.config.row("Plain<128, 32, Unseen>")])
-    hot, numeric = [1, 0, 0, 0, 0, 0], [128, 32, -1, -1, -1]
+    one_hots, numeric = [1, 0, 0, 0, 0, 0], [128, 32, -1, -1, -1]
     derived = [0.25, 32, math.log(129), 1, -1 / 32, -1, 2, 1, 2, math.log(2)]
     np.testing.assert_allclose(
-        model._network.config.features(row)[0], hot + numeric + derived, 1e-6
+        model._network.config.features(row)[0], one_hots + numeric + derived, 1e-6
     )
     with pytest.raises(InvalidProblem, match="0_name must be a class from 0 to 1"):
         model.encode_configs(np.full((1, 8), 2))
 
 
 def test_absent_compute_units_count_as_zero_with_a_warning(tmp_path, caplog):
-    assert load(tmp_path, engineered=True, gpu=None)._network.features([PROBLEM])[0, 25 + 8] == 0
+    features = load(tmp_path, engineered=True, gpu=None)._network.features([PROBLEM])[0]
+    derived = features[25:]  # Nine one-hot columns and sixteen plain ones come first.
+    assert derived[8] == 0  # The outputs for each compute unit.
     assert "gpu.num_cu" in caplog.text
 
 

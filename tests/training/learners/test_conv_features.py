@@ -10,7 +10,7 @@ from heurcache.onnx_graph.session import Session
 from heurcache.training.learners.conv_features import (
     GEMM_TERMS,
     MIRRORED_TERMS,
-    WIDTH,
+    PLAIN_TERMS,
     ConvFeatures,
 )
 
@@ -25,7 +25,7 @@ ROWS = conv_rows([conv(n, c, 3 * c, s) for n in (1, 6, 64) for c in (3, 40, 256)
 @pytest.fixture
 def layer():
     random = np.random.default_rng(0)
-    weight, bias = random.normal(size=(WIDTH, 5)), random.normal(size=5)
+    weight, bias = random.normal(size=(len(PLAIN_TERMS.features), 5)), random.normal(size=5)
     features, graph = ConvFeatures.fit(ROWS), GraphBuilder()
     output = features.emit(graph, graph.input("row", len(ROW_FIELDS)), weight, bias)
     return features, weight, bias, graph.finish([output])
@@ -42,7 +42,7 @@ def test_the_graph_is_finite_at_the_extremes(layer):
     assert np.isfinite(Session(layer[-1], "test").run(rows)[0]).all()
 
 
-def test_a_folded_layer_unfolds_under_other_statistics(layer):
+def test_a_stored_first_layer_is_recovered_under_another_standardisation(layer):
     features, weight, bias, graph = layer
     other, stored = ConvFeatures.fit(ROWS[:5]), constants_of(graph)
     new_weight, new_bias = other.unfold(stored["first.weight"], stored["first.bias"])
@@ -89,22 +89,22 @@ def test_a_close_domain_keeps_layouts_and_groups_apart_and_needs_several_records
 
 def test_channels_seen_in_2d_count_in_3d():
     wide, narrow = (ConvProblem((8, 64, 4, 28, 28), (k, 64, 3, 3, 3)) for k in (64, 3))
-    assert not any(all_hold(one, narrow.facts()) for one in conv_domain([wide, conv()]))
-    assert any(all_hold(one, narrow.facts()) for one in conv_domain([wide, conv(k=3)]))
+    assert not any(all_hold(region, narrow.facts()) for region in conv_domain([wide, conv()]))
+    assert any(all_hold(region, narrow.facts()) for region in conv_domain([wide, conv(k=3)]))
 
 
 @pytest.mark.parametrize("terms", [MIRRORED_TERMS, GEMM_TERMS])
 def test_the_graph_of_terms_with_products_matches_and_stays_finite(terms):
     graph = GraphBuilder()
     session = Session(graph.finish([terms.emit(graph, graph.input("row", len(ROW_FIELDS)))]), "t")
-    most = 2**31 - 1
-    huge = ConvProblem((most,) * 4, (3, most, 1, 1), direction="backward_data")
+    largest = 2**31 - 1
+    huge = ConvProblem((largest,) * 4, (3, largest, 1, 1), direction="backward_data")
     rows = np.vstack([ROWS, conv_rows([conv(c=24, direction="backward_data")])])
     np.testing.assert_allclose(session.run(rows)[0], terms(rows), atol=1e-4)
     assert np.isfinite(session.run(conv_rows([huge]))[0]).all()
 
 
-def test_a_backward_problem_has_the_terms_of_its_forward_twin_but_for_its_flag():
+def test_a_backward_problem_differs_from_the_mirrored_forward_one_only_in_its_flag():
     rows = conv_rows([conv(c=24, k=512), conv(c=512, k=24, direction="backward_data")])
     forward, backward = MIRRORED_TERMS(rows)
     assert np.count_nonzero(forward != backward) == 1
