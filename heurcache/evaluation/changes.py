@@ -1,17 +1,22 @@
-"""Which picks change from one model to another, and what that costs."""
+"""Which picks change from one model to another, and what the changes cost."""
 
 import math
 from collections.abc import Hashable, Sequence
+from statistics import geometric_mean
 from typing import NamedTuple
 
-from heurcache.evaluation.judging import is_usable, judge, rank_each
+from heurcache.evaluation.judging import judge, rank_each
 from heurcache.families.base import Candidate, Problem, Record, candidate_key
+from heurcache.formats.records import is_usable
 from heurcache.model.model import Model
 from heurcache.ranking.ranker import Ranker
 
 
 class Change(NamedTuple):
-    """A pick is `None` where a model has nothing to offer, and a time where none is recorded."""
+    """The two models' picks for one problem, and the recorded time of each.
+
+    A pick is `None` if that model has nothing to offer, and a time is `None` if none is recorded.
+    """
 
     problem: Problem
     old: Candidate | None
@@ -21,44 +26,79 @@ class Change(NamedTuple):
 
     @property
     def cost(self) -> float | None:
-        """New time / old time, less 1: inf if only the new pick failed, -1 if only the old."""
+        """New time / old time, less 1.
+
+        It is inf if only the new pick failed to run, and -1 if only the old one did.
+        """
         if self.old_ms is None or self.new_ms is None:
             return None
         return 0.0 if self.old_ms == self.new_ms else self.new_ms / self.old_ms - 1
 
 
+class TotalTime(NamedTuple):
+    """The summed times of the changed picks, and the geometric mean of their relative change."""
+
+    old_ms: float
+    new_ms: float
+    mean_change: float
+
+
 def changes(
     old: Model, new: Model, problems: Sequence[Problem], records: Sequence[Record]
 ) -> tuple[list[Change], int]:
-    """Return the picks that differ, dearest first, and how many problems were compared.
+    """Return the picks that differ, the costliest first, and how many problems were compared.
 
-    Where a record has times, the models choose among its candidates, so that both costs are known.
+    Where a record has times, both models choose among its candidates, so that both picks have a
+    time. For every other problem, each model chooses among its own candidates.
     """
-    timed = [one for one in records if one.times_ms is not None and is_usable(one)]
-    pairs = [
-        Change(was.record.problem, was.pick, now.pick, was.measured_ms, now.measured_ms)
-        for was, now in zip(judge(old, timed), judge(new, timed), strict=True)
+    timed = [record for record in records if record.times_ms is not None and is_usable(record)]
+    compared = [
+        Change(
+            before.record.problem, before.pick, after.pick, before.measured_ms, after.measured_ms
+        )
+        for before, after in zip(judge(old, timed), judge(new, timed), strict=True)
     ]
-    known = {_identity(one.problem) for one in timed}
-    distinct = {_identity(one): one for one in (*problems, *(one.problem for one in records))}
-    rest = [problem for identity, problem in distinct.items() if identity not in known]
-    # A model that holds no candidates, as MIOpen's do not, chooses among the other's.
-    picks = (
-        _picks(model, rest, None if model.candidates else other.candidates or None)
-        for model, other in ((old, new), (new, old))
-    )
-    pairs += [Change(*row) for row in zip(rest, *picks, strict=True) if row[1:] != (None, None)]
-    changed = [pair for pair in pairs if pair.old != pair.new]
+
+    everything = [*problems, *(record.problem for record in records)]
+    distinct = {_identity(problem): problem for problem in everything}
+    has_times = {_identity(record.problem) for record in timed}
+    untimed = [problem for identity, problem in distinct.items() if identity not in has_times]
+    old_picks, new_picks = _picks(old, untimed, other=new), _picks(new, untimed, other=old)
+    for problem, old_pick, new_pick in zip(untimed, old_picks, new_picks, strict=True):
+        if old_pick is not None or new_pick is not None:
+            compared.append(Change(problem, old_pick, new_pick))
+
+    changed = [change for change in compared if change.old != change.new]
     changed.sort(key=lambda change: math.inf if change.cost is None else -change.cost)
-    return changed, len(pairs)
+    return changed, len(compared)
+
+
+def total_time(changed: Sequence[Change]) -> TotalTime | None:
+    """Sum up the changes in which both picks ran. Return `None` if there is no such change."""
+    times = [
+        (change.old_ms, change.new_ms)
+        for change in changed
+        if change.old_ms and change.new_ms and change.old_ms + change.new_ms < math.inf
+    ]
+    if not times:
+        return None
+    return TotalTime(
+        old_ms=sum(old_ms for old_ms, _ in times),
+        new_ms=sum(new_ms for _, new_ms in times),
+        mean_change=geometric_mean(new_ms / old_ms for old_ms, new_ms in times) - 1,
+    )
 
 
 def _identity(problem: Problem) -> Hashable:
+    """Return a dictionary key for a problem. A table's problem is a mapping, which is not one."""
     return problem if isinstance(problem, Hashable) else candidate_key(problem)
 
 
-def _picks(
-    model: Model, problems: Sequence[Problem], candidates: Sequence[Candidate] | None
-) -> list[Candidate | None]:
+def _picks(model: Model, problems: Sequence[Problem], other: Model) -> list[Candidate | None]:
+    """Return the model's pick for each problem.
+
+    MIOpen's own models hold no candidates. Such a model chooses among those of the `other`.
+    """
+    candidates = other.candidates if other.candidates and not model.candidates else None
     rankings = rank_each(Ranker(model), problems, candidates)
     return [None if ranking is None else ranking.best for ranking in rankings]

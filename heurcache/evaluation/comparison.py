@@ -1,21 +1,24 @@
-"""Several models judged on the same records, broken down for people to read."""
+"""Several models judged on the same records, with tables of the results for people to read."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from heurcache.evaluation.judging import Outcome, best_fixed_order, judge, judge_order
+from heurcache.evaluation.fixed_order import FIXED_ORDER, best_fixed_order
+from heurcache.evaluation.judging import Outcome, judge, judge_order
 from heurcache.evaluation.nearest import NEAREST, judge_nearest
 from heurcache.evaluation.scoring import Figures, summarise
 from heurcache.families.base import Problem, Record, candidate_text
 from heurcache.model.model import Model, network_of
 
-FIXED_ORDER = "fixed order"
-ALL = "all"
+ALL = "all"  # The label of the subset that holds every record.
 
-_MOST_GROUPS = 8
+# The figures are not broken down by a fact that takes more values than this, unless the family
+# lists that fact among its headings.
+_MAX_SUBSETS_PER_FACT = 8
 
-# Heading and format of each figure, for records with times and for winners alone.
-_TIMED_COLUMNS = {
+# The heading and the format of each field of `Figures` that a table shows.
+_COLUMNS_WITH_TIMES = {
     "slowdown": ("slowdown", ".2%"),
     "open": ("open", ".3f"),
     "speed": ("speed", ".3f"),
@@ -27,21 +30,32 @@ _TIMED_COLUMNS = {
     "time_error": ("time error", ".1%"),
     "in_domain": ("in domain", ".1%"),
 }
-_WINNER_COLUMNS = {f"top{k}": (f"top-{k}", ".1%") for k in (1, 3, 5)} | {
-    "in_domain": ("in domain", ".1%")
+_COLUMNS_WITHOUT_TIMES = {
+    "top1": ("top-1", ".1%"),
+    "top3": ("top-3", ".1%"),
+    "top5": ("top-5", ".1%"),
+    "in_domain": ("in domain", ".1%"),
 }
 
 
 class TextTable(NamedTuple):
+    """A table of formatted cells. `numeric` names the columns that are aligned to the right."""
+
     header: list[str]
     rows: list[list[str]]
     numeric: list[str]
 
 
 class Evaluation:
-    """`outcomes` by the name of who picked, and `figures` by group of records and that name.
+    """The models and their baselines, judged on the same records.
 
-    With `group`, a table's problem may also copy the winner of the nearest one in another group.
+    `names` are the models' names, and the first model is the one under study. `outcomes` maps the
+    name of a model or a baseline to its outcomes. `figures[subset][name]` sums those up for one
+    subset of the records, such as `ALL` or the forward convolutions. The baselines have figures
+    only for `ALL`.
+
+    `group` names the group that a problem belongs to. If it is given and the problems are a
+    table's, the baselines include copying the winner of the nearest problem in another group.
     """
 
     def __init__(
@@ -50,84 +64,98 @@ class Evaluation:
         records: Sequence[Record],
         group: Callable[[Problem], str] | None = None,
     ) -> None:
-        names = [model.path.name for model in models]
-        if len(set(names)) < len(names):
-            names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
-        self.names, self._family = names, network_of(models[0]).family
-        self.outcomes = {n: judge(model, records) for n, model in zip(names, models, strict=True)}
-        self.outcomes[FIXED_ORDER] = judge_order(best_fixed_order(records), models[0], records)
-        groups = (
-            [group(one.problem) for one in records] if group and self._family.is_tabular else []
-        )
-        if len(set(groups)) > 1:
-            self.outcomes[NEAREST] = judge_nearest(self._family, records, records, groups)
-        self.figures: dict[str, dict[str, Figures]] = {
-            label: {
-                name: summarise([outcomes[index] for index in indexes])
-                for name, outcomes in self.outcomes.items()
-                if label == ALL or name in names
-            }
-            for label, indexes in self._groups().items()
+        self._family = network_of(models[0]).family
+        self.names = _distinct_names(models)
+        self.outcomes = {
+            name: judge(model, records) for name, model in zip(self.names, models, strict=True)
         }
+        self.outcomes[FIXED_ORDER] = judge_order(best_fixed_order(records), models[0], records)
+        if group is not None and self._family.is_tabular:
+            groups = [group(record.problem) for record in records]
+            if len(set(groups)) > 1:
+                self.outcomes[NEAREST] = judge_nearest(self._family, records, records, groups)
+
+        self.figures: dict[str, dict[str, Figures]] = {}
+        for label, indexes in self._subsets().items():
+            names = list(self.outcomes) if label == ALL else self.names
+            self.figures[label] = {
+                name: summarise([self.outcomes[name][index] for index in indexes]) for name in names
+            }
 
     @property
     def overall(self) -> Figures:
-        """The first model's figures on all records."""
+        """The first model's figures on all the records."""
         return self.figures[ALL][self.names[0]]
 
     def figure_table(self) -> TextTable:
-        columns = _WINNER_COLUMNS if self.overall.slowdown is None else _TIMED_COLUMNS
-        numeric = ["records", *(heading for heading, _ in columns.values())]
+        """Return a row of figures for each subset of the records and each model or baseline."""
+        columns = _COLUMNS_WITHOUT_TIMES if self.overall.slowdown is None else _COLUMNS_WITH_TIMES
         rows = []
-        for group, by_name in self.figures.items():
+        for label, by_name in self.figures.items():
             for name, figures in by_name.items():
-                values = figures._asdict() | ({} if name in self.names else {"in_domain": None})
+                values = figures._asdict()
+                if name not in self.names:  # A baseline has no domain.
+                    values["in_domain"] = None
                 cells = [
                     "-" if values[field] is None else format(values[field], spec)
                     for field, (_, spec) in columns.items()
                 ]
-                rows.append([group, name, str(figures.records), *cells])
+                rows.append([label, name, str(figures.records), *cells])
+        numeric = ["records", *(heading for heading, _ in columns.values())]
         return TextTable(["group", "picked by", *numeric], rows, numeric)
 
     def worst(self, count: int) -> list[Outcome]:
-        """Return the first model's worst picks, worst first."""
-        missed = [one for one in self.outcomes[self.names[0]] if one.winner_place > 1]
-        return sorted(missed, key=lambda one: (one.speed or 0, -one.winner_place))[:count]
+        """Return the first model's `count` worst picks, the worst first."""
+        missed = [outcome for outcome in self.outcomes[self.names[0]] if outcome.winner_place > 1]
+        missed.sort(key=lambda outcome: (outcome.speed or 0, -outcome.winner_place))
+        return missed[:count]
 
     def worst_table(self, count: int) -> TextTable:
-        cost = "winner's place" if self.overall.slowdown is None else "slowdown"
+        """Return `worst(count)` as a table."""
+        heading = "winner's place" if self.overall.slowdown is None else "slowdown"
         rows = [
             [
-                _cost(one),
-                self._family.text(one.record.problem),
-                "nothing" if one.pick is None else candidate_text(one.pick),
-                candidate_text(one.winner),
+                _cost_text(outcome),
+                self._family.text(outcome.record.problem),
+                "nothing" if outcome.pick is None else candidate_text(outcome.pick),
+                candidate_text(outcome.winner),
             ]
-            for one in self.worst(count)
+            for outcome in self.worst(count)
         ]
-        return TextTable([cost, "problem", "picked", "best"], rows, [cost])
+        return TextTable([heading, "problem", "picked", "best"], rows, [heading])
 
-    def _groups(self) -> dict[str, list[int]]:
-        first = self.outcomes[self.names[0]]
-        groups = {ALL: list(range(len(first)))}
-        familiar = [
+    def _subsets(self) -> dict[str, list[int]]:
+        """Return, by label, the indexes of each subset of the outcomes that gets its own figures."""
+        outcomes = self.outcomes[self.names[0]]
+        subsets = {ALL: list(range(len(outcomes)))}
+
+        in_domain = [
             index
-            for index in groups[ALL]
+            for index in subsets[ALL]
             if all(self.outcomes[name][index].in_domain for name in self.names)
         ]
-        if 0 < len(familiar) < len(first):
-            groups["in domain" if len(self.names) == 1 else "in every domain"] = familiar
+        if 0 < len(in_domain) < len(outcomes):
+            subsets["in domain" if len(self.names) == 1 else "in every domain"] = in_domain
+
         by_fact: dict[str, dict[str, list[int]]] = {}
-        for index, one in enumerate(first):
-            for fact, label in self._family.labels(one.record.problem).items():
+        for index, outcome in enumerate(outcomes):
+            for fact, label in self._family.labels(outcome.record.problem).items():
                 by_fact.setdefault(fact, {}).setdefault(label, []).append(index)
-        for fact, parts in by_fact.items():
-            if fact in self._family.headings or 1 < len(parts) <= _MOST_GROUPS:
-                groups.update(sorted(parts.items()))
-        return groups
+        for fact, by_label in by_fact.items():
+            if fact in self._family.headings or 1 < len(by_label) <= _MAX_SUBSETS_PER_FACT:
+                subsets.update(sorted(by_label.items()))
+        return subsets
 
 
-def _cost(outcome: Outcome) -> str:
+def _distinct_names(models: Sequence[Model]) -> list[str]:
+    """Return the models' file names, numbered if any two are the same."""
+    names = [model.path.name for model in models]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
+def _cost_text(outcome: Outcome) -> str:
     if outcome.slowdown is not None:
         return f"{outcome.slowdown:.0%}" if outcome.speed else "failed"
-    return "not offered" if outcome.winner_place == float("inf") else f"{outcome.winner_place:.0f}"
+    return "not offered" if outcome.winner_place == math.inf else f"{outcome.winner_place:.0f}"

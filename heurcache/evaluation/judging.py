@@ -1,49 +1,46 @@
-"""What a model's picks, or a fixed order's, would have cost on measured records."""
+"""What a model's picks, or those of a fixed order, would have cost on measured records."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from heurcache.errors import NothingToRank
+from heurcache.evaluation.batches import rank_where_possible
 from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
+from heurcache.formats.records import is_usable, times_of
 from heurcache.model.model import Model
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking, margin_of
 
 
 class Outcome(NamedTuple):
-    """One record's result. Speeds are best time / picked time, and `None` for winners alone."""
+    """How well one record's candidates were ranked.
+
+    A speed is the best recorded time divided by the time of the pick, so 1 is perfect and a pick
+    that failed to run has speed 0. The fields that need times are `None` if the record names only
+    a winner.
+    """
 
     record: Record
     pick: Candidate | None
     winner: Candidate
-    winner_place: float  # From 1; inf if it was not offered.
-    slowdown: float | None = None  # A pick that failed counts as the slowest run that did not.
-    speed: float | None = None  # A pick that failed counts 0, here and below.
+    # The winner's place in the ranking, counted from 1. It is inf if the winner was not offered.
+    winner_place: float
+    # Picked time / best time, less 1. A pick that failed counts as the slowest run that succeeded.
+    slowdown: float | None = None
+    speed: float | None = None
+    # The speed of the fastest among the first three candidates.
     speed_of_three: float | None = None
+    # The speed of the "open" pick, which is made without being told the recorded candidates. It is
+    # 0 if the record has no time for that pick.
     open_speed: float | None = None
     measured_ms: float | None = None
     predicted_ms: float | None = None
     in_domain: bool = True
-    margin: float = math.inf  # The pick's lead in score over the other recorded candidates.
+    # How far the pick's score leads those of the other recorded candidates.
+    margin: float = math.inf
     expected_slowdown: float | None = None
-
-
-def is_usable(record: Record) -> bool:
-    """Say whether a record can tell a good pick from a bad one."""
-    return record.times_ms is None or (len(record.times_ms) > 1 and min(record.times_ms) < math.inf)
-
-
-def winner_of(record: Record) -> Candidate:
-    """Return the fastest candidate; of equals, the first."""
-    times = record.times_ms or (0.0,)
-    return record.candidates[times.index(min(times))]
-
-
-def times_of(record: Record) -> dict[Hashable, float]:
-    """Return a record's times by `candidate_key`; none for winners alone."""
-    return dict(zip(map(candidate_key, record.candidates), record.times_ms or (), strict=False))
 
 
 def outcome(
@@ -53,51 +50,60 @@ def outcome(
     predicted_ms: float | None = None,
     in_domain: bool = True,
 ) -> Outcome:
-    """Judge one ranking: of the recorded candidates, or of all where only the winner is known."""
+    """Judge one ranking against one record.
+
+    If the record has times, `ranked` is an order of its candidates. If it names only a winner,
+    `ranked` is an order of all the candidates that were offered.
+    """
     if record.times_ms is None:
-        winners = set(map(candidate_key, record.candidates))
-        found = (i for i, one in enumerate(ranked, 1) if candidate_key(one) in winners)
-        winner, place = record.candidates[0], next(found, math.inf)
-        return Outcome(record, ranked[0] if ranked else None, winner, place, in_domain=in_domain)
+        pick = ranked[0] if ranked else None
+        place = _first_place_of(record.candidates, ranked)
+        return Outcome(record, pick, record.candidates[0], place, in_domain=in_domain)
     times = times_of(record)
-    in_order = [times[candidate_key(candidate)] for candidate in ranked]
-    best, picked = min(in_order), in_order[0]
-    open_time = math.inf if open_pick is None else times.get(candidate_key(open_pick), math.inf)
+    ranked_ms = [times[candidate_key(candidate)] for candidate in ranked]
+    best_ms, picked_ms = min(ranked_ms), ranked_ms[0]
+    winner_index = ranked_ms.index(best_ms)
+    open_ms = math.inf if open_pick is None else times.get(candidate_key(open_pick), math.inf)
     return Outcome(
         record,
         pick=ranked[0],
-        winner=ranked[in_order.index(best)],
-        winner_place=in_order.index(best) + 1,
-        slowdown=min(picked, _slowest(in_order)) / best - 1,
-        speed=best / picked,
-        speed_of_three=best / min(in_order[:3]),
-        open_speed=best / open_time,
-        measured_ms=picked,
+        winner=ranked[winner_index],
+        winner_place=winner_index + 1,
+        slowdown=min(picked_ms, slowest_success(ranked_ms)) / best_ms - 1,
+        speed=best_ms / picked_ms,
+        speed_of_three=best_ms / min(ranked_ms[:3]),
+        open_speed=best_ms / open_ms,
+        measured_ms=picked_ms,
         predicted_ms=predicted_ms,
         in_domain=in_domain,
     )
 
 
 def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
-    """Return the model's outcome for each usable record, in order."""
+    """Return the model's outcome for each usable record, in the records' order."""
     usable = list(filter(is_usable, records))
-    offers, ranker = _offers(model, usable), Ranker(model)
+    open_rankings = _open_rankings(model, usable)
     outcomes: dict[int, Outcome] = {}
-    for index, record in enumerate(usable):
-        if record.times_ms is None:
-            offer = offers[index]
-            names, in_domain = (offer.names, offer.in_domain) if offer else ([], False)
-            outcomes[index] = outcome(record, names, in_domain=in_domain)
-    for candidates, indexes in _by_candidates(usable):
-        rankings = ranker.rank_many([usable[i].problem for i in indexes], candidates)
+
+    for index, (record, ranking) in enumerate(zip(usable, open_rankings, strict=True)):
+        if record.times_ms is not None:
+            continue
+        if ranking:
+            outcomes[index] = outcome(record, ranking.names, in_domain=ranking.in_domain)
+        else:
+            outcomes[index] = outcome(record, [], in_domain=False)
+
+    ranker = Ranker(model)
+    for candidates, indexes in _timed_records_by_candidates(usable):
+        rankings = ranker.rank_many([usable[index].problem for index in indexes], candidates)
         for index, ranking in zip(indexes, rankings, strict=True):
-            offer, times = offers[index], ranking.times_ms
+            open_ranking, predicted = open_rankings[index], ranking.times_ms
             outcomes[index] = outcome(
                 usable[index],
                 ranking.names,
-                offer.best if offer else None,
-                times[0] if times else None,
-                ranking.in_domain,
+                open_pick=open_ranking.best if open_ranking else None,
+                predicted_ms=predicted[0] if predicted else None,
+                in_domain=ranking.in_domain,
             )._replace(margin=margin_of(ranking), expected_slowdown=ranking.expected_slowdown)
     return [outcomes[index] for index in range(len(usable))]
 
@@ -105,89 +111,82 @@ def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
 def judge_order(
     order: Sequence[Candidate], model: Model, records: Iterable[Record]
 ) -> list[Outcome]:
-    """Like `judge` for a fixed order, which like `model` skips what cannot serve a problem."""
+    """Return the outcomes of always preferring candidates in this order.
+
+    To make the comparison fair, the order skips the candidates that `model` knows cannot serve a
+    problem. The model's scores play no part.
+    """
     places = {candidate_key(candidate): place for place, candidate in enumerate(order)}
 
-    def arrange(candidates: Iterable[Candidate]) -> list[Candidate]:
-        return sorted(candidates, key=lambda one: places.get(candidate_key(one), len(places)))
+    def in_fixed_order(candidates: Iterable[Candidate]) -> list[Candidate]:
+        return sorted(candidates, key=lambda c: places.get(candidate_key(c), len(places)))
 
     usable = list(filter(is_usable, records))
-    recorded: dict[int, list[Candidate]] = {}
-    for candidates, indexes in _by_candidates(usable):
-        recorded.update(dict.fromkeys(indexes, arrange(candidates)))
-    offered: dict[tuple[int, ...], list[Candidate]] = {(): []}
+    ranked_by_record: dict[int, list[Candidate]] = {}
+    for candidates, indexes in _timed_records_by_candidates(usable):
+        ranked_by_record.update(dict.fromkeys(indexes, in_fixed_order(candidates)))
+
+    # Many problems are offered the same candidates, so each such set is sorted only once.
+    ranked_by_set: dict[tuple[int, ...], list[Candidate]] = {(): []}
     outcomes = []
-    for index, (record, offer) in enumerate(zip(usable, _offers(model, usable), strict=True)):
-        shown = tuple(sorted(offer.order)) if offer else ()
-        if offer and shown not in offered:
-            offered[shown] = arrange(
-                one for _, one in sorted(zip(offer.order, offer.names, strict=True))
-            )
-        names = offered[shown]
-        outcomes.append(outcome(record, recorded.get(index, names), names[0] if names else None))
+    for index, ranking in enumerate(_open_rankings(model, usable)):
+        offered = tuple(sorted(ranking.order)) if ranking else ()
+        if ranking and offered not in ranked_by_set:
+            names = dict(zip(ranking.order, ranking.names, strict=True))
+            ranked_by_set[offered] = in_fixed_order(names[number] for number in offered)
+        open_order = ranked_by_set[offered]
+        open_pick = open_order[0] if open_order else None
+        outcomes.append(outcome(usable[index], ranked_by_record.get(index, open_order), open_pick))
     return outcomes
-
-
-def best_fixed_order(records: Iterable[Record]) -> list[Candidate]:
-    """Return one order for all problems: by wins, or greedily by time where times are known.
-
-    Each greedy step takes the candidate that loses least on the records that no earlier one covers.
-    """
-    names: dict[Hashable, Candidate] = {}
-    wins: Counter[Hashable] = Counter()
-    losses: dict[Hashable, dict[int, float]] = defaultdict(dict)
-    covers: list[list[Hashable]] = []
-    for record in filter(is_usable, records):
-        keys = list(map(candidate_key, record.candidates))
-        names.update(zip(keys, record.candidates, strict=True))
-        times = record.times_ms or (1.0,)
-        best, slowest = min(times), _slowest(times)
-        wins.update(keys if record.times_ms is None else [keys[times.index(best)]])
-        if record.times_ms is not None:
-            for key, time in zip(keys, times, strict=True):
-                losses[key][len(covers)] = math.log(min(time, slowest) / best)
-            covers.append(keys)
-    totals = {key: sum(found.values()) for key, found in losses.items()}
-    overall = {key: totals[key] / len(losses[key]) for key in totals}
-    order: list[Hashable] = []
-    while open_keys := [key for key in losses if losses[key]]:
-        order.append(min(open_keys, key=lambda key: totals[key] / len(losses[key])))
-        for index in list(losses[order[-1]]):
-            for key in covers[index]:
-                totals[key] -= losses[key].pop(index, 0.0)
-    rest = sorted(names, key=lambda key: (overall.get(key, 0.0), -wins[key]))
-    return [names[key] for key in dict.fromkeys(order + rest)]
 
 
 def rank_each(
     ranker: Ranker, problems: Sequence[object], candidates: Sequence[Candidate] | None = None
 ) -> list[Ranking | None]:
-    """Like `rank_many`, with `None` for a problem that leaves nothing to rank."""
-    try:
-        return list(ranker.rank_many(problems, candidates))
-    except NothingToRank:
-        if len(problems) == 1:
-            return [None]
-    half = len(problems) // 2
-    parts = (problems[:half], problems[half:])
-    return [ranking for part in parts for ranking in rank_each(ranker, part, candidates)]
+    """Rank like `Ranker.rank_many`, but give `None` for a problem that has nothing to rank."""
+    answers = rank_where_possible(lambda batch: ranker.rank_many(batch, candidates), problems)
+    return [None if isinstance(answer, NothingToRank) else answer for answer in answers]
 
 
-def _offers(model: Model, records: Sequence[Record]) -> list[Ranking | None]:
-    """Rank with no candidates given. A model that holds none gets all that the records name."""
+def slowest_success(times: Iterable[float]) -> float:
+    """Return the longest time among the runs that did not fail."""
+    return max(time for time in times if time < math.inf)
+
+
+def _first_place_of(winners: Iterable[Candidate], ranked: Sequence[Candidate]) -> float:
+    """Return the best place, counted from 1, that any of the tied winners has; inf for none."""
+    keys = set(map(candidate_key, winners))
+    for place, candidate in enumerate(ranked, 1):
+        if candidate_key(candidate) in keys:
+            return place
+    return math.inf
+
+
+def _open_rankings(model: Model, records: Sequence[Record]) -> list[Ranking | None]:
+    """Rank each record's problem without telling the model which candidates were recorded for it.
+
+    A model that holds no candidates of its own is given every candidate that any record names.
+    """
     if not records:
         return []
-    named = None
+    candidates = None
     if not model.candidates:
-        distinct = {candidate_key(one): one for record in records for one in record.candidates}
-        named = sorted(distinct.values(), key=candidate_text)
-    return rank_each(Ranker(model), [record.problem for record in records], named)
+        distinct = {
+            candidate_key(candidate): candidate
+            for record in records
+            for candidate in record.candidates
+        }
+        candidates = sorted(distinct.values(), key=candidate_text)
+    return rank_each(Ranker(model), [record.problem for record in records], candidates)
 
 
-def _by_candidates(records: Sequence[Record]) -> Iterator[tuple[list[Candidate], list[int]]]:
-    """Group the timed records by their candidates, which come in the order of their names.
+def _timed_records_by_candidates(
+    records: Sequence[Record],
+) -> Iterator[tuple[list[Candidate], list[int]]]:
+    """Yield each distinct set of candidates, with the indexes of the timed records that have it.
 
-    Files list the fastest first, so in the files' order a model would win all its ties.
+    The candidates are sorted by name. Files list the fastest candidate first, so if that order
+    were kept, a model would win every tie between its scores.
     """
     groups: dict[frozenset[Hashable], list[int]] = defaultdict(list)
     for index, record in enumerate(records):
@@ -195,7 +194,3 @@ def _by_candidates(records: Sequence[Record]) -> Iterator[tuple[list[Candidate],
             groups[frozenset(map(candidate_key, record.candidates))].append(index)
     for indexes in groups.values():
         yield sorted(records[indexes[0]].candidates, key=candidate_text), indexes
-
-
-def _slowest(times: Iterable[float]) -> float:
-    return max(time for time in times if time < math.inf)

@@ -1,4 +1,8 @@
-"""The parts of a report: one HTML page that loads nothing and runs nothing. Text stays text."""
+"""The building blocks of an HTML report.
+
+A report is one page that loads no other file and runs no script. All text is escaped, since it may
+come from the user's files.
+"""
 
 import base64
 import io
@@ -24,6 +28,7 @@ td { white-space: nowrap }
 
 
 def require_matplotlib() -> None:
+    """Raise `InvalidInput` unless matplotlib, an optional dependency, can be imported."""
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
@@ -33,7 +38,7 @@ def require_matplotlib() -> None:
 
 
 def render(title: str, paragraphs: Sequence[str], *parts: str) -> str:
-    """Return the page. `parts` are HTML, as `section` and `plot` make it."""
+    """Return the whole page. `paragraphs` are text, and `parts` are HTML from `section` or `plot`."""
     body = "\n".join([*map(_paragraph, paragraphs), *parts])
     return f"""<!doctype html>
 <html lang="en">
@@ -53,15 +58,12 @@ def render(title: str, paragraphs: Sequence[str], *parts: str) -> str:
 
 def section(heading: str, table: TextTable, *paragraphs: str) -> str:
     """Return a table, under its heading and the paragraphs that explain it."""
-
-    def row(tag: str, cells: Sequence[str]) -> str:
-        kinds = (' class="number"' if name in table.numeric else "" for name in table.header)
-        pairs = zip(kinds, cells, strict=True)
-        return "<tr>" + "".join(f"<{tag}{k}>{_text(cell)}</{tag}>" for k, cell in pairs) + "</tr>\n"
-
-    body = row("th", table.header) + "".join(row("td", cells) for cells in table.rows)
-    shown = f'<div class="scroll"><table>\n{body}</table></div>' if table.rows else "<p>None.</p>"
-    return "\n".join([f"<h2>{_text(heading)}</h2>", *map(_paragraph, paragraphs), shown])
+    if table.rows:
+        rows = [_row("th", table.header, table), *(_row("td", row, table) for row in table.rows)]
+        body = f'<div class="scroll"><table>\n{"".join(rows)}</table></div>'
+    else:
+        body = "<p>None.</p>"
+    return "\n".join([f"<h2>{_text(heading)}</h2>", *map(_paragraph, paragraphs), body])
 
 
 def plot(title: str, draw: Callable[[Any], None], inches: tuple[float, float] = (4.8, 3.8)) -> str:
@@ -74,11 +76,19 @@ def plot(title: str, draw: Callable[[Any], None], inches: tuple[float, float] = 
     axes.grid(alpha=0.3)
     draw(axes)
     for label in axes.legend(fontsize=8).get_texts():
-        label.set_parse_math(False)  # File names are not formulas.
+        label.set_parse_math(False)  # Otherwise a "$" in a file name would start a formula.
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
     encoded = base64.b64encode(buffer.getvalue()).decode()
     return f'<img alt="{_text(title)}" src="data:image/png;base64,{encoded}">'
+
+
+def _row(tag: str, cells: Sequence[str], table: TextTable) -> str:
+    elements = []
+    for heading, cell in zip(table.header, cells, strict=True):
+        attribute = ' class="number"' if heading in table.numeric else ""
+        elements.append(f"<{tag}{attribute}>{_text(cell)}</{tag}>")
+    return f"<tr>{''.join(elements)}</tr>\n"
 
 
 def _paragraph(text: str) -> str:

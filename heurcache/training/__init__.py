@@ -1,1 +1,1 @@
-"""Training and judging models."""
+"""Training models from measurements. `pipeline.train` is the entry point."""

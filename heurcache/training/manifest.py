@@ -1,4 +1,8 @@
-"""A manifest of models: what each learns from, and whether a rebuilt one may replace the old."""
+"""The manifest of the shipped models.
+
+A manifest is a TOML file that says what each model learns from. This module reads it, builds its
+models, and decides whether a rebuilt model may replace the old one.
+"""
 
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -14,11 +18,12 @@ from heurcache.formats.base import Dataset, ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.model.metadata import Metadata
 from heurcache.model.package import file_name, pack
-from heurcache.training.learners.base import Job
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 
-MAX_BYTES = 1_000_000
+MAX_BYTES = 1_000_000  # The largest model file that may ship.
 
+# The fields that a [[model]] table may have, with their types.
 _FIELDS = {
     "arch": str,
     "solver": str,
@@ -27,13 +32,21 @@ _FIELDS = {
     "seed": int,
     "credit": str,
     "settings": dict,
-    **dict.fromkeys(("device", "time", "time_unit"), str),
-    **dict.fromkeys(("problem", "config", "where"), list),
+    "device": str,
+    "time": str,
+    "time_unit": str,
+    "problem": list,
+    "config": list,
+    "where": list,
 }
 
 
 class Entry(NamedTuple):
-    """One model. `data` and `related` are patterns under `folder`. See also `ReadOptions`."""
+    """One model of a manifest.
+
+    `data` and `related` are glob patterns under `folder`. The fields from `device` onwards say how
+    to read those files, and mean what they do in `ReadOptions`.
+    """
 
     folder: Path
     arch: Arch
@@ -52,10 +65,11 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The name of the model's file."""
         return file_name(self.arch, self.solver)
 
     def paths(self, patterns: Sequence[str]) -> list[Path]:
-        """Return the one file that each pattern matches."""
+        """Return the file that each pattern matches. Raises `InvalidInput` unless there is one."""
         paths = []
         for pattern in patterns:
             found = sorted(self.folder.glob(pattern))
@@ -67,24 +81,30 @@ class Entry(NamedTuple):
         return paths
 
     def read(self, patterns: Sequence[str]) -> list[Dataset]:
-        """Return the files' datasets, named alike whether or not the files are compressed."""
+        """Return the datasets in the files that the patterns match.
+
+        A ".bz2" is dropped from their names, so that a model is the same whether or not its data
+        was compressed.
+        """
         options = ReadOptions(
-            self.solver,
-            self.device,
-            self.problem,
-            self.config,
-            self.time,
-            self.time_unit,
-            self.where,
+            solver=self.solver,
+            device=self.device,
+            problem=self.problem,
+            config=self.config,
+            time=self.time,
+            time_unit=self.time_unit,
+            where=self.where,
         )
         return [
-            one._replace(sources=tuple(source.removesuffix(".bz2") for source in one.sources))
-            for one in read_datasets(self.paths(patterns), options)
+            dataset._replace(sources=tuple(path.removesuffix(".bz2") for path in dataset.sources))
+            for dataset in read_datasets(self.paths(patterns), options)
         ]
 
     @property
-    def job(self) -> Job:
-        return Job(self.arch, self.solver, self.seed, None, self.credit, self.settings or {})
+    def job(self) -> TrainingJob:
+        return TrainingJob(
+            self.arch, self.solver, self.seed, credit=self.credit, settings=self.settings or {}
+        )
 
 
 def read_manifest(path: Path, folder: Path) -> list[Entry]:
@@ -99,54 +119,72 @@ def read_manifest(path: Path, folder: Path) -> list[Entry]:
         raise InvalidInput(f"{path}: it has no [[model]] table")
     entries: dict[str, Entry] = {}
     for number, table in enumerate(tables, 1):
-        fields = _checked(defaults | table, f"{path}: model {number}")
+        fields = defaults | table
+        _check_fields(fields, f"{path}: model {number}")
         entry = Entry(folder, parse_arch(fields.pop("arch")), **fields)
-        if entries.setdefault(entry.name, entry) is not entry:
+        if entry.name in entries:
             raise InvalidInput(f"{path}: it lists {entry.name} twice")
+        entries[entry.name] = entry
     return list(entries.values())
 
 
 def build(entry: Entry) -> bytes:
-    """Train one model and return its file. This is what runs on a worker."""
+    """Train one model and return its file's bytes. This is the task that a worker runs."""
     return pack(train(entry.job, entry.read(entry.data), entry.read(entry.related)))
 
 
 def objections(new: Metadata, size: int, old: Metadata | None) -> list[str]:
-    """Say why a model must not ship, going by the held-out scores that each file holds."""
-    found = [f"its {size:,} bytes exceed {MAX_BYTES:,}"] if size > MAX_BYTES else []
-    if not any(entry["beats_fixed_order"] for entry in new.held_out):
-        found.append("it is no better than the best fixed order")
-    if any(entry.get("loses_to_nearest") for entry in new.held_out):
-        found.append("it loses to the nearest measured problem")
-    scores = {entry["data"]: Figures(**entry["model"]) for entry in new.held_out}
-    for entry in old.held_out if old else ():
-        data, before = entry["data"], Figures(**entry["model"])
-        now = scores.get(data)
-        if now is None:
-            found.append(f"it has no held-out score on {data}, which the old model has")
-        elif _cost(now) > _cost(before):
-            summary = next(one["summary"] for one in new.held_out if one["data"] == data)
-            found.append(f"on {data} it scores {summary}; the old model, {entry['summary']}")
-    return found
+    """Return the reasons why a rebuilt model of `size` bytes must not ship, if there are any.
+
+    The old and the new model are compared by the held-out scores that their files hold.
+    """
+    reasons = []
+    if size > MAX_BYTES:
+        reasons.append(f"its {size:,} bytes exceed {MAX_BYTES:,}")
+    if not any(score["beats_fixed_order"] for score in new.held_out):
+        reasons.append("it is no better than the best fixed order")
+    if any(score.get("loses_to_nearest") for score in new.held_out):
+        reasons.append("it loses to the nearest measured problem")
+    if old is None:
+        return reasons
+    new_scores = {score["data"]: score for score in new.held_out}
+    for before in old.held_out:
+        data = before["data"]
+        after = new_scores.get(data)
+        if after is None:
+            reasons.append(f"it has no held-out score on {data}, which the old model has")
+        elif _cost(after) > _cost(before):
+            reasons.append(
+                f"on {data} it scores {after['summary']}; the old model, {before['summary']}"
+            )
+    return reasons
 
 
-def _cost(figures: Figures) -> float:
-    """Slowdown and the open figure can be traded for each other, so both count."""
+def _cost(score: Mapping[str, Any]) -> float:
+    """Return one number for a held-out score, where lower is better.
+
+    Training can improve the slowdown at the expense of the open picks' speed, or the reverse, so
+    both count.
+    """
+    figures = Figures(**score["model"])
     return figures.loss + (0 if figures.open is None else 1 - figures.open)
 
 
-def _checked(fields: dict[str, Any], where: str) -> dict[str, Any]:
+def _check_fields(fields: Mapping[str, Any], where: str) -> None:
+    """Raise `InvalidInput`, with a message that starts with `where`, if a field is invalid."""
     for name, value in fields.items():
         if name not in _FIELDS:
             raise InvalidInput(f"{where}: {brief(name)} is not one of {', '.join(_FIELDS)}")
         if type(value) is not _FIELDS[name]:
             raise InvalidInput(f"{where}: {name} must be a {_FIELDS[name].__name__}")
-        are_paths = name in ("data", "related")
-        for item in value if isinstance(value, list) else ():
-            if not (isinstance(item, str) and item) or (are_paths and Path(item).is_absolute()):
-                wanted = "paths under the data folder" if are_paths else "text"
-                raise InvalidInput(f"{where}: {name} must list {wanted}")
+        if not isinstance(value, list):
+            continue
+        is_text = all(isinstance(item, str) and item for item in value)
+        if name in ("data", "related"):
+            if not is_text or any(Path(item).is_absolute() for item in value):
+                raise InvalidInput(f"{where}: {name} must list paths under the data folder")
+        elif not is_text:
+            raise InvalidInput(f"{where}: {name} must list text")
     for name in ("arch", "data"):
         if not fields.get(name):
             raise InvalidInput(f"{where}: it has no {name}")
-    return fields

@@ -1,135 +1,118 @@
-"""The one way to a model: split by the family's group, fit, score, fit on everything, pack."""
+"""The steps that make every model: hold out, fit, score, fit again on everything, and package."""
 
-import hashlib
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.judging import Outcome, is_usable, rank_each
+from heurcache.evaluation.judging import Outcome, rank_each
 from heurcache.evaluation.nearest import judge_nearest
 from heurcache.evaluation.scoring import held_out_entry, judge_held_out
 from heurcache.families.base import Family, Problem
 from heurcache.formats.base import Dataset
 from heurcache.formats.tables.shortlists import shortlisted
 from heurcache.model.build import open_package
-from heurcache.model.model import metadata_of, network_of
+from heurcache.model.metadata import Metadata
+from heurcache.model.model import network_of
+from heurcache.model.network import Network
 from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import with_checks
 from heurcache.training import learners
-from heurcache.training.calibration import doubt_of, with_winners
+from heurcache.training.calibration import calibrate
 from heurcache.training.descent import require_torch
-from heurcache.training.learners.base import Job, Learner, TooFewRecords
+from heurcache.training.folds import FOLDS as FOLDS  # TEMPORARY
+from heurcache.training.folds import folds_for as folds_for
+from heurcache.training.folds import split as split
+from heurcache.training.learners.base import Learner, TooFewRecords, TrainingJob
+from heurcache.training.measured_winners import with_winners
+from heurcache.training.target import measuring_device
 
-Progress = Callable[[int, int], None]  # Called with the steps done and the steps in all.
+# It is called with the number of steps done and the total number of steps.
+Progress = Callable[[int, int], None]
 
-FOLDS = 5
-_FEW_GROUPS = 100
-_CHECKS = 3
+_TEST_VECTORS = 3  # How many problems a model's file holds, with their scores, to verify it by.
 
 _log = logging.getLogger(__name__)
 
 
+@dataclass
+class _HeldOutOutcomes:
+    """The outcomes on one dataset's held-out records, gathered over all the folds."""
+
+    model: list[Outcome] = field(default_factory=list)
+    fixed_order: list[Outcome] = field(default_factory=list)
+    nearest: list[Outcome] = field(default_factory=list)
+
+
 def train(
-    job: Job,
+    job: TrainingJob,
     datasets: Sequence[Dataset],
     related: Sequence[Dataset] = (),
     progress: Progress | None = None,
 ) -> Package:
-    """Make the job's model from those of `datasets` that bear on it. Raises `InvalidInput`.
+    """Train the job's model, and return it with its held-out scores. Raises `InvalidInput`.
 
-    `related` are other devices'. They lose the held-out groups too. The same datasets, in the same
-    order, and the same job give the same package.
+    `datasets` count as measured on the job's arch, and those of unrelated solvers are ignored.
+    `related` are datasets of other devices. A held-out group is withheld from them too. The same
+    job and the same datasets, in the same order, give the same package.
     """
     check_solver_name(job.solver)
-    datasets = [shortlisted(one)._replace(device=_device(one, job.arch)) for one in datasets]
-    own = [one for one in datasets if one.solver == job.solver]
-    family = _family_of(job, own)
-    kind = next(one for one in learners.LEARNERS if one.takes(family, job.solver))
-    kin = [one for one in datasets if one.solver != job.solver]
-    kin, related = (
-        [one for one in some if one.family is family and kind.is_related(job.solver, one.solver)]
-        for some in (kin, related)
-    )
-    others = [*kin, *related]
-    folds = folds_for(job, own, kind)
-    learner = kind(job, own, others)
+    start = None if job.start is None else network_of(job.start)
+    datasets = [
+        shortlisted(dataset)._replace(device=measuring_device(dataset, job.arch))
+        for dataset in datasets
+    ]
+    own = [dataset for dataset in datasets if dataset.solver == job.solver]
+    family = _common_family(job, own, start)
+    learner_class = next(cls for cls in learners.LEARNERS if cls.takes(family, job.solver))
+
+    def is_relevant(dataset: Dataset) -> bool:
+        return dataset.family is family and learner_class.is_related(job.solver, dataset.solver)
+
+    other_solvers = [d for d in datasets if d.solver != job.solver and is_relevant(d)]
+    other_devices = list(filter(is_relevant, related))
+    others = [*other_solvers, *other_devices]
+
+    folds = folds_for(job, own, learner_class)
+    learner = learner_class(job, own, others)
     require_torch()
-    steps, total = itertools.count(1), (len(folds) + 1) * learner.steps
+    on_step = _step_counter(progress, total=(len(folds) + 1) * learner.steps)
+
+    held_out = _cross_validate(learner, own, others, folds, on_step)
+    noun = own[0].group_noun
+    if not held_out:
+        _log.warning("too few %ss to hold any out, so the model's quality is unknown", noun)
+
+    package = _in_current_format(learner.fit(own, others, on_step, final=True))
+    method = _describe_method(job, noun, folds)
+    model_outcomes = [outcome for outcomes in held_out.values() for outcome in outcomes.model]
+    metadata = package.metadata._replace(
+        product=job.arch.product,
+        trained_compute_units=_compute_units(job.arch, own, package.metadata),
+        provenance=_provenance(job, own, other_devices, start),
+        held_out=[
+            held_out_entry(name, outcomes.model, outcomes.fixed_order, method, outcomes.nearest)
+            for name, outcomes in held_out.items()
+        ],
+        doubt=learner.doubt(calibrate(model_outcomes)),
+    )
+    package = with_checks(package._replace(metadata=metadata), _test_problems(package, own))
+    return with_winners(package, own)
+
+
+def _step_counter(progress: Progress | None, total: int) -> Callable[[], None]:
+    """Return a function that reports one more step to `progress` each time it is called."""
+    steps = itertools.count(1)
 
     def on_step() -> None:
         if progress is not None:
             progress(next(steps), total)
 
-    noun = own[0].group_noun
-    judged = _cross_validate(learner, own, others, folds, on_step)
-    if not judged:
-        _log.warning("too few %ss to hold any out, so the model's quality is unknown", noun)
-    method = f"a fifth of the {noun}s held out"
-    if len(folds) > 1:
-        method = f"each fifth of the {noun}s held out in turn"
-    if job.start is not None:
-        method += f"; {job.start.path.name}, the starting point, may have seen them"
-    package = _current(learner.fit(own, others, on_step, final=True))
-    units = {job.arch.compute_units, *(one.device and one.device.compute_units for one in own)}
-    metadata = package.metadata._replace(
-        product=job.arch.product,
-        trained_compute_units=sorted(filter(None, units)) or package.metadata.trained_compute_units,
-        provenance=_provenance(job, own, related),
-        held_out=[
-            held_out_entry(name, ours, fixed, method, near)
-            for name, (ours, fixed, near) in judged.items()
-        ],
-        doubt=learner.doubt(doubt_of([one for ours, *_ in judged.values() for one in ours])),
-    )
-    package = with_checks(package._replace(metadata=metadata), _to_check(package, own))
-    return with_winners(package, own)
-
-
-def fold(family: Family, problem: Problem) -> int:
-    """Return the problem's fold, the same in every run and on every machine."""
-    return _hash(family.group(problem)) % FOLDS
-
-
-def split(datasets: Sequence[Dataset], held: int) -> tuple[list[Dataset], list[Dataset]]:
-    """Return each dataset without the fold `held`, and each with only that fold."""
-    kept, tests = [], []
-    for dataset in datasets:
-        is_held = [_hash(dataset.group(one.problem)) % FOLDS == held for one in dataset.records]
-        rest = [not one for one in is_held]
-        kept.append(dataset._replace(records=list(itertools.compress(dataset.records, rest))))
-        tests.append(dataset._replace(records=list(itertools.compress(dataset.records, is_held))))
-    return kept, tests
-
-
-def folds_for(job: Job, own: Sequence[Dataset], kind: type[Learner]) -> list[int]:
-    """Return the folds to hold out, one after another, or raise `TooFewRecords`."""
-    noun = own[0].group_noun
-    groups = Counter(one.group(r.problem) for one in own for r in one.records if is_usable(r))
-    folds = sorted({_hash(group) % FOLDS for group in groups})
-    what = "a solver model" if job.solver is None else f"a model of {job.solver}"
-    if groups.total() < kind.least_records or len(groups) < kind.least_groups:
-        raise TooFewRecords(
-            f"too few records to train {what}: {groups.total()} with two or more times or a tuned "
-            f"winner, in {len(groups)} {noun}s. It needs {kind.least_records} in "
-            f"{kind.least_groups} {noun}s, and does well from a few hundred."
-        )
-    if len(folds) < 2 and kind.least_groups:
-        raise TooFewRecords(
-            f"too few {noun}s to train {what}: all {len(groups)} fall in one fifth of the split, "
-            f"so none can be held out. Add records of other {noun}s."
-        )
-    if len(folds) < 2:
-        return []
-    # Winners alone are quick to learn, and a fifth of a few groups is mostly chance.
-    is_cheap = own[0].family.is_tabular and all(r.times_ms is None for r in own[0].records)
-    is_few = groups.total() < kind.cross_validate_below or (is_cheap and len(groups) < _FEW_GROUPS)
-    return folds if is_few else folds[:1]
+    return on_step
 
 
 def _cross_validate(
@@ -138,77 +121,104 @@ def _cross_validate(
     others: Sequence[Dataset],
     folds: Sequence[int],
     on_step: Callable[[], None],
-) -> dict[str, tuple[list[Outcome], ...]]:
-    """Return each dataset's outcomes: the model's, a fixed order's and the nearest problem's."""
-    judged: dict[str, tuple[list[Outcome], ...]] = {one.name: ([], [], []) for one in own}
+) -> dict[str, _HeldOutOutcomes]:
+    """Fit a model without each fold, and judge it and the baselines on that fold.
+
+    The result is keyed by dataset name, and leaves out a dataset of which nothing was scored.
+    """
+    by_dataset = {dataset.name: _HeldOutOutcomes() for dataset in own}
     for held in folds:
-        kept, tests = split(own, held)
+        training, held_out = split(own, held)
+        other_training, _ = split(others, held)
         try:
-            package = learner.fit(kept, split(others, held)[0], on_step, final=False)
+            package = learner.fit(training, other_training, on_step, final=False)
         except TooFewRecords:
             continue
-        model = open_package(_current(package))
-        for part, test in zip(kept, tests, strict=True):
-            learnt = part.records or [record for one in kept for record in one.records]
-            sample, scored = (learner.affordable(some, model) for some in (learnt, test.records))
-            near = judge_nearest(part.family, learnt, scored) if part.family.is_tabular else []
-            found = (*judge_held_out(model, sample, scored), near)
-            for outcomes, more in zip(judged[test.name], found, strict=True):
-                outcomes += more
-    return {name: both for name, both in judged.items() if both[0]}
+        model = open_package(_in_current_format(package))
+        for trained, tested in zip(training, held_out, strict=True):
+            # The baselines learn from the same dataset, or from all if the fold took all of it.
+            seen = trained.records or [record for part in training for record in part.records]
+            seen_sample = learner.affordable(seen, model)
+            scored = learner.affordable(tested.records, model)
+            of_model, of_fixed_order = judge_held_out(model, seen_sample, scored)
+            outcomes = by_dataset[tested.name]
+            outcomes.model += of_model
+            outcomes.fixed_order += of_fixed_order
+            if trained.family.is_tabular:
+                outcomes.nearest += judge_nearest(trained.family, seen, scored)
+    return {name: outcomes for name, outcomes in by_dataset.items() if outcomes.model}
 
 
-def _current(package: Package) -> Package:
+def _describe_method(job: TrainingJob, noun: str, folds: Sequence[int]) -> str:
+    """Say how the held-out scores were obtained. `noun` is what a group of problems is called."""
+    if len(folds) > 1:
+        method = f"each fifth of the {noun}s held out in turn"
+    else:
+        method = f"a fifth of the {noun}s held out"
+    if job.start is not None:
+        method += f"; {job.start.path.name}, the starting point, may have seen them"
+    return method
+
+
+def _in_current_format(package: Package) -> Package:
     return package._replace(metadata=package.metadata._replace(format=FORMAT_VERSION))
 
 
-def _family_of(job: Job, own: Sequence[Dataset]) -> Family:
+def _common_family(job: TrainingJob, own: Sequence[Dataset], start: Network | None) -> Family:
+    """Return the family of problems, after checking that the datasets and `start` agree on it."""
     if not own:
         raise TooFewRecords(f"too few records: the files hold none of {job.solver or 'solvers'}")
-    named = {one.family.name: one.name for one in own}
-    if job.start is not None:
+    source_by_family = {dataset.family.name: dataset.name for dataset in own}
+    if job.start is not None and start is not None:
         if job.start.solver != job.solver:
             ranks = f"{job.solver}'s configurations" if job.solver else "solvers"
             raise InvalidInput(f"cannot start from {job.start.path}: it is not a model of {ranks}")
-        named.setdefault(network_of(job.start).family.name, job.start.path.name)
-    if len(named) > 1:
-        listed = " and ".join(f"{source} is of {family}" for family, source in named.items())
+        source_by_family.setdefault(start.family.name, job.start.path.name)
+    if len(source_by_family) > 1:
+        listed = " and ".join(f"{source} is of {name}" for name, source in source_by_family.items())
         raise InvalidInput(f"a model learns one family of problems, but {listed}")
     return own[0].family
 
 
-def _device(dataset: Dataset, arch: Arch) -> Arch:
-    """Data given for an arch counts as that arch's, whatever its file is called."""
-    named = dataset.device
-    return named if named and named.name == arch.name and named.compute_units else arch
+def _compute_units(arch: Arch, own: Sequence[Dataset], fitted: Metadata) -> Sequence[int]:
+    """Return the compute-unit counts of the measured devices, or the learner's if none is known."""
+    devices = [arch, *(dataset.device for dataset in own)]
+    counts = {device.compute_units for device in devices if device and device.compute_units}
+    return sorted(counts) or fitted.trained_compute_units
 
 
-def _provenance(job: Job, own: Sequence[Dataset], related: Sequence[Dataset]) -> dict[str, Any]:
-    def names(datasets: Sequence[Dataset]) -> list[str]:
-        return list(dict.fromkeys(name for one in datasets for name in one.file_names))
-
-    found = {"data": names(own), "records": sum(len(one.records) for one in own), "seed": job.seed}
+def _provenance(
+    job: TrainingJob, own: Sequence[Dataset], related: Sequence[Dataset], start: Network | None
+) -> dict[str, Any]:
+    """Return what the model's file says about where the model came from."""
+    provenance: dict[str, Any] = {
+        "data": _file_names(own),
+        "records": sum(len(dataset.records) for dataset in own),
+        "seed": job.seed,
+    }
     for dataset in own:
-        found |= dataset.provenance
+        provenance |= dataset.provenance
     if related:
-        found["related_data"] = names(related)
+        provenance["related_data"] = _file_names(related)
     credits = [job.credit]
-    if job.start is not None:  # Its data is still owed its credit.
-        found["started_from"] = {"file": job.start.path.name, "sha256": job.start.digest}
-        credits.append(metadata_of(job.start).provenance.get("credit"))
+    if job.start is not None and start is not None:
+        provenance["started_from"] = {"file": job.start.path.name, "sha256": job.start.digest}
+        # Whoever measured the starting model's data is owed credit for this model too.
+        credits.append(start.metadata.provenance.get("credit"))
     if any(credits):
-        found["credit"] = "; ".join(dict.fromkeys(str(one) for one in credits if one))
-    return found
+        provenance["credit"] = "; ".join(dict.fromkeys(str(credit) for credit in credits if credit))
+    return provenance
 
 
-def _to_check(package: Package, own: Sequence[Dataset]) -> list[Problem]:
-    """Return a few problems, far apart, that the model has an answer for."""
-    problems = [record.problem for one in own for record in one.records]
-    some = problems[:: 1 + len(problems) // (4 * _CHECKS)]
-    answered = list(itertools.compress(some, rank_each(Ranker(open_package(package)), some)))
-    return answered[:: max(1, len(answered) // _CHECKS)][:_CHECKS]
+def _file_names(datasets: Iterable[Dataset]) -> list[str]:
+    return list(dict.fromkeys(name for dataset in datasets for name in dataset.file_names))
 
 
-@lru_cache(maxsize=2**14)
-def _hash(group: str) -> int:
-    return int.from_bytes(hashlib.sha256(group.encode()).digest()[:8], "big")
+def _test_problems(package: Package, own: Sequence[Dataset]) -> list[Problem]:
+    """Return a few problems that the model can rank, spread evenly through the datasets."""
+    problems = [record.problem for dataset in own for record in dataset.records]
+    # More are tried than are needed, since the model may have no candidate for some.
+    sample = problems[:: 1 + len(problems) // (4 * _TEST_VECTORS)]
+    rankings = rank_each(Ranker(open_package(package)), sample)
+    rankable = list(itertools.compress(sample, rankings))
+    return rankable[:: max(1, len(rankable) // _TEST_VECTORS)][:_TEST_VECTORS]

@@ -3,14 +3,15 @@ import math
 import pytest
 
 from heurcache import ConvProblem, InvalidInput
-from heurcache.evaluation.judging import best_fixed_order, judge, outcome
+from heurcache.evaluation.fixed_order import best_fixed_order
+from heurcache.evaluation.judging import judge, outcome
 from heurcache.evaluation.scoring import held_out_entry, judge_held_out, summarise
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
 from heurcache.model.build import open_package
-from heurcache.training.pipeline import fold, split
+from heurcache.training.folds import fold, split
 from tests import toy
 from tests.toy import PROBLEM
 from tests.training.world import score_model

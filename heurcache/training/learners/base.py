@@ -1,4 +1,4 @@
-"""`Learner`: from datasets, and perhaps a model to start from, to a model's graphs."""
+"""The interface between the training pipeline and the learners."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,11 +18,16 @@ _Settings = TypeVar("_Settings", bound=NamedTuple)
 
 
 class TooFewRecords(InvalidInput):
-    """There is not enough to learn one model from, though there may be for others."""
+    """There are too few records to train this model. Other models may still have enough."""
 
 
-class Job(NamedTuple):
-    """One model to make: of `solver`'s configurations, or with `None` of solvers."""
+class TrainingJob(NamedTuple):
+    """A request for one model.
+
+    The model ranks the configurations of `solver`, or ranks solvers if `solver` is `None`. `start`
+    is an existing model to start from. `credit` says who measured the data, and is kept in the
+    model's file. `settings` overrides some of the learner's default settings, by name.
+    """
 
     arch: Arch
     solver: str | None = None
@@ -32,37 +37,50 @@ class Job(NamedTuple):
     settings: Mapping[str, Any] = FrozenDict()
 
     def adjusted(self, defaults: _Settings) -> _Settings:
-        """Return a learner's settings with this job's in place of the defaults."""
+        """Return a learner's default settings with this job's overrides applied."""
         if unknown := self.settings.keys() - defaults._fields:
             known = ", ".join(defaults._fields)
             raise InvalidInput(f"settings: {brief(min(unknown))} is not one of {known}")
         return defaults._replace(**self.settings)
 
 
-class Learner(ABC):
-    """Made once for a job, with all its data; `fit` is then called on parts of that data.
+Job = TrainingJob  # TEMPORARY
 
-    `own` datasets are those of the job's arch and solver. `related` ones, of other devices or
-    solvers, teach what those lack, and do not widen the domain.
+
+class Learner(ABC):
+    """Trains one kind of model.
+
+    The pipeline constructs a learner once for a job, with all of the job's data. It then calls
+    `fit` once for each held-out fold, without that fold's records, and finally on everything.
+
+    The `own` datasets are those of the job's arch and solver. The `related` datasets come from
+    other devices or solvers. They fill gaps in the own data, but as a rule they do not widen the
+    model's domain.
     """
 
-    least_records, least_groups = 20, 5
-    # With fewer records than this, one fold says little, and every fold is held out in turn.
+    # A job with fewer usable records, or fewer groups of problems, raises `TooFewRecords`.
+    least_records = 20
+    least_groups = 5
+    # With fewer records than this, the score on one fold is too noisy, so each fold is held out in
+    # turn.
     cross_validate_below = 0
-    steps: int  # How often each fit calls `on_step`.
+    # How many times each call of `fit` calls `on_step`.
+    steps: int
 
     @abstractmethod
-    def __init__(self, job: Job, own: Sequence[Dataset], related: Sequence[Dataset]) -> None:
-        """Refuse what it cannot learn from, and choose its settings."""
+    def __init__(
+        self, job: TrainingJob, own: Sequence[Dataset], related: Sequence[Dataset]
+    ) -> None:
+        """Choose the settings for this data, or raise `InvalidInput` if it cannot be learnt."""
 
     @staticmethod
     @abstractmethod
     def takes(family: Family, solver: str | None) -> bool:
-        """Say whether it makes such models."""
+        """Return whether this learner makes the models of this family and solver."""
 
     @staticmethod
     def is_related(solver: str | None, other: str | None) -> bool:
-        """Say whether `solver`'s model learns from `other`'s records."""
+        """Return whether the model of `solver` can learn from the records of solver `other`."""
         return solver == other
 
     @abstractmethod
@@ -74,12 +92,15 @@ class Learner(ABC):
         *,
         final: bool,
     ) -> Package:
-        """Train and return a model. Only the `final` one is kept; the others are scored."""
+        """Train and return a model. Only the `final` model is kept; the others are only scored."""
 
     def doubt(self, held_out: Doubt | None) -> Doubt | None:
-        """Return what held-out picks lost, with anything that the final fit adds to it."""
+        """Return the calibration to store, given the one measured on the held-out folds.
+
+        A learner overrides this to add what only its final fit can know.
+        """
         return held_out
 
     def affordable(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
-        """Return those of the records that there is time to score `model` on."""
+        """Return the records to score `model` on. A learner whose models are slow takes a sample."""
         return records

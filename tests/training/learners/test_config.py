@@ -10,9 +10,10 @@ from heurcache.model.package import pack
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import verify
 from heurcache.training import pipeline
+from heurcache.training.folds import fold
 from heurcache.training.learners import config
-from heurcache.training.learners.base import Job, TooFewRecords
-from heurcache.training.learners.config.contest import Contest, Win
+from heurcache.training.learners.base import TooFewRecords, TrainingJob
+from heurcache.training.learners.config.winner_table import Win, WinnerTable
 from tests.training.winners import ASSEMBLY, SOLVER, TWIN, by_width, ck, conv, winners
 from tests.training.world import dataset
 
@@ -22,7 +23,7 @@ MINE, THEIRS = "gfx942130.udb.txt", "gfx950100.udb.txt"
 
 
 def train(records, solver=SOLVER, steps=40, twin=(), related=(), progress=None, **options):
-    job = Job(Arch("gfx942"), solver, settings={"steps": steps}, **options)
+    job = TrainingJob(Arch("gfx942"), solver, settings={"steps": steps}, **options)
     datasets = [dataset(records, MINE, solver), dataset(twin, MINE, TWIN)]
     return pipeline.train(job, datasets, [dataset(related, THEIRS, solver)], progress)
 
@@ -59,7 +60,7 @@ def test_the_graphs_score_as_the_network_does(rule, monkeypatch):
 
     networks, graphs = [], ConfigNetwork.graphs
     monkeypatch.setattr(ConfigNetwork, "graphs", lambda n, a: networks.append(n) or graphs(n, a))
-    job = Job(Arch("gfx942"), SOLVER, settings={"steps": 5, "detail": 0.3})
+    job = TrainingJob(Arch("gfx942"), SOLVER, settings={"steps": 5, "detail": 0.3})
     own, related = ([dataset(winners(rule), name, SOLVER)] for name in (MINE, THEIRS))
     learner = config.ConfigLearner(job, own, related)
     model = open_package(learner.fit(own, related, lambda: None, final=True))
@@ -72,11 +73,11 @@ def test_the_graphs_score_as_the_network_does(rule, monkeypatch):
 
 
 def test_no_held_out_layer_comes_in_through_another_device(monkeypatch):
-    fits, real = [], config.Contest
-    monkeypatch.setattr(config, "Contest", lambda wins: fits.append(wins) or real(wins))
+    fits, real = [], config.WinnerTable
+    monkeypatch.setattr(config, "WinnerTable", lambda wins: fits.append(wins) or real(wins))
     train(winners(), twin=winners(dims=3), steps=2, related=winners())
     assert {len({win.group for win in wins}) for wins in fits} == {3}
-    missing = [set(range(5)) - {pipeline.fold(CONV, win.problem) for win in wins} for wins in fits]
+    missing = [set(range(5)) - {fold(CONV, win.problem) for win in wins} for wins in fits]
     assert missing == [{0}, {1}, {2}, {3}, {4}, set()]
 
 
@@ -102,7 +103,9 @@ def test_assembly_kernels_are_lent_between_archs_that_share_them(other, is_lent)
         [one._replace(device=Arch(name)) for one in some]
         for some, name in ((own, "gfx942"), (related, other[:6]))
     )
-    learner = config.ConfigLearner(Job(Arch("gfx942"), solver, settings={"steps": 2}), own, related)
+    learner = config.ConfigLearner(
+        TrainingJob(Arch("gfx942"), solver, settings={"steps": 2}), own, related
+    )
     known = learner.fit(own, related, lambda: None, final=True).metadata.candidates
     assert [one.name for one in known] == [ASSEMBLY, theirs][: 1 + is_lent]
 
@@ -112,12 +115,12 @@ def test_a_type_with_many_wins_is_offered_only_its_own_kernels(count, dtypes):
     device = Arch("gfx942")
     wins = [Win(conv(8, 8), ck(32), SOLVER, device)]
     wins += [Win(conv(8, 8, dtype="fp16"), ck(64), SOLVER, device)] * count
-    known = {one.name: one.seen for one in Contest(wins).known["gfx942", SOLVER, False]}
+    known = {one.name: one.seen for one in WinnerTable(wins).known["gfx942", SOLVER, False]}
     assert known[ck(32)] == {"dtype": dtypes}
 
 
 def test_the_first_database_counts_where_two_differ():
-    job = Job(Arch("gfx942"), SOLVER, settings={"steps": 2})
+    job = TrainingJob(Arch("gfx942"), SOLVER, settings={"steps": 2})
     new, old = (winners(lambda *_, tile=tile: ck(tile)) for tile in (32, 64))
     datasets = [dataset(new, MINE, SOLVER), dataset(old, "gfx942130.db", SOLVER)]
     assert list(open_package(pipeline.train(job, datasets)).candidates) == [ck(32)]

@@ -6,17 +6,18 @@ import pytest
 from heurcache import ConvProblem
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.judging import winner_of
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
+from heurcache.formats.records import winner_of
 from heurcache.model.build import open_package
 from heurcache.model.model import load_model
 from heurcache.model.package import pack
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import save
 from heurcache.training import pipeline
+from heurcache.training.folds import fold
 from heurcache.training.learners import solver
-from heurcache.training.learners.base import Job, TooFewRecords
+from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from tests import toy
 from tests.training.world import QUICK, conv, dataset, records, score_model
 
@@ -27,7 +28,7 @@ ARCH = Arch("gfx942")
 
 def train(found, related=(), progress=None, **options):
     own = [dataset(found, "gfx942130.HIP.fdb.txt")]
-    return pipeline.train(Job(ARCH, **options), own, [dataset(related)], progress)
+    return pipeline.train(TrainingJob(ARCH, **options), own, [dataset(related)], progress)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_no_fit_that_is_scored_sees_the_held_out_layers(quick, monkeypatch):
     seen, examples_of = [], solver.examples_of
 
     def spy(found, *rest):
-        seen.append({pipeline.fold(CONV, record.problem) for record in found})
+        seen.append({fold(CONV, record.problem) for record in found})
         return examples_of(found, *rest)
 
     monkeypatch.setattr(solver, "examples_of", spy)
@@ -108,7 +109,7 @@ def test_a_related_device_lends_its_domain_at_our_speed_and_at_a_price(quick):
 
 def test_a_measured_winner_that_the_network_misses_is_kept_but_never_scored(quick):
     found = records()
-    place = [pipeline.fold(CONV, record.problem) for record in found].index(0)
+    place = [fold(CONV, record.problem) for record in found].index(0)
     problem, names, times = found[place]
     found[place] = Record(problem, names, (times[0], min(times) / 2, *times[2:]))
     package = train(found)
@@ -168,7 +169,7 @@ def test_a_model_of_another_build_is_no_starting_point(quick, tmp_path):
         (records()[:10], "10 with two or more times"),
         ([Record(p, names[:1], times[:1]) for p, names, times in records()], ": 0 with two"),
         (
-            [record for record in records() if pipeline.fold(CONV, record.problem) == 1],
+            [record for record in records() if fold(CONV, record.problem) == 1],
             "none can be held out",
         ),
     ],

@@ -3,12 +3,8 @@ import pytest
 from heurcache.families.base import Record
 from heurcache.families.conditions import all_hold
 from heurcache.families.conv import CONV
-from heurcache.training.learners.solver.rules import (
-    Screen,
-    known_solvers,
-    last_resort_wins,
-    overruled,
-)
+from heurcache.training.learners.solver.rules import known_solvers, last_resort_wins
+from heurcache.training.learners.solver.screen import Screen, overruled
 from tests.training.world import conv
 
 BOTH_WAYS = ["forward", "backward_data"]

@@ -1,46 +1,44 @@
-"""The network in torch, and its loss. Importing this imports torch."""
+"""Training the solver network. Importing this module imports torch.
 
+The network that is trained differs from the one that is stored in three ways, which
+`_stored_weights` undoes and `_load_start` redoes:
+
+- It has one more input, a flag that marks secondary records.
+- Its heads are those that `loss` describes, and its log times are centred on zero.
+- Its last layer's outputs are mixed, so that similar solvers learn together.
+"""
+
+import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import Linear, functional
 
-from heurcache.training.descent import descend
+from heurcache._runtime.arrays import Floats
+from heurcache.training.descent import train_adamw
 from heurcache.training.learners.conv_features import ConvFeatures
 from heurcache.training.learners.solver.examples import Examples
+from heurcache.training.learners.solver.loss import (
+    MASKED_LOGIT,
+    TIME_IN_SCORE,
+    Targets,
+    batch_loss,
+    targets_of,
+)
 from heurcache.training.learners.solver.network import Layer, SolverWeights
-from heurcache.training.learners.solver.rules import family
 from heurcache.training.learners.solver.settings import SolverSettings
 
-# A solver's share of the target is (best time / its time) to this power.
-_SHARPNESS = 12
-# A score is a learnt offset less this many times the predicted log time, so each informs the other.
-_TIME_IN_SCORE = 6.0
-_REGRET_WEIGHT = 3.0
-_MOST_REGRET = 2.0  # In log time. It is also what a failed run costs.
 _WARM_UP = 0.05
-# This share of the marked records passes for the device's own, which anchors the answers that lie
-# far from any of those.
-_UNMARKED = 0.1
-_ABSENT = -1e4  # As a logit.
-_LEAST_LOG = -60.0  # Keeps exp() clear of denormal numbers, which are slow.
-
-
-class _Targets(NamedTuple):
-    """Each is (records, listed solvers), and zero past a record's last solver but for `absent`."""
-
-    absent: Tensor
-    share: Tensor
-    regret: Tensor
-    gain: Tensor  # Best time / its time, less its regret.
-    contested: Tensor  # A solver that was timed alone has beaten nothing.
-    log_time: Tensor
-    time_weight: Tensor
+_BETA2 = 0.98
+# The value of the flag on a secondary record. On all others it is 0.
+_FLAG = np.float32(2)
+# This fraction of the secondary records is left unflagged, and so passes for primary. They anchor
+# the model's answers on the problems that lie far from every primary record.
+_UNFLAGGED_FRACTION = 0.1
 
 
 def fit(
@@ -48,154 +46,144 @@ def fit(
     names: Sequence[str],
     *,
     weights: NDArray[np.float64],
-    related: NDArray[np.bool_],
+    is_secondary: NDArray[np.bool_],
     features: ConvFeatures,
     settings: SolverSettings,
     start: SolverWeights | None,
     on_step: Callable[[], object],
 ) -> SolverWeights:
-    """Train on records drawn by `weights`, with torch's present seed.
+    """Train a network for the solvers `names`, using torch's current random state.
 
-    `related` records come from another device, whose answers may differ. An input marks them, and
-    is then dropped.
+    Records are drawn in proportion to `weights`. Secondary records come from another device, where
+    the answers may differ. The flag lets the network learn from them and still tell them apart. The
+    returned network answers as if the flag were off.
     """
-    marks = related & (torch.rand(len(related)).numpy() > _UNMARKED)
-    inputs = torch.from_numpy(np.column_stack([features(examples.rows), marks * np.float32(2)]))
-    targets = _targets(torch.from_numpy(examples.times_ms))
-    typical = float((targets.log_time * targets.time_weight).sum(1).mean())
-    table = torch.stack(targets._replace(log_time=targets.log_time - typical), dim=1)
-    solvers = torch.from_numpy(examples.solvers)
-    unoffered = torch.where(torch.from_numpy(examples.offered), 0.0, _ABSENT)
-    sharing = _sharing(names, 2 + settings.offer_apart)
-    layers = _layers(settings, inputs.shape[1], sharing, names, start, typical)
-    bounds = torch.from_numpy(np.cumsum(weights)[:-1] / weights.sum())
+    is_flagged = is_secondary & (torch.rand(len(is_secondary)).numpy() > _UNFLAGGED_FRACTION)
+    inputs = torch.from_numpy(np.column_stack([features(examples.rows), is_flagged * _FLAG]))
+    listed = torch.from_numpy(examples.solvers)
+    offer_mask = torch.where(torch.from_numpy(examples.offered), 0.0, MASKED_LOGIT)
+    targets = targets_of(torch.from_numpy(examples.times_ms))
+    mean_log_time = float((targets.log_time * targets.time_weight).sum(1).mean())
+    targets = targets._replace(log_time=targets.log_time - mean_log_time)
+    # With the targets in one tensor, a batch of them is selected in one operation.
+    stacked_targets = torch.stack(targets, dim=1)
+
+    mixing = _mixing_matrix(names, heads=3 if settings.offer_apart else 2)
+    hidden_widths = settings.hidden if start is None else [len(old.bias) for old in start.hidden]
+    layers = [Linear(*pair) for pair in pairwise([inputs.shape[1], *hidden_widths, len(mixing)])]
+    if start is not None:
+        _load_start(layers, start, names, mixing, mean_log_time, settings)
+    *hidden_layers, last_layer = layers
+    cumulative_weights = torch.from_numpy(np.cumsum(weights)[:-1] / weights.sum())
 
     def next_loss() -> Tensor:
-        batch = torch.searchsorted(bounds, torch.rand(settings.batch, dtype=torch.float64))
-        value = inputs.index_select(0, batch)
-        for layer in layers[:-1]:
-            value = functional.silu(layer(value))
-        return _loss(
-            functional.linear(value, sharing @ layers[-1].weight, sharing @ layers[-1].bias),
-            solvers.index_select(0, batch),
-            unoffered.index_select(0, batch),
-            _Targets(*table.index_select(0, batch).unbind(1)),
+        draws = torch.rand(settings.batch, dtype=torch.float64)
+        batch = torch.searchsorted(cumulative_weights, draws)
+        activations = inputs.index_select(0, batch)
+        for layer in hidden_layers:
+            activations = functional.silu(layer(activations))
+        return batch_loss(
+            functional.linear(activations, mixing @ last_layer.weight, mixing @ last_layer.bias),
+            listed.index_select(0, batch),
+            offer_mask.index_select(0, batch),
+            Targets(*stacked_targets.index_select(0, batch).unbind(1)),
             settings,
         )
 
-    parameters = [
+    parameter_groups = [
         {"params": [layer.weight for layer in layers]},
         {"params": [layer.bias for layer in layers], "weight_decay": 0.0},
     ]
-    steps, rate, decay = settings.steps, settings.rate, settings.decay
-    descend(
-        parameters,
+    train_adamw(
+        parameter_groups,
         next_loss,
         on_step,
-        steps=steps,
-        rate=rate,
-        decay=decay,
+        steps=settings.steps,
+        lr=settings.rate,
+        weight_decay=settings.decay,
         warm_up=_WARM_UP,
-        memory=0.98,
+        beta2=_BETA2,
     )
-    layers[-1].load_state_dict({k: sharing @ v for k, v in layers[-1].state_dict().items()})
-    return _network(layers, names, features, typical)
+    return _stored_weights(layers, names, features, mixing, mean_log_time)
 
 
-def _targets(times: Tensor) -> _Targets:
-    listed, ran = ~times.isnan(), times.isfinite()
-    log_time = torch.where(ran, times.clamp(min=1e-30).log(), torch.inf)
-    regret = log_time - log_time.amin(1, keepdim=True)
-    share = (-_SHARPNESS * regret).softmax(1)
-    bounded = torch.where(listed, regret.clamp(max=_MOST_REGRET), 0)
-    return _Targets(
-        absent=torch.where(listed, 0.0, _ABSENT),
-        share=torch.where(share > 1e-9, share, 0),
-        regret=bounded,
-        gain=(-regret).exp() - bounded,
-        contested=(listed & (listed.sum(1, keepdim=True) > 1)).float(),
-        log_time=torch.where(ran, log_time, 0),
-        time_weight=(share + ran / ran.sum(1, keepdim=True)) / 2,
-    )
+def _mixing_matrix(names: Sequence[str], heads: int) -> Tensor:
+    """Return the matrix that mixes the last layer's outputs within each head.
 
-
-def _loss(
-    outputs: Tensor, solvers: Tensor, unoffered: Tensor, targets: _Targets, settings: SolverSettings
-) -> Tensor:
-    offsets, log_times, *apart = torch.split(outputs, unoffered.shape[1], dim=1)
-    scores = offsets - _TIME_IN_SCORE * log_times
-    among_listed = (scores.gather(1, solvers) + targets.absent).log_softmax(1).clamp(min=_LEAST_LOG)
-    # A find-db lists only the best few, so those that it leaves out must lose as well.
-    among_offered = (scores + sum(apart, unoffered)).log_softmax(1).gather(1, solvers)
-    errors = (log_times.gather(1, solvers) - targets.log_time).abs()
-    # Where one score serves both kinds of ranking, a safe but slow pick must not pay.
-    gain = targets.gain + targets.regret if apart else targets.gain
-    costs = (
-        _REGRET_WEIGHT * targets.regret * among_listed.exp()
-        - targets.share
-        * (settings.listed_weight * among_listed + settings.offered_weight * among_offered)
-        - settings.speed_weight * gain * among_offered.clamp(min=_LEAST_LOG).exp()
-    )
-    costs = costs * targets.contested + settings.time_weight * targets.time_weight * errors
-    return costs.sum() / len(costs)
-
-
-def _sharing(names: Sequence[str], heads: int) -> Tensor:
-    """Return the matrix that mixes the last layer's outputs.
-
-    A step for one solver then also moves its twin of the other direction, and a little all others.
+    With it, a gradient step for one solver also moves its twin for the other direction, and moves
+    every other solver a little.
     """
-    families = np.array([family(name) for name in names])
-    twins = torch.from_numpy(families[:, None] == families).float()
-    mixing = (twins + 0.5 * torch.eye(len(names)) + 0.3 / len(names) ** 0.5) / 1.5
-    return torch.kron(torch.eye(heads), mixing)
+    stems = np.array([_name_without_direction(name) for name in names])
+    twins = torch.from_numpy(stems[:, None] == stems).float()
+    itself = 0.5 * torch.eye(len(names))
+    everyone = 0.3 / len(names) ** 0.5
+    return torch.kron(torch.eye(heads), (twins + itself + everyone) / 1.5)
 
 
-def _layers(
-    settings: SolverSettings,
-    width: int,
-    sharing: Tensor,
+def _name_without_direction(solver: str) -> str:
+    """Return a name that a forward solver and its backward-data twin have in common."""
+    return re.sub("Fwd|Forward|Bwd", "", solver).replace("_stride", "_0_")
+
+
+def _load_start(
+    layers: Sequence[Linear],
+    start: SolverWeights,
     names: Sequence[str],
-    start: SolverWeights | None,
-    typical: float,
-) -> list[torch.nn.Linear]:
-    """The last layer gives each solver's score offset, then each one's log time less `typical`.
-
-    With `offer_apart`, it then gives what each score gains where no candidates are passed.
-    """
-    hidden = settings.hidden if start is None else [len(layer.bias) for layer in start.hidden]
-    widths = [width, *hidden, len(sharing)]
-    layers = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
-    if start is None:
-        return layers
-    # A solver that is new starts as the average of the others.
-    score, time = (np.vstack(head) for head in (start.score, start.time))
-    time[-1] -= typical
-    columns = [start.names.index(name) if name in start.names else -1 for name in names]
-    parts = [score + _TIME_IN_SCORE * time, time]
+    mixing: Tensor,
+    mean_log_time: float,
+    settings: SolverSettings,
+) -> None:
+    """Set the layers' weights so that the network answers as `start` does."""
+    score, log_time = _as_matrix(start.score), _as_matrix(start.time)
+    log_time[-1] -= mean_log_time
+    heads = [score + TIME_IN_SCORE * log_time, log_time]
     if settings.offer_apart:
-        parts.append(np.vstack(start.offer or start.score) - score)
-    head = np.hstack([np.column_stack([part, part.mean(axis=1)])[:, columns] for part in parts])
-    head = np.linalg.solve(sharing.numpy(), head.T).T
-    first = start.hidden[0]._replace(weight=np.pad(start.hidden[0].weight, ((0, 1), (0, 0))))
-    for layer, old in zip(
-        layers, [first, *start.hidden[1:], Layer(head[:-1], head[-1])], strict=True
-    ):
+        heads.append(_as_matrix(start.offer or start.score) - score)
+    mixed = np.hstack([_columns_for(names, head, start.names) for head in heads])
+    unmixed = np.linalg.solve(mixing.numpy(), mixed.T).T
+
+    first, *others = start.hidden
+    with_flag = first._replace(weight=np.pad(first.weight, ((0, 1), (0, 0))))
+    for layer, old in zip(layers, [with_flag, *others, _as_layer(unmixed)], strict=True):
         layer.load_state_dict(
             {"weight": torch.tensor(old.weight.T), "bias": torch.tensor(old.bias)}
         )
-    return layers
 
 
-def _network(
-    layers: list[torch.nn.Linear], names: Sequence[str], features: ConvFeatures, typical: float
+def _columns_for(names: Sequence[str], head: Floats, old_names: Sequence[str]) -> Floats:
+    """Return the head's column for each of `names`. A new solver gets the mean of the old ones."""
+    with_mean = np.column_stack([head, head.mean(axis=1)])
+    return with_mean[:, [old_names.index(name) if name in old_names else -1 for name in names]]
+
+
+def _stored_weights(
+    layers: Sequence[Linear],
+    names: Sequence[str],
+    features: ConvFeatures,
+    mixing: Tensor,
+    mean_log_time: float,
 ) -> SolverWeights:
-    *hidden, head = (
-        Layer(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers
-    )
-    hidden[0] = hidden[0]._replace(weight=hidden[0].weight[:-1])
-    offset, time, *apart = np.split(np.vstack(head), len(head.bias) // len(names), axis=1)
-    score = offset - _TIME_IN_SCORE * time
-    time[-1] += typical
-    heads = [Layer(one[:-1], one[-1]) for one in (score, time, *(score + gain for gain in apart))]
-    return SolverWeights(features, hidden, heads[0], heads[1], names, *heads[2:])
+    """Return the trained network in the form in which it is stored."""
+    *hidden_layers, last_layer = layers
+    hidden = [_from_torch(layer.weight, layer.bias) for layer in hidden_layers]
+    hidden[0] = hidden[0]._replace(weight=hidden[0].weight[:-1])  # Drop the flag's row.
+
+    mixed = _from_torch(mixing @ last_layer.weight.detach(), mixing @ last_layer.bias.detach())
+    offset, log_time, *bonus = np.split(_as_matrix(mixed), len(mixing) // len(names), axis=1)
+    score = offset - TIME_IN_SCORE * log_time
+    log_time[-1] += mean_log_time
+    offer = _as_layer(score + bonus[0]) if bonus else None
+    return SolverWeights(features, hidden, _as_layer(score), _as_layer(log_time), names, offer)
+
+
+def _from_torch(weight: Tensor, bias: Tensor) -> Layer:
+    return Layer(weight.detach().numpy().T, bias.detach().numpy())
+
+
+def _as_matrix(layer: Layer) -> Floats:
+    """Return a copy of the layer's weights, with its bias as a last row."""
+    return np.vstack(layer)
+
+
+def _as_layer(matrix: Floats) -> Layer:
+    return Layer(weight=matrix[:-1], bias=matrix[-1])

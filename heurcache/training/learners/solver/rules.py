@@ -1,29 +1,25 @@
-"""Which problems each solver is offered for.
+"""Working out, from the records, which problems a model should offer each solver for.
 
-MIOpen's own rules decide for the solvers that `families.conv.solvers` lists. For any other, we go
-by what its name demands and where it was timed.
+MIOpen's own rules decide for the solvers that `families.conv.solvers` lists. For any other solver,
+we go by what its name says and by the problems on which it was timed.
 """
 
-import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from itertools import compress
-from typing import Any, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
-from heurcache.evaluation.judging import is_usable, winner_of
-from heurcache.families.base import Record, Test
+from heurcache.families.base import Record
 from heurcache.families.conditions import Conditions, Facts, holds
 from heurcache.families.conv import CONV, solvers
-from heurcache.families.conv.convolution import TRAIT_BITS, kind_of
+from heurcache.families.conv.convolution import TRAIT_BITS, form_of
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.families.conv.solvers.needs import RULE_BITS
-from heurcache.families.conv.solvers.shape import Conv
-from heurcache.families.conv.solvers.table import SOLVERS
+from heurcache.formats.records import is_usable, winner_of
 from heurcache.model.metadata import Known
+from heurcache.training.learners.solver.screen import Screen, rule_kind
 
-# What MIOpen's solver names say. For each fact the first pattern that matches decides, and a rule
-# that any record contradicts is dropped.
+# What the name of one of MIOpen's solvers says that it requires, as (fact, pattern, condition). For
+# each fact, the first pattern that matches decides. A condition is dropped if a record breaks it.
 _BY_NAME: tuple[tuple[str, str, Any], ...] = (
     ("direction", "Wr[wW]", "backward_weights"),
     ("direction", "OclDirectFwd(1x1|Fused)?$", ["forward", "backward_data"]),
@@ -42,159 +38,159 @@ _BY_NAME: tuple[tuple[str, str, Any], ...] = (
 )
 _MIOPEN_NAME = re.compile("Conv|Gemm|fft$")
 
-# In the order in which they narrow a ranking.
+# The facts that `Known.seen` can hold, in the order in which they narrow a ranking.
 _FORM_FACTS = ("direction", "spatial_dim", "dtype", "layout")
 _SHAPE_FACTS = ("filter_1x1", "filter_3x3", "grouped", "strided", "dilated")
-# A solver's absence from a kind of shape counts once chance alone would have listed it this often.
-_LEAST_EXPECTED = 8
-# One of MIOpen's that hides a large test is not offered for a type or layout on which it had this
-# many chances, and was never listed.
-_LEAST_CHANCES = 30
-# The naive solver may lead up to the most work, within a factor of two, at which it won this often.
-_LEAST_WINS = 2
-_NARROW = 8  # Channels in a group that leave a matrix kernel's tiles mostly empty.
+# A solver's absence from the records of some shape is taken as a limit of the solver only if, at
+# its usual rate, it would have been listed at least this many times in those records.
+_MIN_EXPECTED_LISTINGS = 8
+# Some of MIOpen's solvers have further conditions that our rules do not reproduce. Such a solver is
+# not offered for a type or layout if this many records of it could have listed it, and none did.
+_MIN_MISSED_CHANCES = 30
+# The naive solver may be ranked first up to the largest amount of work at which it won at least
+# this many times. Amounts of work are grouped by their power of two.
+_MIN_NAIVE_WINS = 2
+# With at most this many channels in a group, the tiles of a matrix kernel are mostly empty.
+_MAX_NARROW_CHANNELS = 8
 
-KIND_MASK = RULE_BITS
-
-
-def family(name: str) -> str:
-    """Return a name that a forward solver and its backward-data twin share."""
-    return re.sub("Fwd|Forward|Bwd", "", name).replace("_stride", "_0_")
-
-
-def overruled(arch: str, records: Iterable[Record]) -> list[str]:
-    """Return the solvers that ran where MIOpen's rules, as we know them, say that they cannot."""
-    screen, found = Screen(arch), set()
-    for problem, names, times in records:
-        for name, time in zip(map(str, names), times or (), strict=True):
-            why = screen.why_not(name, problem)
-            if why and time < math.inf and not solvers.old_records_may_break(why):
-                found.add(name)
-    return sorted(found)
+# For each kind of problem: the facts of that kind, and a number of records.
+_Tally = Sequence[tuple[Facts, int]]
 
 
-class Screen:
-    """`solvers.why_not` for many problems, but for the solvers that are `overruled`."""
+class _NaiveKind(NamedTuple):
+    """The traits that decide whether the naive solver can win, apart from the amount of work."""
 
-    def __init__(self, arch: str, overruled: Collection[str] = ()) -> None:
-        self._arch, self._overruled = arch, overruled
-        self._found: dict[tuple[int, str], str | Test | None] = {}
-
-    def is_ruled(self, name: str) -> bool:
-        return name in SOLVERS and name not in self._overruled
-
-    def for_kind(self, name: str, problem: ConvProblem) -> str | Test | None:
-        key = (kind_of(problem) & RULE_BITS, name)
-        if key not in self._found:
-            ruled = self.is_ruled(name)
-            self._found[key] = solvers.screen(self._arch, name, problem) if ruled else None
-        return self._found[key]
-
-    def why_not(self, name: str, problem: ConvProblem) -> str | None:
-        found = self.for_kind(name, problem)
-        return found(problem) if callable(found) else found
-
-    def runnable(self, records: Iterable[Record]) -> list[Record]:
-        """Return the records without the solvers that cannot run here, if any other ran."""
-        kept = []
-        for record in records:
-            problem, names, times = record
-            can_run = [not self.why_not(str(name), problem) for name in names]
-            if not all(can_run):
-                times = tuple(compress(times or (), can_run))
-                record = Record(problem, tuple(compress(names, can_run)), times)
-            if min(times or [math.inf]) < 1e30:
-                kept.append(record)
-        return kept
+    layout: str
+    filter_1x1: bool
+    grouped: bool
+    narrow_side: str | None  # The fact that holds the smaller channel count, if that is narrow.
 
 
 def last_resort_wins(records: Iterable[Record]) -> list[Conditions]:
-    """Describe the problems on which the naive solver wins: by their kind, and up to what work."""
-    wins: Counter[tuple[tuple[Any, ...], int]] = Counter()  # By kind and power of two of the work.
+    """Return conditions that describe the problems on which the naive solver wins."""
+    wins: Counter[tuple[_NaiveKind, int]] = Counter()
     for record in records:
         if solvers.is_naive(str(winner_of(record))) and is_usable(record):
-            p = Conv(record.problem)
-            narrow = min(p.cg, p.kg) <= _NARROW
-            side = narrow and ("in_per_group" if p.cg <= p.kg else "out_per_group")
-            kind = (p.form.layouts[0], p.f == 1, p.g > 1, side)
-            wins[kind, CONV.flops(record.problem).bit_length()] += 1
-    most: dict[tuple[Any, ...], int] = {}
-    for (kind, bits), won in wins.items():
-        if won >= _LEAST_WINS:
-            most[kind] = max(most.get(kind, 0), bits)
-    return [
-        {"layout": layout, "filter_1x1": pointwise, "grouped": grouped, "flops": {"max": 2**bits}}
-        | ({side: {"max": _NARROW}} if side else {})
-        for (layout, pointwise, grouped, side), bits in most.items()
-    ]
+            flops_bits = CONV.flops(record.problem).bit_length()
+            wins[_naive_kind(record.problem), flops_bits] += 1
+
+    max_flops: dict[_NaiveKind, int] = {}
+    for (kind, flops_bits), count in wins.items():
+        if count >= _MIN_NAIVE_WINS:
+            max_flops[kind] = max(max_flops.get(kind, 0), 2**flops_bits)
+
+    regions: list[Conditions] = []
+    for kind, flops in max_flops.items():
+        region: dict[str, Any] = {
+            "layout": kind.layout,
+            "filter_1x1": kind.filter_1x1,
+            "grouped": kind.grouped,
+            "flops": {"max": flops},
+        }
+        if kind.narrow_side is not None:
+            region[kind.narrow_side] = {"max": _MAX_NARROW_CHANNELS}
+        regions.append(region)
+    return regions
+
+
+def _naive_kind(problem: ConvProblem) -> _NaiveKind:
+    facts = problem.facts()
+    smaller_side = min("in_per_group", "out_per_group", key=facts.__getitem__)
+    is_narrow = facts[smaller_side] <= _MAX_NARROW_CHANNELS
+    return _NaiveKind(
+        layout=form_of(problem).layouts[0],
+        filter_1x1=facts["filter_1x1"],
+        grouped=facts["grouped"],
+        narrow_side=smaller_side if is_narrow else None,
+    )
 
 
 def known_solvers(records: Iterable[Record], screen: Screen) -> list[Known]:
-    """Return the solvers that ran at least once, by name, each with its rules."""
-    examples: dict[int, ConvProblem] = {}
-    totals: Counter[int] = Counter()
-    listed: dict[str, Counter[int]] = defaultdict(Counter)
+    """Return every solver that the records list, sorted by name, with the problems it serves."""
+    example_by_kind: dict[int, ConvProblem] = {}
+    records_by_kind: Counter[int] = Counter()
+    listings_by_solver: dict[str, Counter[int]] = defaultdict(Counter)
     for record in records:
         problem = cast(ConvProblem, record.problem)
-        kind = kind_of(problem) & KIND_MASK
-        examples.setdefault(kind, problem)
-        totals[kind] += 1
-        for name in record.candidates:
-            listed[cast(str, name)][kind] += 1
-    facts: dict[int, Facts] = {kind: problem.facts() for kind, problem in examples.items()}
+        kind = rule_kind(problem)
+        example_by_kind.setdefault(kind, problem)
+        records_by_kind[kind] += 1
+        for candidate in record.candidates:
+            listings_by_solver[cast(str, candidate)][kind] += 1
+    facts_by_kind = {kind: problem.facts() for kind, problem in example_by_kind.items()}
+
     known = []
-    for name, kinds in sorted(listed.items()):
-        own = [(facts[kind], count) for kind, count in kinds.items()]
+    for name, listings_by_kind in sorted(listings_by_solver.items()):
+        listings = [(facts_by_kind[kind], count) for kind, count in listings_by_kind.items()]
+        # The records that could have listed the solver, as far as the rules tell.
         chances = [
-            (facts[kind], count)
-            for kind, count in totals.items()
-            if not isinstance(screen.for_kind(name, examples[kind]), str)
+            (facts_by_kind[kind], count)
+            for kind, count in records_by_kind.items()
+            if not isinstance(screen.for_kind(name, example_by_kind[kind]), str)
         ]
-        known.append((_ruled if screen.is_ruled(name) else _unruled)(name, own, chances))
+        if screen.has_rules(name):
+            known.append(_solver_with_rules(name, listings, chances))
+        else:
+            known.append(_solver_without_rules(name, listings, chances))
+    # Metadata is slow to load, so redundant conditions are left out. The first entry stays whole,
+    # because it sets the order in which the facts narrow a ranking.
     first, *rest = known
-    # Metadata is slow to load, so repeats go; but the first entry sets the order of the facts.
-    return [first, *map(_without_repeats, rest)]
+    return [first, *map(_without_redundant_conditions, rest)]
 
 
-def _without_repeats(known: Known) -> Known:
-    requires = known.requires
-    seen = {k: v for k, v in known.seen.items() if v not in (requires.get(k), [requires.get(k)])}
+def _without_redundant_conditions(known: Known) -> Known:
+    """Drop each condition in `seen` that only repeats one in `requires`."""
+    seen = {}
+    for fact, condition in known.seen.items():
+        required = known.requires.get(fact)
+        if condition not in (required, [required]):
+            seen[fact] = condition
     return known._replace(seen=seen)
 
 
-def _ruled(name: str, own: list[tuple[Facts, int]], chances: list[tuple[Facts, int]]) -> Known:
+def _solver_with_rules(name: str, listings: _Tally, chances: _Tally) -> Known:
+    """Describe a solver that MIOpen's rules cover, noting any type or layout it never ran on."""
+    if solvers.is_sure(name):
+        return Known(name, seen={})
     seen = {}
-    for fact in () if solvers.is_sure(name) else ("dtype", "layout"):
+    for fact in ("dtype", "layout"):
+        listed = {facts[fact] for facts, _ in listings}
         missed: Counter[str] = Counter()
         for facts, count in chances:
-            missed[facts[fact]] += count
-        listed = {facts[fact] for facts, _ in own}
-        if never := [one for one in missed.keys() - listed if missed[one] >= _LEAST_CHANCES]:
+            if facts[fact] not in listed:
+                missed[facts[fact]] += count
+        if never := [value for value, count in missed.items() if count >= _MIN_MISSED_CHANCES]:
             seen[fact] = {"not": sorted(never)}
     return Known(name, seen=seen)
 
 
-def _unruled(name: str, own: list[tuple[Facts, int]], everything: list[tuple[Facts, int]]) -> Known:
-    values = {fact: sorted({facts[fact] for facts, _ in own}) for fact in TRAIT_BITS}
-    claims: dict[str, Any] = {}
+def _solver_without_rules(name: str, listings: _Tally, chances: _Tally) -> Known:
+    """Describe a solver by what its name says, and by the problems on which it was listed."""
+    listed = {fact: sorted({facts[fact] for facts, _ in listings}) for fact in TRAIT_BITS}
+    requires = {
+        fact: condition
+        for fact, condition in _conditions_in_name(name).items()
+        if all(holds(condition, value) for value in listed[fact])
+    }
+    seen: dict[str, Any] = {fact: listed[fact] for fact in _FORM_FACTS}
+
+    comparable = [
+        (facts, count)
+        for facts, count in chances
+        if all(facts[fact] in listed[fact] for fact in _FORM_FACTS)
+    ]
+    listing_rate = sum(count for _, count in listings) / sum(count for _, count in comparable)
+    for fact in _SHAPE_FACTS:
+        missed = sum(count for facts, count in comparable if facts[fact] not in listed[fact])
+        if fact not in requires and missed * listing_rate >= _MIN_EXPECTED_LISTINGS:
+            seen[fact] = listed[fact]
+    return Known(name, requires, seen)
+
+
+def _conditions_in_name(name: str) -> dict[str, Any]:
+    conditions: dict[str, Any] = {}
     if _MIOPEN_NAME.match(name):
         for fact, pattern, condition in _BY_NAME:
             if re.search(pattern, name):
-                claims.setdefault(fact, condition)
-    requires = {
-        fact: condition
-        for fact, condition in claims.items()
-        if all(holds(condition, value) for value in values[fact])
-    }
-    seen: dict[str, Any] = {fact: values[fact] for fact in _FORM_FACTS}
-    chances = [
-        (facts, count)
-        for facts, count in everything
-        if all(facts[fact] in values[fact] for fact in _FORM_FACTS)
-    ]
-    rate = sum(count for _, count in own) / sum(count for _, count in chances)
-    for fact in _SHAPE_FACTS:
-        missed = sum(count for facts, count in chances if facts[fact] not in values[fact])
-        if fact not in requires and missed * rate >= _LEAST_EXPECTED:
-            seen[fact] = values[fact]
-    return Known(name, requires, seen)
+                conditions.setdefault(fact, condition)
+    return conditions
