@@ -5,9 +5,13 @@ This happens whenever a model is loaded. It writes protobuf directly, and not th
 """
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from heurcache._runtime.arrays import Floats
-from heurcache.onnx_graph.protobuf import bytes_field, integer_field
+from heurcache.onnx_graph.protobuf import bytes_field, integer_field, read_fields
 from heurcache.onnx_graph.schema import (
     AttributeField,
     AttributeType,
@@ -15,6 +19,7 @@ from heurcache.onnx_graph.schema import (
     GraphField,
     ModelField,
     NodeField,
+    OpsetField,
     TensorField,
     TensorTypeField,
     TypeField,
@@ -22,6 +27,15 @@ from heurcache.onnx_graph.schema import (
 )
 
 _HEAD_OUTPUT = "heurcache/known"
+
+# A product reads only the nonzero entries of a matrix if the matrix is too large for the
+# processor's cache, and they are at most this share of it. Looking an entry up takes about as long
+# as ten entries of a dense product.
+_MIN_SPARSE_SIZE = 2**17
+_MAX_SPARSE_DENSITY = 1 / 32
+# The nodes of a sparse product have their present form since this opset.
+_MIN_SPARSE_OPSET = 13
+_DATA_TYPES = {"float32": DataType.FLOAT, "int32": DataType.INT32, "int64": DataType.INT64}
 
 
 def with_head(model: bytes, products: Sequence[tuple[str, Floats]]) -> bytes:
@@ -36,9 +50,11 @@ def with_head(model: bytes, products: Sequence[tuple[str, Floats]]) -> bytes:
         result_names = [f"{_HEAD_OUTPUT}/{index}" for index in range(len(products))]
     graph = b""
     for result_name, (source, matrix) in zip(result_names, products, strict=True):
-        matrix_name = f"{result_name}/matrix"
-        graph += _constant(matrix_name, matrix)
-        graph += _node("MatMul", [source, matrix_name], result_name)
+        if _is_sparse(matrix) and _opset_of(model) >= _MIN_SPARSE_OPSET:
+            graph += _sparse_product(source, matrix, result_name)
+        else:
+            graph += _constant(f"{result_name}/matrix", np.asarray(matrix, np.float32))
+            graph += _node("MatMul", [source, f"{result_name}/matrix"], result_name)
     if len(products) > 1:
         graph += _node("Concat", result_names, _HEAD_OUTPUT, _integer_attribute("axis", 1))
     graph += _float_output(_HEAD_OUTPUT)
@@ -46,11 +62,78 @@ def with_head(model: bytes, products: Sequence[tuple[str, Floats]]) -> bytes:
     return model + bytes_field(ModelField.GRAPH, graph)
 
 
-def _constant(name: str, matrix: Floats) -> bytes:
-    tensor = b"".join(integer_field(TensorField.DIMS, length) for length in matrix.shape)
-    tensor += integer_field(TensorField.DATA_TYPE, DataType.FLOAT)
+def _is_sparse(matrix: Floats) -> bool:
+    if matrix.size < _MIN_SPARSE_SIZE:
+        return False
+    # One column settles it for nearly every dense matrix, without reading the rest.
+    parts = matrix[:, 0], matrix
+    return all(np.count_nonzero(part) <= _MAX_SPARSE_DENSITY * part.size for part in parts)
+
+
+def _opset_of(model: bytes) -> int:
+    """Return the version of the standard operators that a vetted model uses."""
+    for number, value in read_fields(memoryview(model)):
+        if number == ModelField.OPSET_IMPORT and isinstance(value, memoryview):
+            opset = dict(read_fields(value))
+            version = opset.get(OpsetField.VERSION)
+            if opset.get(OpsetField.DOMAIN, b"") in (b"", b"ai.onnx") and isinstance(version, int):
+                return version
+    return 0
+
+
+def _sparse_product(source: str, matrix: Floats, result_name: str) -> bytes:
+    """Return nodes that compute `source @ matrix` from the nonzero entries of the matrix.
+
+    A model that learnt from winners has such a matrix: each candidate weighs a few of about a
+    thousand values. Columns with about the same number of entries are padded to one length, and
+    are summed together.
+    """
+    fields: list[bytes] = []
+
+    def constant(array: NDArray[Any]) -> str:
+        name = f"{result_name}/{len(fields)}"
+        fields.append(_constant(name, array))
+        return name
+
+    def node(operator: str, *inputs: str, output: str = "", **attributes: int) -> str:
+        output = output or f"{result_name}/{len(fields)}"
+        encoded = b"".join(_integer_attribute(name, value) for name, value in attributes.items())
+        fields.append(_node(operator, inputs, output, encoded))
+        return output
+
+    # GatherElements is five times as fast as Gather, but it needs a row of indexes for each row of
+    # data. Adding a column of zeros to the indexes repeats them.
+    first_column = node("Gather", source, constant(np.zeros(1, np.int64)), axis=1)
+    integers = node("Cast", first_column, to=DataType.INT32)
+    zeros = node("Mul", integers, constant(np.zeros(1, np.int32)))
+
+    def take(table: str, columns: NDArray[np.intp], output: str = "") -> str:
+        indexes = node("Add", zeros, constant(columns.astype(np.int32).reshape(1, -1)))
+        return node("GatherElements", table, indexes, output=output, axis=1)
+
+    is_nonzero = matrix.T != 0
+    entry_counts = np.maximum(is_nonzero.sum(axis=1), 1)
+    bucket_of = np.ceil(np.log2(entry_counts)).astype(np.intp)
+    sums = []
+    for bucket in sorted(set(bucket_of.tolist())):
+        columns = np.flatnonzero(bucket_of == bucket)
+        # Each column's nonzero entries sort first, and some of its zeros follow as padding.
+        rows = np.argsort(~is_nonzero[columns], kind="stable")[:, : entry_counts[columns].max()]
+        weights = matrix[rows, columns[:, None]].astype(np.float32)
+        terms = node("Mul", take(source, rows), constant(weights.reshape(1, -1)))
+        terms = node("Reshape", terms, constant(np.array([-1, *rows.shape], np.int64)))
+        sums.append(node("ReduceSum", terms, constant(np.array([2], np.int64)), keepdims=0))
+    bucket_order = np.argsort(bucket_of, kind="stable")
+    take(node("Concat", *sums, axis=1), np.argsort(bucket_order), result_name)
+    return b"".join(fields)
+
+
+def _constant(name: str, array: NDArray[Any]) -> bytes:
+    little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    tensor = b"".join(integer_field(TensorField.DIMS, length) for length in array.shape)
+    tensor += integer_field(TensorField.DATA_TYPE, _DATA_TYPES[array.dtype.name])
     tensor += bytes_field(TensorField.NAME, name)
-    tensor += bytes_field(TensorField.RAW_DATA, matrix.astype("<f4").tobytes())
+    tensor += bytes_field(TensorField.RAW_DATA, little_endian.tobytes())
     return bytes_field(GraphField.INITIALIZER, tensor)
 
 

@@ -7,7 +7,13 @@ are only namespaces. They are not enums, whose members take longer to look up.
 
 class ModelField:
     GRAPH = 7
+    OPSET_IMPORT = 8
     FUNCTIONS = 25
+
+
+class OpsetField:
+    DOMAIN = 1
+    VERSION = 2
 
 
 class GraphField:
