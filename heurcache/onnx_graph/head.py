@@ -28,11 +28,13 @@ from heurcache.onnx_graph.schema import (
 
 _HEAD_OUTPUT = "heurcache/known"
 
-# A product reads only the nonzero entries of a matrix if the matrix is too large for the
-# processor's cache, and they are at most this share of it. Looking an entry up takes about as long
-# as ten entries of a dense product.
+# A matrix that is too large for the processor's cache, and is nearly all zeros, is multiplied by
+# looking up its nonzero entries. One look-up takes about as long as ten entries of a dense product.
 _MIN_SPARSE_SIZE = 2**17
 _MAX_SPARSE_DENSITY = 1 / 32
+# A sparse product holds several values for each entry and each row. The head is added after the
+# graph's cost has been checked, so this limit keeps those values within about `cost.MAX_VALUES`.
+_MAX_SPARSE_ENTRIES = 2**15
 # The nodes of a sparse product have their present form since this opset.
 _MIN_SPARSE_OPSET = 13
 _DATA_TYPES = {"float32": DataType.FLOAT, "int32": DataType.INT32, "int64": DataType.INT64}
@@ -66,8 +68,10 @@ def _is_sparse(matrix: Floats) -> bool:
     if matrix.size < _MIN_SPARSE_SIZE:
         return False
     # One column settles it for nearly every dense matrix, without reading the rest.
-    parts = matrix[:, 0], matrix
-    return all(np.count_nonzero(part) <= _MAX_SPARSE_DENSITY * part.size for part in parts)
+    if np.count_nonzero(matrix[:, 0]) > _MAX_SPARSE_DENSITY * len(matrix):
+        return False
+    entries = int(np.count_nonzero(matrix))
+    return entries <= _MAX_SPARSE_DENSITY * matrix.size and entries <= _MAX_SPARSE_ENTRIES
 
 
 def _opset_of(model: bytes) -> int:

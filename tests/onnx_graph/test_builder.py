@@ -44,6 +44,7 @@ def test_a_head_gives_its_products_side_by_side():
     ("numbers", "message"),
     [
         (schema.ModelField, onnx.ModelProto),
+        (schema.OpsetField, onnx.OperatorSetIdProto),
         (schema.GraphField, onnx.GraphProto),
         (schema.NodeField, onnx.NodeProto),
         (schema.AttributeField, onnx.AttributeProto),

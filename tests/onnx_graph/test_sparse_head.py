@@ -42,3 +42,9 @@ def test_an_encoding_that_is_not_finite_still_runs():
     model = with_head(identity(17), [("encoding", sparse_matrix(np.random.default_rng(0)))])
     _, values = Session(model, "a head").run(np.full((1, WIDTH), np.nan, np.float32))
     assert np.isnan(values).all()
+
+
+def test_a_matrix_with_too_many_entries_is_multiplied_densely():
+    matrix = np.tile(sparse_matrix(np.random.default_rng(0)), 12)  # About 36,000 entries.
+    graph = onnx.load_model_from_string(with_head(identity(17), [("encoding", matrix)])).graph
+    assert [node.op_type for node in graph.node] == ["Identity", "MatMul"]
