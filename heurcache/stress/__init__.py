@@ -1,1 +1,1 @@
-"""The stress runner: scenarios that try to break a cache, each in a process of its own."""
+"""The stress runner. Its scenarios try to break a cache, each in a process of its own."""

@@ -1,4 +1,8 @@
-"""One scenario's process: a job on standard input, a line of JSON a round on standard output."""
+"""The process that runs one scenario.
+
+It reads a pickled `ScenarioJob` from standard input, and writes one line of JSON to standard output
+after each round. A last line says that it is done, or what went wrong.
+"""
 
 import faulthandler
 import json
@@ -12,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from heurcache.stress import contention, preemption, processes
-from heurcache.stress.harness import Harness, Rounds, Unusable, describe, first_traceback
+from heurcache.stress.harness import CannotTest, Harness, Rounds, describe, first_traceback
 from heurcache.stress.report import histogram
 from heurcache.stress.runner import ScenarioJob
 
@@ -26,28 +30,31 @@ _SCENARIOS: dict[str, Callable[[Harness], Rounds]] = {
     "exit": processes.exit_while_busy,
 }
 
-# At Python's own 5 ms, a thread would make all its calls without once being interrupted.
+# Each round uses one of these thread switch intervals. At Python's default of 5 ms, a thread would
+# make all of its calls without being interrupted once.
 _SWITCH_INTERVALS_S = (2e-5, 2e-4, 2e-3)
 
 
 def main() -> None:
     job = pickle.load(sys.stdin.buffer)
     faulthandler.enable()
-    logging.getLogger("heurcache").addHandler(logging.NullHandler())  # Damage is expected here.
+    # The scenarios damage files on purpose, so the cache's warnings about that are not shown.
+    logging.getLogger("heurcache").addHandler(logging.NullHandler())
     try:
         _run(job)
-    except Unusable as error:
+    except CannotTest as error:
         _send(unusable=str(error))
     except Exception as error:
         _send(finding=describe(error), traceback=first_traceback(error))
     else:
         return
-    os._exit(0)  # Whatever its other threads are stuck in, the finding is complete.
+    os._exit(0)  # The report is complete, so do not wait for threads that may be stuck.
 
 
 def _run(job: ScenarioJob) -> None:
     def begin_round() -> None:
-        # It prints every thread's stack and ends the process, and needs no GIL to do so.
+        # At the deadline, this prints every thread's stack and ends the process. It works even if a
+        # stuck thread holds the GIL.
         faulthandler.dump_traceback_later(job.options.round_deadline_s, exit=True)
         sys.setswitchinterval(harness.random.choice(_SWITCH_INTERVALS_S))
 
@@ -75,8 +82,10 @@ def _send(**fields: object) -> None:
 
 
 def _resident_bytes() -> int | None:
+    """Return this process's resident memory, or None on a system that does not report it."""
     with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        _, resident_pages, *_ = Path("/proc/self/statm").read_text().split()
+        return int(resident_pages) * os.sysconf("SC_PAGE_SIZE")
     return None
 
 

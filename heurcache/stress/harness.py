@@ -1,7 +1,4 @@
-"""What the scenarios work with: a folder of their own, caches, threads, and the right answers.
-
-A `Question` is a call that suits any model. Its answer has a form that can be compared exactly.
-"""
+"""What every scenario works with: a private model folder, caches, threads and expected answers."""
 
 import itertools
 import os
@@ -15,137 +12,61 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from heurcache.cache.model_cache import ModelCache
 from heurcache.errors import HeurcacheError
-from heurcache.families.conv.form import DIRECTIONS
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.model import Model, metadata_of
-from heurcache.ranking.ranking import Ranking
+from heurcache.stress.questions import Question, answer_of, questions_for
 from heurcache.stress.runner import ScenarioJob
 from heurcache.stress.targets import VERSIONS, Target
 
-_PROBLEMS = 6
-_CANDIDATES = 8
+# A size limit that no set of models reaches.
+_UNLIMITED_BYTES = 2**40
 
 _T = TypeVar("_T")
 
-# A scenario yields after each round, giving the loads that the round caused.
+# A scenario is a generator. After each round, it yields the number of loads that the round caused.
 Rounds = Iterator[int]
 
 
-class Encoded(NamedTuple):
-    model: Model
-    problem: Any
-    configs: Any
+class BrokenPromise(Exception):
+    """The cache broke one of its guarantees."""
 
 
-class Question(NamedTuple):
-    """`ask` makes exactly one request of a cache. `kind` is the call's name."""
+class CannotTest(Exception):
+    """The scenario cannot be run, through no fault of the cache.
 
-    target: Target
-    kind: str
-    number: int
-    ask: Callable[[ModelCache], Any]
-
-    def __str__(self) -> str:
-        return f"{self.kind} on {self.target}"
+    For example, a model fails even with one thread and a correct cache.
+    """
 
 
-def encode(model: Model, value: float = 1.0, rows: int = 16) -> Encoded:
-    """Encode `value` for every input parameter, and `rows` all-zero candidates."""
-    return Encoded(
-        model,
-        model.encode_input(dict.fromkeys(model.input_params, value)),
-        model.encode_configs(np.zeros((rows, model.config_width), np.float32)),
-    )
-
-
-def answer_of(result: Any) -> tuple[str, object]:
-    """Return the digest of the model that answered, and all that it said."""
-    if isinstance(result, Encoded):
-        return result.model.digest, (result.problem.tobytes(), result.configs.tobytes())
-    rankings: list[Ranking] = result if isinstance(result, list) else [result]
-    digests = " and ".join(sorted({one.model for one in rankings}))
-    return digests, [(one.best, one.order, one.scores, one.times_ms) for one in rankings]
-
-
-def questions_for(target: Target, cache: ModelCache, random: Random) -> list[Question]:
-    """Return questions that the target can answer, as tried on a sound `cache`."""
-    arch, solver = target.arch, target.solver
-    model = cache.get_model(arch, solver)
-    questions: list[Question] = []
-
-    def add(kind: str, ask: Callable[..., Any]) -> bool:
-        try:
-            ask(cache)
-        except HeurcacheError:
-            return False
-        questions.append(Question(target, kind, len(questions), ask))
-        return True
-
-    encode(model)  # A model that cannot do this is at fault, and no cache is.
-    for number in (1, 2, 3):
-        add("encode", lambda c, n=number: encode(c.get_model(arch, solver), n, rows=n))
-    served = (
-        problem
-        for problem in _problems(model, random)
-        if add("rank", lambda c, p=problem: c.rank(arch, p, solver))
-    )
-    problems = list(itertools.islice(served, _PROBLEMS))
-    for start in range(min(2, len(problems))):
-        add("rank_many", lambda c, some=problems[start:]: list(c.rank_many(arch, some, solver)))
-    some = random.sample(model.candidates, min(_CANDIDATES, len(model.candidates)))
-    stored = [(one.get("problem"), one.get("candidates")) for one in metadata_of(model).checks]
-    for problem, given in [*((one, some) for one in problems[:2]), *stored[:_PROBLEMS]]:
-        add("rank with candidates", lambda c, p=problem, g=given: c.rank(arch, p, solver, g))
-    return questions
-
-
-def _problems(model: Model, random: Random) -> Iterator[Any]:
-    forms = list(itertools.product(DIRECTIONS, ("fp32", "fp16", "bf16"), ("NCHW", "NHWC"), (1, 3)))
-    random.shuffle(forms)
-    for direction, dtype, layout, size in forms:
-        batch, channels, filters, side = (2 ** random.randint(3, 7) for _ in range(4))
-        shapes = (batch, channels, side, side), (filters, channels, size, size)
-        yield ConvProblem(*shapes, dtype=dtype, layout=layout, direction=direction)
-    for check in metadata_of(model).checks:
-        yield check.get("problem")
-
-
-class Broken(Exception):
-    """The cache broke a promise."""
-
-
-class Unusable(Exception):
-    """A model fails with one thread and a sound cache, so it tells nothing about the cache."""
-
-
-def require(holds: object, finding: str) -> None:
-    if not holds:
-        raise Broken(finding)
+def require(condition: object, finding: str) -> None:
+    """Raise `BrokenPromise` with the message `finding` unless `condition` is true."""
+    if not condition:
+        raise BrokenPromise(finding)
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, Broken) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, BrokenPromise) else f"{type(error).__name__}: {error}"
 
 
 @contextmanager
-def blaming(context: str) -> Iterator[None]:
-    """Say where a failure in the block happened."""
+def failure_context(context: str) -> Iterator[None]:
+    """Report any failure in the block as a broken promise, with `context` before its message."""
     try:
         yield
-    except Unusable:
+    except CannotTest:
         raise
     except Exception as error:
-        raise Broken(f"{context}: {describe(error)}") from error
+        raise BrokenPromise(f"{context}: {describe(error)}") from error
 
 
 class Harness:
-    """Any thread may call `timed` and `ask`. One thread at a time changes the files."""
+    """The state of one scenario's process.
+
+    It has no lock. Any thread may call `timed` and the `ask` methods, which change nothing but
+    `latencies_ns`, and appending to a list is atomic. Only one thread at a time may swap files.
+    """
 
     def __init__(self, job: ScenarioJob) -> None:
         self.options, self.targets = job.options, job.targets
@@ -154,34 +75,38 @@ class Harness:
         self._scratch = Path(job.scratch)
         self.folder = Path(tempfile.mkdtemp(dir=job.scratch))
         shutil.copytree(self._scratch / VERSIONS[0], self.folder, dirs_exist_ok=True)
+        # For each target, the index in `VERSIONS` of the file that is in the folder now.
         self._versions = dict.fromkeys(self.targets, 0)
         self.latencies_ns: list[int] = []
         self.questions: dict[Target, list[Question]] = {}
         self.total_bytes = 0
-        self._digests: dict[tuple[Target, int], str] = {}
+        self._digests: dict[tuple[Target, int], str] = {}  # By target and version.
+        # The expected answers, by target, question number and digest of the model.
         self._answers: dict[tuple[Target, int, str], object] = {}
 
-    def learn_answers(self) -> None:
-        """Work out, in one thread, what each version of each model says to each question."""
+    def compute_expected_answers(self) -> None:
+        """Work out, in a single thread, how each version of each model answers each question."""
         if self.questions:
             return
         for version, name in enumerate(VERSIONS):
-            cache = ModelCache([self._scratch / name], max_bytes=2**40)
+            cache = ModelCache([self._scratch / name], max_bytes=_UNLIMITED_BYTES)
             for target in self.targets:
                 try:
-                    self._learn(cache, target, version)
+                    self._compute_answers(cache, target, version)
                 except HeurcacheError as error:
                     message = str(error).replace(str(self._scratch / name), target.origin)
-                    raise Unusable(message) from error
+                    raise CannotTest(message) from error
             self.total_bytes = cache.stats().bytes
 
     def rounds(self) -> Iterable[int]:
         return itertools.count() if self.options.rounds is None else range(self.options.rounds)
 
-    def cold_cache(self, max_bytes: int = 2**40) -> ModelCache:
+    def new_cache(self, max_bytes: int = _UNLIMITED_BYTES) -> ModelCache:
+        """Return an empty cache of the type under test, on this scenario's folder."""
         return self.cache_type([self.folder], max_bytes=max_bytes)
 
     def timed(self, call: Callable[..., _T], *arguments: Any) -> _T:
+        """Call a function, and record its latency."""
         started = time.perf_counter_ns()
         try:
             return call(*arguments)
@@ -189,45 +114,51 @@ class Harness:
             self.latencies_ns.append(time.perf_counter_ns() - started)
 
     def ask(self, cache: ModelCache, question: Question, *, current: bool = False) -> Any:
-        """Check that one version gave the whole answer; with `current`, the one now on disk."""
+        """Ask a question, and check that a single version of the model gave the whole answer.
+
+        With `current`, that must be the version that is now on disk.
+        """
         result = self.timed(question.ask, cache)
         digest, answer = answer_of(result)
         expected = self._answers.get((question.target, question.number, digest))
         if expected is None:
-            raise Broken(f"{question} was answered by another model, {digest}")
+            raise BrokenPromise(f"{question} was answered by another model, {digest}")
         if answer != expected:
-            raise Broken(f"{question} gave another answer than it gives with one thread")
+            raise BrokenPromise(f"{question} gave another answer than it gives with one thread")
         if current and digest != self._digests[question.target, self._versions[question.target]]:
-            raise Broken(f"{question} was answered by a stale model")
+            raise BrokenPromise(f"{question} was answered by a stale model")
         return result
 
-    def ask_any(self, cache: ModelCache, target: Target, random: Random) -> None:
+    def ask_random(self, cache: ModelCache, target: Target, random: Random) -> None:
         self.ask(cache, random.choice(self.questions[target]))
 
     def ask_current(self, cache: ModelCache, target: Target) -> None:
-        """Check that the model, and the rankings remembered for it, are those now on disk."""
-        firsts = {one.kind: one for one in reversed(self.questions[target])}
-        for question in filter(None, map(firsts.get, ("rank", "encode"))):
-            self.ask(cache, question, current=True)
+        """Check that the model, and any remembered rankings, come from the file now on disk."""
+        for kind in ("rank", "encode"):
+            for question in self.questions[target]:
+                if question.kind == kind:
+                    self.ask(cache, question, current=True)
+                    break
 
     def path(self, target: Target) -> Path:
-        """Return the file that a swap replaces. Of a MIOpen set, it is the metadata."""
+        """Return the file that `swap` replaces. For a set of MIOpen's files, it is the metadata."""
         return self.folder / target.files[-1]
 
     def swap(self, target: Target) -> None:
-        """Put the target's other version in place, by one rename."""
-        self._versions[target] ^= 1
+        """Replace the target's file with its other version, by a single rename."""
+        self._versions[target] = 1 - self._versions[target]
         self.restore(target)
 
     def restore(self, target: Target) -> None:
+        """Put an intact copy of the target's present version in place."""
         source = self._scratch / VERSIONS[self._versions[target]] / target.files[-1]
         os.replace(shutil.copyfile(source, self.folder / "incoming"), self.path(target))
 
     def run_threads(self, work: Callable[[int, Random], _T], extra: int = 0) -> list[_T]:
-        """Release the run's threads from one latch, and return what each gave."""
+        """Run `work` on the run's number of threads plus `extra`, and return each one's result."""
         return ThreadGroup(self.options.threads + extra, work, self.random).join()
 
-    def _learn(self, cache: ModelCache, target: Target, version: int) -> None:
+    def _compute_answers(self, cache: ModelCache, target: Target, version: int) -> None:
         if version == 0:
             self.questions[target] = questions_for(target, cache, Random(self.options.seed))
         for question in self.questions[target]:
@@ -237,30 +168,35 @@ class Harness:
 
 
 class ThreadGroup:
-    """Daemon threads that start together. Each has a number and a seeded `Random` of its own."""
+    """Daemon threads that start together, each with a number and its own seeded `Random`.
+
+    No lock is needed: each thread writes only its own result, and appending an error is atomic.
+    """
 
     def __init__(self, count: int, work: Callable[[int, Random], Any], random: Random) -> None:
         self._results: list[Any] = [None] * count
         self._errors: list[tuple[str, Exception]] = []
-        latch = threading.Barrier(count)
+        start_together = threading.Barrier(count)
 
         def run(number: int, seed: float) -> None:
-            own = Random(seed)
-            latch.wait()
+            thread_random = Random(seed)
+            start_together.wait()
             try:
-                self._results[number] = work(number, own)
+                self._results[number] = work(number, thread_random)
             except Exception as error:
                 self._errors.append((threading.current_thread().name, error))
 
         self._threads = [
-            threading.Thread(target=run, args=(n, random.random()), name=f"thread {n}", daemon=True)
-            for n in range(count)
+            threading.Thread(
+                target=run, args=(number, random.random()), name=f"thread {number}", daemon=True
+            )
+            for number in range(count)
         ]
         for number, thread in enumerate(self._threads):
             try:
                 thread.start()
             except RuntimeError as error:
-                raise Unusable(f"this machine started only {number} threads: {error}") from error
+                raise CannotTest(f"this machine started only {number} threads: {error}") from error
 
     def join(self) -> list[Any]:
         for thread in self._threads:
@@ -269,15 +205,15 @@ class ThreadGroup:
         return self._results
 
     def check(self) -> None:
-        """Raise `Broken`, naming the first thread that has failed, if any has."""
+        """If any thread has failed, raise `BrokenPromise` and name the first that did."""
         if self._errors:
             name, error = self._errors[0]
             others = f" (and {len(self._errors) - 1} more)" if len(self._errors) > 1 else ""
-            raise Broken(f"{name}{others}: {describe(error)}") from error
+            raise BrokenPromise(f"{name}{others}: {describe(error)}") from error
 
 
 def first_traceback(error: BaseException) -> str:
-    """Return the traceback of the failure that `Broken` errors were wrapped around."""
-    while isinstance(error, Broken) and error.__cause__ is not None:
+    """Return the traceback of the original error, inside any `BrokenPromise` wrappers."""
+    while isinstance(error, BrokenPromise) and error.__cause__ is not None:
         error = error.__cause__
     return "".join(traceback.format_exception(error))

@@ -1,7 +1,8 @@
-"""The `preempt` scenario: two calls, the first stopped at each of its lines in turn.
+"""The `preempt` scenario. It runs two calls, and stops the first at each of its lines in turn.
 
-A race that one badly timed thread switch can cause is thus met on every run, in a cache that need
-not know about it. Locks are replaced in the whole process, so this is for the runner's children.
+Any race that a single badly timed thread switch can cause is therefore met on every run, and the
+cache needs no hooks for it. This module replaces locks throughout the process, so it is meant only
+for the runner's child processes.
 """
 
 import inspect
@@ -26,12 +27,13 @@ from heurcache.cache import load_once, model_cache, source
 from heurcache.cache.locate import Key
 from heurcache.cache.model_cache import ModelCache
 from heurcache.model.model import Model
-from heurcache.stress.harness import Harness, Rounds, Unusable, blaming, require
+from heurcache.stress.harness import CannotTest, Harness, Rounds, failure_context, require
 from heurcache.stress.targets import Target
 
-_on_block: dict[int, Callable[[], object]] = {}  # By thread.
+# The function that each thread calls when it is about to block on a watched lock.
+_callbacks_by_thread: dict[int, Callable[[], object]] = {}
 
-_Step = Callable[[ModelCache], object]
+_CacheCall = Callable[[ModelCache], object]
 
 
 def _source_path(module: ModuleType) -> str:
@@ -48,7 +50,10 @@ _MODEL_FILES = tuple(map(_source_path, (ranking_package, model_package, onnx_gra
 
 
 class _WatchedLock:
-    """A real lock that tells when a thread must wait for it, which no timeout can tell for sure."""
+    """A real lock that reports when a thread has to wait for it.
+
+    A timeout could not reliably tell a blocked thread from a slow one.
+    """
 
     def __init__(self) -> None:
         self._lock = allocate_lock()
@@ -56,8 +61,12 @@ class _WatchedLock:
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if self._lock.acquire(False):
             return True
-        if blocking and timeout < 0 and (tell := _on_block.get(threading.get_ident())):
-            tell()
+        if (
+            blocking
+            and timeout < 0
+            and (callback := _callbacks_by_thread.get(threading.get_ident()))
+        ):
+            callback()
         return self._lock.acquire(blocking, timeout)
 
     __enter__ = acquire
@@ -71,17 +80,19 @@ class _WatchedLock:
 
 @contextmanager
 def _watched_locks() -> Iterator[None]:
-    """Watch the locks, events and conditions that are made within the block."""
+    """Watch the locks, events and conditions that are created inside the block."""
     with mock.patch.multiple(threading, Lock=_WatchedLock, _allocate_lock=_WatchedLock):
         yield
 
 
-def when_blocked(tell: Callable[[], object]) -> None:
-    """Call `tell` whenever this thread is about to wait for a watched lock."""
-    _on_block[threading.get_ident()] = tell
+def when_blocked(callback: Callable[[], object]) -> None:
+    """Call `callback` whenever this thread is about to wait for a watched lock."""
+    _callbacks_by_thread[threading.get_ident()] = callback
 
 
 class Line(NamedTuple):
+    """A line of source code at which a thread can be stopped."""
+
     file: str
     number: int
 
@@ -89,20 +100,25 @@ class Line(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.number}"
 
 
-def _trace(call: Callable[[], object], files: tuple[str, ...], at: Callable[[Line], None]) -> None:
-    """Run `call`, and `at` before each line that it runs in files whose paths start so."""
+def _trace(
+    call: Callable[[], object], files: tuple[str, ...], on_line: Callable[[Line], None]
+) -> None:
+    """Run `call`, and call `on_line` before each line that it runs under the prefixes `files`."""
 
     def each_line(frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
-            at(Line(frame.f_code.co_filename, frame.f_lineno))
+            on_line(Line(frame.f_code.co_filename, frame.f_lineno))
         return each_line
 
-    before = sys.gettrace()
-    sys.settrace(lambda f, *_: each_line if f.f_code.co_filename.startswith(files) else None)
+    def each_call(frame: FrameType, *_: object) -> Any:
+        return each_line if frame.f_code.co_filename.startswith(files) else None
+
+    previous_tracer = sys.gettrace()
+    sys.settrace(each_call)
     try:
         call()
     finally:
-        sys.settrace(before)
+        sys.settrace(previous_tracer)
 
 
 def _preempt(
@@ -115,32 +131,32 @@ def _preempt(
 
     If `first` does not reach the line at an `allowed` moment, `second` runs after it.
     """
-    settled: queue.SimpleQueue[None] = queue.SimpleQueue()
+    second_paused: queue.SimpleQueue[None] = queue.SimpleQueue()
     errors: list[Exception] = []
 
     def run_second() -> None:
-        when_blocked(lambda: settled.put(None))
+        when_blocked(lambda: second_paused.put(None))
         try:
             second()
         except Exception as error:
             errors.append(error)
         finally:
-            del _on_block[threading.get_ident()]
-            settled.put(None)
+            del _callbacks_by_thread[threading.get_ident()]
+            second_paused.put(None)
 
     thread = threading.Thread(target=run_second, name="second", daemon=True)
 
-    def at(reached: Line) -> None:
+    def on_line(reached: Line) -> None:
         if reached == line and thread.ident is None and allowed():
             thread.start()
-            settled.get()
+            second_paused.get()
 
-    with blaming("the first thread"):
-        _trace(first, (line.file,), at)
+    with failure_context("the first thread"):
+        _trace(first, (line.file,), on_line)
     if thread.ident is None:
         thread.start()
     thread.join()
-    with blaming("the second thread"):
+    with failure_context("the second thread"):
         if errors:
             raise errors[0]
 
@@ -154,10 +170,10 @@ class Pair(NamedTuple):
     """
 
     name: str
-    first: _Step
-    second: _Step
-    before: _Step = lambda _: None
-    after: _Step = lambda _: None
+    first: _CacheCall
+    second: _CacheCall
+    before: _CacheCall = lambda _: None
+    after: _CacheCall = lambda _: None
     files: tuple[str, ...] = _CACHE_FILES
     must_reach: tuple[str, ...] = _CACHE_CORE
     allowed: Callable[[], bool] = lambda: True
@@ -165,7 +181,10 @@ class Pair(NamedTuple):
 
 @contextmanager
 def reusing_models() -> Iterator[None]:
-    """Build a model once for the same bytes. A sweep loads thousands of times, to test the rest."""
+    """Build each model only once for the same file content.
+
+    A sweep loads thousands of times, and what it tests is the code around the build.
+    """
     built: dict[tuple[object, ...], Model] = {}
     build = source.build_model
 
@@ -180,8 +199,8 @@ def reusing_models() -> Iterator[None]:
 def sweep(harness: Harness, pair: Pair) -> Rounds:
     """Run `pair` once for each line that its first call runs."""
     for line in _find_switch_points(harness, pair):
-        with blaming(f"{pair.name}, stopped at {line}"), _watched_locks():
-            cache = harness.cold_cache()
+        with failure_context(f"{pair.name}, stopped at {line}"), _watched_locks():
+            cache = harness.new_cache()
             pair.before(cache)
             _preempt(partial(pair.first, cache), partial(pair.second, cache), line, pair.allowed)
             pair.after(cache)
@@ -192,74 +211,83 @@ def _find_switch_points(harness: Harness, pair: Pair) -> list[Line]:
     """Return the lines that the pair's first call runs, in the order in which it reaches them."""
     lines: dict[Line, None] = {}
     traced_files = (*pair.files, inspect.getfile(harness.cache_type))
-    with blaming(f"{pair.name}, in one thread"):
+    with failure_context(f"{pair.name}, in one thread"):
         # The first pass traces nothing. It uses up the work that a process does only once.
         for files in ((), traced_files):
-            cache = harness.cold_cache()
+            cache = harness.new_cache()
             pair.before(cache)
             _trace(partial(pair.first, cache), files, lines.setdefault)
     # Without this check, moving code to another file would silently take it out of the scenario.
     for prefix in pair.must_reach:
         if not any(line.file.startswith(prefix) for line in lines):
-            raise Unusable(f"{pair.name}: the stress runner found no line to stop at in {prefix}")
+            raise CannotTest(f"{pair.name}: the stress runner found no line to stop at in {prefix}")
     return list(lines)
 
 
 def preempt_each_line(harness: Harness) -> Rounds:
-    harness.learn_answers()
+    harness.compute_expected_answers()
     target = harness.random.choice(harness.targets)
     with reusing_models():
         for pair in (*_loading_pairs(harness, target), *_serving_pairs(harness, target)):
             yield from sweep(harness, pair)
 
 
-def first_rank(harness: Harness, target: Target) -> _Step:
-    """Return a call that goes through all that a cache remembers, where the model has one."""
+def ranking_call(harness: Harness, target: Target) -> _CacheCall:
+    """Return a call that ranks with the target, or else encodes if the model can rank nothing.
+
+    Ranking is preferred because it goes through everything that a cache remembers.
+    """
     questions = harness.questions[target]
-    return partial(
-        harness.ask, question=next((q for q in questions if q.kind == "rank"), questions[0])
-    )
+    rank_questions = [question for question in questions if question.kind == "rank"]
+    return partial(harness.ask, question=(rank_questions or questions)[0])
 
 
 def _loading_pairs(harness: Harness, target: Target) -> Iterator[Pair]:
-    ask, is_current = first_rank(harness, target), partial(harness.ask_current, target=target)
+    """Yield pairs in which a load races with another load, or with a swap of the model's file."""
+    ask, check_current = ranking_call(harness, target), partial(harness.ask_current, target=target)
 
-    def loaded_once(cache: ModelCache) -> None:
+    def check_loaded_once(cache: ModelCache) -> None:
         loads = cache.stats().loads
         require(loads == 1, f"two threads caused {loads} loads, not 1")
 
-    def after_swap(step: _Step) -> _Step:
+    def after_swap(step: _CacheCall) -> _CacheCall:
         def both(cache: ModelCache) -> None:
             harness.swap(target)
             step(cache)
 
         return both
 
-    def go_stale(cache: ModelCache) -> None:
+    def load_then_swap(cache: ModelCache) -> None:
         ask(cache)
         harness.swap(target)
 
-    yield Pair("a load against another", ask, is_current, after=loaded_once)
-    drops: dict[str, _Step] = {
+    yield Pair("a load against another", ask, check_current, after=check_loaded_once)
+    ways_to_drop: dict[str, _CacheCall] = {
         "clear": lambda cache: cache.clear(),
         "invalidate": lambda cache: cache.invalidate(target.arch, target.solver),
         "refresh": lambda cache: cache.refresh(),
     }
-    for name, drop in drops.items():
-        yield Pair(f"a load against a swap and {name}", ask, after_swap(drop), after=is_current)
-    yield Pair("a refresh against a call", drops["refresh"], ask, before=go_stale, after=is_current)
+    for name, drop in ways_to_drop.items():
+        yield Pair(f"a load against a swap and {name}", ask, after_swap(drop), after=check_current)
+    yield Pair(
+        "a refresh against a call",
+        ways_to_drop["refresh"],
+        ask,
+        before=load_then_swap,
+        after=check_current,
+    )
 
 
 def _serving_pairs(harness: Harness, target: Target) -> Iterator[Pair]:
     """Yield pairs of calls of the same kind on a model that is already loaded."""
     questions = harness.questions[target]
     for kind in dict.fromkeys(question.kind for question in questions):
-        alike = [question for question in questions if question.kind == kind]
+        same_kind = [question for question in questions if question.kind == kind]
         entry_package = model_package if kind == "encode" else ranking_package
         yield Pair(
             f"{kind} against another",
-            partial(harness.ask, question=alike[0]),
-            partial(harness.ask, question=alike[-1]),
+            partial(harness.ask, question=same_kind[0]),
+            partial(harness.ask, question=same_kind[-1]),
             before=lambda cache: cache.get_model(target.arch, target.solver),
             files=_MODEL_FILES,
             must_reach=(_source_path(entry_package), _source_path(onnx_graph)),

@@ -12,24 +12,30 @@ from typing import NoReturn
 
 from heurcache._runtime import gate
 from heurcache.cache.model_cache import ModelCache
-from heurcache.stress.harness import Broken, Harness, Rounds, ThreadGroup, describe, encode, require
-from heurcache.stress.preemption import Pair, first_rank, reusing_models, sweep, when_blocked
+from heurcache.stress.harness import BrokenPromise, Harness, Rounds, ThreadGroup, describe, require
+from heurcache.stress.preemption import Pair, ranking_call, reusing_models, sweep, when_blocked
+from heurcache.stress.questions import encode
 
-_FORKS_A_ROUND = 2
-# Enough that a thread spends most of its time inside the encoder.
+_FORKS_PER_ROUND = 2
+# With this many rows, a thread spends most of its time inside the encoder.
 _MANY_ROWS = 1024
 
 
 def fork(harness: Harness) -> Rounds:
-    """Fork at each line of a load, so also with each lock held; then amid busy threads."""
-    harness.learn_answers()
+    """Check that a forked child can use the cache that it inherits.
+
+    First we fork at each line of a load, which includes the lines at which a lock is held. Then we
+    fork at random moments while many threads are busy.
+    """
+    harness.compute_expected_answers()
     warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
     target = harness.random.choice(harness.targets)
     pair = Pair(
         "a load against a fork",
-        first_rank(harness, target),
-        lambda cache: _in_child(harness, partial(harness.ask_current, cache, target)),
-        # A fork waits for a thread inside onnxruntime, so one cannot be stopped there.
+        ranking_call(harness, target),
+        lambda cache: _check_in_child(harness, partial(harness.ask_current, cache, target)),
+        # A fork waits for any thread that is inside onnxruntime, so stopping the loading thread
+        # there would only make the fork wait.
         allowed=lambda: not gate.running,
     )
     with reusing_models():
@@ -39,7 +45,8 @@ def fork(harness: Harness) -> Rounds:
 
 
 def _fork_round(harness: Harness) -> int:
-    cache, forked = harness.cold_cache(), threading.Event()
+    """Thread 0 forks while thread 1 keeps clearing the cache and the others ask questions."""
+    cache, forked = harness.new_cache(), threading.Event()
 
     def ask_all() -> None:
         for target in harness.targets:
@@ -48,26 +55,27 @@ def _fork_round(harness: Harness) -> int:
     def work(number: int, random: Random) -> None:
         if number == 0:
             try:
-                for _ in range(_FORKS_A_ROUND):
-                    harness.ask_any(cache, random.choice(harness.targets), random)
-                    _in_child(harness, ask_all)
+                for _ in range(_FORKS_PER_ROUND):
+                    harness.ask_random(cache, random.choice(harness.targets), random)
+                    _check_in_child(harness, ask_all)
             finally:
                 forked.set()
-        # The pause leaves the processor to the child.
+        # The threads pause between calls, so that the child gets some processor time.
         while not forked.wait(random.random() * harness.options.threads / 1000):
             if number == 1:
                 cache.clear()
-            harness.ask_any(cache, random.choice(harness.targets), random)
+            harness.ask_random(cache, random.choice(harness.targets), random)
 
     harness.run_threads(work, extra=1)
     return cache.stats().loads
 
 
-def _in_child(harness: Harness, check: Callable[[], object]) -> None:
+def _check_in_child(harness: Harness, check: Callable[[], object]) -> None:
+    """Fork, run `check` in the child, and raise `BrokenPromise` if it fails, hangs or crashes."""
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
-        _be_the_child(check, writer, harness.options.round_deadline_s / 2)
+        _child_main(check, writer, harness.options.round_deadline_s / 2)
     os.close(writer)
     with open(reader, encoding="utf-8", errors="replace") as stream:
         finding = stream.read()
@@ -77,15 +85,18 @@ def _in_child(harness: Harness, check: Callable[[], object]) -> None:
     require(status == 0, f"a forked child crashed, with status {status}")
 
 
-def _be_the_child(check: Callable[[], object], writer: int, deadline_s: float) -> NoReturn:
+def _child_main(check: Callable[[], object], writer: int, deadline_s: float) -> NoReturn:
+    """Run `check`, write any failure to the pipe `writer`, and exit."""
+
     def deadlocked() -> NoReturn:
-        raise Broken("it waits for a lock or a load of a thread that it does not have")
+        raise BrokenPromise("it waits for a lock or a load of a thread that it does not have")
 
     status = 1
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)
         signal.setitimer(signal.ITIMER_REAL, deadline_s)
+        # The child has only one thread, so any wait for a lock would never end.
         when_blocked(deadlocked)
         check()
         status = 0
@@ -96,20 +107,24 @@ def _be_the_child(check: Callable[[], object], writer: int, deadline_s: float) -
 
 
 def exit_while_busy(harness: Harness) -> Rounds:
-    """One round a process: it leaves its threads running, and the runner sees how it ends."""
-    harness.learn_answers()
-    cache: ModelCache = harness.cold_cache()
+    """Return from the scenario while threads are still using the cache.
+
+    Each process can run only one round. The runner checks that the process then exits cleanly.
+    """
+    harness.compute_expected_answers()
+    cache: ModelCache = harness.new_cache()
     busy = threading.Barrier(harness.options.threads + 1)
 
     def work(number: int, random: Random) -> None:
         target = random.choice(harness.targets)
         try:
-            harness.ask_any(cache, target, random)
+            harness.ask_random(cache, target, random)
         finally:
             busy.wait()
         while True:
             if number == 1:
                 cache.invalidate(target.arch, target.solver)
+            # A quarter of the threads ask ordinary questions. The rest stay in the encoders.
             if number % 4 == 3:
                 random.choice(harness.questions[target]).ask(cache)
             else:

@@ -1,4 +1,4 @@
-"""What a run is asked to do, and what it found and measured."""
+"""The options of a stress run, and the report of what it found and measured."""
 
 import math
 from collections import Counter
@@ -19,18 +19,21 @@ SCENARIOS = {
 }
 DEFAULT_ROUNDS = 4
 
-# A round's default deadline: far above a healthy round on a busy machine.
+# The parts of a round's default deadline. It is far longer than a healthy round takes, even on a
+# busy machine.
 _BASE_DEADLINE_S = 30.0
-_DEADLINE_A_CALL_S = 0.01
+_DEADLINE_PER_CALL_S = 0.01
 
-# Latencies are counted in steps of 2%, so a run of any length reports in fixed memory.
-_STEPS_A_DOUBLING = 32
+# Latencies are counted in buckets that are 2% wide, so a run of any length needs fixed memory.
+_BUCKETS_PER_DOUBLING = 32
 
 
 class StressOptions(NamedTuple):
-    """A scenario ends after `rounds` or its share of `duration_s`, whichever is given and first.
+    """The options of a stress run.
 
-    `cache` names what is under test, as `module:class`, built as `ModelCache` is.
+    A scenario ends after `rounds` rounds or after its share of `duration_s`, whichever comes first.
+    Either may be None. `cache` names the class under test as `module:class`. Its constructor must
+    take the same arguments as that of `ModelCache`.
     """
 
     scenarios: tuple[str, ...] = tuple(SCENARIOS)
@@ -45,17 +48,22 @@ class StressOptions(NamedTuple):
     @property
     def round_deadline_s(self) -> float:
         calls = self.threads * self.iterations
-        return self.deadline_s or _BASE_DEADLINE_S + _DEADLINE_A_CALL_S * calls
+        return self.deadline_s or _BASE_DEADLINE_S + _DEADLINE_PER_CALL_S * calls
 
 
 def histogram(latencies_ns: Iterable[int]) -> list[tuple[int, int]]:
-    """Return (step, count) pairs."""
-    steps = (round(math.log2(max(one, 1)) * _STEPS_A_DOUBLING) for one in latencies_ns)
-    return list(Counter(steps).items())
+    """Return the latencies as pairs of a bucket's number and its count."""
+    buckets = (
+        round(math.log2(max(latency_ns, 1)) * _BUCKETS_PER_DOUBLING) for latency_ns in latencies_ns
+    )
+    return list(Counter(buckets).items())
 
 
 class Finding(NamedTuple):
-    """`kind` is "broken", "hang" or "crash". `round` counts from 1 within the scenario."""
+    """A failure of the cache.
+
+    `kind` is "broken", "hang" or "crash". `round` counts from 1 within the scenario.
+    """
 
     scenario: str
     round: int
@@ -66,15 +74,16 @@ class Finding(NamedTuple):
 
 @dataclass
 class Tally:
-    """The completed rounds of one scenario, or of all."""
+    """The totals of the completed rounds of one scenario, or of all scenarios."""
 
     name: str
     rounds: int = 0
     loads: int = 0
     seconds: float = 0.0
     latencies: Counter[int] = field(default_factory=Counter)
-    resident_bytes: int | None = None  # After the latest round, where the system tells.
-    skipped: str | None = None
+    # The child's memory use after the latest round, if the system reports it.
+    resident_bytes: int | None = None
+    skipped: str | None = None  # The reason, if the scenario could not run on this system.
 
     @property
     def calls(self) -> int:
@@ -85,11 +94,11 @@ class Tally:
         return round(self.calls / self.seconds, 1) if self.seconds else None
 
     def percentile_us(self, percent: float) -> float | None:
-        left = self.calls * percent / 100
-        for step, count in sorted(self.latencies.items()):
-            left -= count
-            if left <= 0:
-                return float(f"{2 ** (step / _STEPS_A_DOUBLING) / 1000:.3g}")
+        remaining = self.calls * percent / 100
+        for bucket, count in sorted(self.latencies.items()):
+            remaining -= count
+            if remaining <= 0:
+                return float(f"{2 ** (bucket / _BUCKETS_PER_DOUBLING) / 1000:.3g}")
         return None
 
     def figures(self) -> dict[str, Any]:
@@ -106,6 +115,8 @@ class Tally:
 
 @dataclass
 class Report:
+    """The outcome of a stress run. It passed if there are no findings."""
+
     options: StressOptions
     targets: tuple[Target, ...]
     tallies: list[Tally] = field(default_factory=list)
@@ -114,10 +125,10 @@ class Report:
     def total(self) -> Tally:
         return Tally(
             "all",
-            sum(one.rounds for one in self.tallies),
-            sum(one.loads for one in self.tallies),
-            sum(one.seconds for one in self.tallies),
-            sum((one.latencies for one in self.tallies), Counter()),
+            sum(tally.rounds for tally in self.tallies),
+            sum(tally.loads for tally in self.tallies),
+            sum(tally.seconds for tally in self.tallies),
+            sum((tally.latencies for tally in self.tallies), Counter()),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -127,12 +138,13 @@ class Report:
             "threads": self.options.threads,
             "iterations": self.options.iterations,
             "models": [
-                {"arch": one.arch, "solver": one.solver, "folder": one.origin}
-                for one in self.targets
+                {"arch": target.arch, "solver": target.solver, "folder": target.origin}
+                for target in self.targets
             ],
             **self.total().figures(),
             "scenarios": [
-                {"name": one.name, **one.figures(), "skipped": one.skipped} for one in self.tallies
+                {"name": tally.name, **tally.figures(), "skipped": tally.skipped}
+                for tally in self.tallies
             ],
-            "findings": [one._asdict() for one in self.findings],
+            "findings": [finding._asdict() for finding in self.findings],
         }

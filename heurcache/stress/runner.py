@@ -1,4 +1,7 @@
-"""Running the scenarios. No model is loaded here, so no crash or hang in one can end the run."""
+"""Runs the scenarios, each in a child process.
+
+No model is loaded in this process, so a crash or a hang in a scenario cannot end the run.
+"""
 
 import itertools
 import json
@@ -20,17 +23,22 @@ from heurcache.errors import InvalidInput
 from heurcache.stress.report import Finding, Report, StressOptions, Tally
 from heurcache.stress.targets import ModelFiles, Target, copy_models
 
-# A child ends itself at its deadline. This much later, it is past doing even that.
+# A child ends itself at its round's deadline. If it is silent for this much longer, it cannot even
+# do that, and we kill it.
 _GRACE_S = 30.0
-# An exit round starts a whole process.
-_ROUNDS_AN_EXIT = 4
-_MOST_STACK_BYTES = 2**20
+# Each round of the exit scenario needs a new process, so it counts as this many ordinary rounds.
+_ROUNDS_PER_EXIT = 4
+_MAX_STACK_BYTES = 2**20
 
 Progress = Callable[[Tally], object]
 
 
 class ScenarioJob(NamedTuple):
-    """One child process's work. `until` is a `time.time()`; `copy_models` has filled `scratch`."""
+    """The work of one child process.
+
+    `scratch` is the folder that `copy_models` has filled. `number` counts the scenario's processes.
+    `until` is the reading of `time.time()` after which no round should start, or None for no limit.
+    """
 
     options: StressOptions
     targets: tuple[Target, ...]
@@ -41,7 +49,7 @@ class ScenarioJob(NamedTuple):
 
 
 def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda _: None) -> Report:
-    """Run each scenario until it ends or finds something, calling `progress` after each round.
+    """Run each scenario until it ends or has a finding. `progress` is called after each round.
 
     Raises a `HeurcacheError` if a model cannot be used even by one thread.
     """
@@ -49,9 +57,11 @@ def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda 
     with tempfile.TemporaryDirectory(prefix="heurcache-stress-") as scratch:
         report = Report(options, copy_models(Path(scratch), models))
         for index, name in enumerate(options.scenarios):
+            # The time that is left is shared equally among the scenarios that are left.
             now = time.time()
             until = None if end is None else now + (end - now) / (len(options.scenarios) - index)
-            report.tallies.append(tally := Tally(name))
+            tally = Tally(name)
+            report.tallies.append(tally)
             if name == "fork" and not hasattr(os, "fork"):
                 tally.skipped = "this system has no fork"
                 continue
@@ -64,49 +74,61 @@ def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda 
 
 
 def _jobs(first: ScenarioJob) -> Iterator[ScenarioJob]:
+    """Yield a scenario's jobs. Only the exit scenario has more than one."""
     yield first
-    if first.scenario == "exit":
-        for number in itertools.count(1):
-            if (
-                first.options.rounds is not None
-                and number * _ROUNDS_AN_EXIT >= first.options.rounds
-            ):
-                return
-            if first.until is not None and time.time() >= first.until:
-                return
-            yield first._replace(number=number)
+    if first.scenario != "exit":
+        return
+    rounds = first.options.rounds
+    for number in itertools.count(1):
+        if rounds is not None and number * _ROUNDS_PER_EXIT >= rounds:
+            return
+        if first.until is not None and time.time() >= first.until:
+            return
+        yield first._replace(number=number)
 
 
 def _supervise(job: ScenarioJob, tally: Tally, progress: Progress) -> Finding | None:
-    last: dict[str, Any] = {}
-    patience_s = job.options.round_deadline_s + _GRACE_S
+    """Run a job in a child, add its rounds to `tally`, and return its finding if it has one."""
+    last_message: dict[str, Any] = {}
+    timeout_s = job.options.round_deadline_s + _GRACE_S
     with tempfile.TemporaryFile(dir=job.scratch) as stderr:
         child = _start(job, stderr)
         try:
-            for last in _messages(child, patience_s):
-                if "loads" in last:
-                    _count(tally, last)
+            for last_message in _messages(child, timeout_s):
+                if "loads" in last_message:
+                    _add_round(tally, last_message)
                     progress(tally)
-            status = child.wait(patience_s)
+            status = child.wait(timeout_s)
         except (queue.Empty, subprocess.TimeoutExpired):
             status = None
         finally:
             child.kill()
             child.wait()
         stderr.seek(0)
-        stacks = stderr.read(_MOST_STACK_BYTES).decode(errors="replace")
-    if "unusable" in last:
-        raise InvalidInput(last["unusable"])
-    if "done" in last and status == 0:
-        return None
-    number = tally.rounds + ("done" not in last)
-    if "finding" in last:
-        return Finding(job.scenario, number, "broken", last["finding"], last["traceback"] + stacks)
-    what = "the interpreter's exit" if "done" in last else "the round"
-    if status is None or "Timeout (" in stacks:
-        message = f"{what} did not end within {job.options.round_deadline_s:g} s"
+        stacks = stderr.read(_MAX_STACK_BYTES).decode(errors="replace")
+    if "unusable" in last_message:
+        raise InvalidInput(last_message["unusable"])
+    return _finding(job, tally.rounds, last_message, status, stacks)
+
+
+def _finding(
+    job: ScenarioJob, rounds: int, last_message: dict[str, Any], status: int | None, stacks: str
+) -> Finding | None:
+    """Judge how a child ended, after `rounds` rounds. `status` is None if we had to kill it."""
+    if "done" in last_message:
+        if status == 0:
+            return None
+        number, stage = rounds, "the interpreter's exit"
+    else:
+        number, stage = rounds + 1, "the round"
+    if "finding" in last_message:
+        details = last_message["traceback"] + stacks
+        return Finding(job.scenario, number, "broken", last_message["finding"], details)
+    if status is None or "Timeout (" in stacks:  # That is how faulthandler reports a deadline.
+        message = f"{stage} did not end within {job.options.round_deadline_s:g} s"
         return Finding(job.scenario, number, "hang", message, stacks)
-    return Finding(job.scenario, number, "crash", f"{what} ended with {_ending(status)}", stacks)
+    message = f"{stage} ended with {_describe_status(status)}"
+    return Finding(job.scenario, number, "crash", message, stacks)
 
 
 def _start(job: ScenarioJob, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
@@ -118,13 +140,14 @@ def _start(job: ScenarioJob, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
     )
     assert child.stdin is not None
-    with suppress(BrokenPipeError), child.stdin as stdin:  # Its status will tell why.
+    # If the child has died already, its exit status will say why.
+    with suppress(BrokenPipeError), child.stdin as stdin:
         stdin.write(pickle.dumps(job))
     return child
 
 
-def _messages(child: subprocess.Popen[bytes], patience_s: float) -> Iterator[dict[str, Any]]:
-    """Yield the child's messages. Raises `queue.Empty` if it falls silent."""
+def _messages(child: subprocess.Popen[bytes], timeout_s: float) -> Iterator[dict[str, Any]]:
+    """Yield the child's messages. Raises `queue.Empty` if it is silent for `timeout_s`."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def read() -> None:
@@ -135,12 +158,12 @@ def _messages(child: subprocess.Popen[bytes], patience_s: float) -> Iterator[dic
         lines.put(b"")
 
     threading.Thread(target=read, name="heurcache stress reader", daemon=True).start()
-    while line := lines.get(timeout=patience_s):
-        if line.startswith(b'{"') and line.endswith(b"\n"):  # A crash may cut one short.
+    while line := lines.get(timeout=timeout_s):
+        if line.startswith(b'{"') and line.endswith(b"\n"):  # A crash may cut a line short.
             yield json.loads(line)
 
 
-def _count(tally: Tally, message: dict[str, Any]) -> None:
+def _add_round(tally: Tally, message: dict[str, Any]) -> None:
     tally.rounds += 1
     tally.loads += message["loads"]
     tally.seconds += message["seconds"]
@@ -148,7 +171,7 @@ def _count(tally: Tally, message: dict[str, Any]) -> None:
     tally.resident_bytes = message["resident_bytes"]
 
 
-def _ending(status: int) -> str:
+def _describe_status(status: int) -> str:
     with suppress(ValueError):
         return f"the signal {signal.Signals(-status).name}"
     return f"exit status {status}"

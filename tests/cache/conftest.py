@@ -64,8 +64,8 @@ def hold(monkeypatch):
 
     monkeypatch.setattr(source, "build_model", held_build)
     yield arm
-    for one in made:
-        one.release()
+    for held in made:
+        held.release()
 
 
 @pytest.fixture

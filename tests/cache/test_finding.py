@@ -72,7 +72,7 @@ def test_half_a_set_of_miopens_files_is_named(cache, tmp_path):
 
 def test_spellings_of_an_arch_share_one_load(cache):
     spellings = ("gfx942", "GFX942", "gfx942:sramecc+:xnack-", "MI300X", "gfx942@228")
-    assert len({cache.get_model(one) for one in spellings}) == cache.stats().loads == 1
+    assert len({cache.get_model(name) for name in spellings}) == cache.stats().loads == 1
 
 
 def test_a_model_is_borrowed_only_when_asked_for_and_needed(cache, put):
@@ -90,8 +90,8 @@ def test_a_model_is_borrowed_only_when_asked_for_and_needed(cache, put):
 def test_a_model_for_the_devices_compute_units_wins(cache, put):
     general, exact = put(trained_compute_units=(304,)), put(seed=1, compute_units=228)
     rankings = [cache.rank(f"gfx942{units}", PROBLEM) for units in ("", "@304", "@228", "@80")]
-    assert [one.model for one in rankings] == [general, general, exact, general]
-    assert [one.in_domain for one in rankings] == [True, True, True, False]
+    assert [ranking.model for ranking in rankings] == [general, general, exact, general]
+    assert [ranking.in_domain for ranking in rankings] == [True, True, True, False]
     kept, dropped = cache.get_model("gfx942"), cache.get_model("gfx942@228")
     cache.invalidate("gfx942@228")
     assert cache.get_model("gfx942") is kept
@@ -170,5 +170,5 @@ def test_a_model_saved_under_a_products_name_still_wins_for_it(tmp_path):
     own.write_bytes(pack(old._replace(metadata=old.metadata._replace(arch="radeonvii"))))
     (tmp_path / "mi60.hcm").write_bytes(general.read_bytes())
     cache = ModelCache(tmp_path)
-    assert [cache.get_model(one).path for one in ("radeonvii", "MI60")] == [own, general]
+    assert [cache.get_model(name).path for name in ("radeonvii", "MI60")] == [own, general]
     assert cache.rank("radeonvii", toy.PROBLEM).in_domain

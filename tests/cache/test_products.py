@@ -25,17 +25,17 @@ def make(folder, *names):
 
 def caveats(cache, device):
     found = cache.rank(device, PROBLEM, "mm", [{"a": 1, "b": 0}]).caveats
-    return [one for one in found if "unlike the training data" not in one]
+    return [caveat for caveat in found if "unlike the training data" not in caveat]
 
 
 def test_each_product_gets_its_own_model_and_the_others_a_stored_one(tmp_path):
     shutil.copy(STORED, tmp_path)
     cache = make(tmp_path, "H20", "H100", "H200", "any")
     devices = ("NVIDIA H20", "NVIDIA_H100_80GB_HBM3", "H200", "H800", "sm90", "A100", "MI300X")
-    assert [cache.get_model(one, "mm").path.name.split(".")[0] for one in devices] == [
+    assert [cache.get_model(device, "mm").path.name.split(".")[0] for device in devices] == [
         *("sm90@h20", "sm90@h100", "sm90@h200", "sm90", "sm90", "any", "any")
     ]
-    assert not any(caveats(cache, one) for one in devices)
+    assert not any(caveats(cache, device) for device in devices)
     with pytest.raises(hc.ModelNotFound):
         cache.get_model("cpu", "mm")
 

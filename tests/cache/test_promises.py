@@ -109,7 +109,7 @@ def test_one_attempt_fails_all_its_waiters_each_with_its_own_error(
     error.add_note("from the loader")
     held.release(error)
     errors = [future.exception(HANG_S) for future in futures]
-    assert {(type(one), str(one)) for one in errors} == {(ModelCorrupt, "bad bytes")}
+    assert {(type(error), str(error)) for error in errors} == {(ModelCorrupt, "bad bytes")}
     assert len(set(map(id, errors))) == THREADS
     errors[0].add_note("mine alone")
     assert errors[1].__notes__ == ["from the loader"]

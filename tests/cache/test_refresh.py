@@ -44,7 +44,7 @@ def test_a_swap_in_the_middle_of_a_batch_does_not_split_it(cache, put):
         yield from [PROBLEM] * 300
 
     rankings = cache.rank_many("gfx942", problems())
-    assert {one.model for one in rankings} == {old.model}
+    assert {ranking.model for ranking in rankings} == {old.model}
     assert rankings[-1].scores == pytest.approx(old.scores, abs=1e-5)
 
 

@@ -147,8 +147,8 @@ def test_the_explorer_finds_a_deadlock():
                 with second:
                     pass
 
-        one, other = schedule.primitives().Lock(), schedule.primitives().Lock()
-        schedule.run([partial(both, one, other), partial(both, other, one)])
+        lock_a, lock_b = schedule.primitives().Lock(), schedule.primitives().Lock()
+        schedule.run([partial(both, lock_a, lock_b), partial(both, lock_b, lock_a)])
 
     with pytest.raises(AssertionError, match="deadlocked"):
         explore(trial, 1, set())

@@ -30,5 +30,5 @@ def block():
     """Make `Block`s that are released when the test ends."""
     made = []
     yield lambda: made.append(Block()) or made[-1]
-    for one in made:
-        one.release.set()
+    for blocker in made:
+        blocker.release.set()

@@ -77,7 +77,13 @@ def test_the_trace_shows_a_hang_and_its_cleanup_inside_the_call(make, block):
     dispatcher = make(Kernel("hangs", block()), gives("good", 1), deadlines=QUICK)
     dispatcher.conv(X, W)
     call, *inner = json.loads(dispatcher.profile.chrome_trace())["traceEvents"]
-    assert [one["name"] for one in inner] == ["rank", "model search", "hangs", "cleanup", "good"]
+    assert [event["name"] for event in inner] == [
+        "rank",
+        "model search",
+        "hangs",
+        "cleanup",
+        "good",
+    ]
     assert call["args"] == {"problem": PROBLEM.key} and inner[2]["dur"] >= QUICK.kernel * 1e6
     for event in inner:
         assert (event["ph"], event["tid"]) == ("X", call["tid"])

@@ -33,7 +33,7 @@ def test_prune():
     cache = hc.ModelCache(["tests/fixtures/table-1"])
     keep = prune("mm", 1, arch="sm90", cache=cache)["early_config_prune"]
     known = cache.get_model("sm90", "mm").candidates
-    configs = [SimpleNamespace(all_kwargs=one.copy) for one in known]
+    configs = [SimpleNamespace(all_kwargs=config.copy) for config in known]
 
     def launch(x):
         return x + 1, keep(configs, {"x": x * 2, "m": len(x), "causal": True})

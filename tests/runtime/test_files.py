@@ -35,14 +35,14 @@ def test_an_interrupted_write_loses_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt), atomic_writer(tmp_path / "file") as stream:
         stream.write(b"half")
         raise KeyboardInterrupt
-    assert [(one.name, one.read_text()) for one in tmp_path.iterdir()] == [("file", "old")]
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
 
 
 def test_a_new_file_never_replaces_one(tmp_path):
     write_atomically(tmp_path / "file", "old", replace=False)
     with pytest.raises(InvalidInput, match="File exists"):
         write_atomically(tmp_path / "file", "new", replace=False)
-    assert [one.read_text() for one in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 def test_replacing_a_file_keeps_its_permissions(tmp_path):

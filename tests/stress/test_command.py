@@ -21,13 +21,13 @@ def test_the_real_cache_passes_every_scenario_on_the_shipped_models(cli):
     status, out, err = cli("stress", "--rounds", 2, "--seed", 7, "--json")
     report = json.loads(out)
     assert (status, report["ok"], report["findings"], report["seed"]) == (0, True, [], 7)
-    assert [(one["arch"], one["solver"]) for one in report["models"]] == [
+    assert [(model["arch"], model["solver"]) for model in report["models"]] == [
         ("gfx942", DEFAULT_SOLVER),
         ("gfx950", DEFAULT_SOLVER),
     ]
-    scenarios = {one["name"]: one for one in report["scenarios"]}
+    scenarios = {scenario["name"]: scenario for scenario in report["scenarios"]}
     assert list(scenarios) == list(SCENARIOS)
-    assert all(one["rounds"] or one["skipped"] for one in scenarios.values())
+    assert all(scenario["rounds"] or scenario["skipped"] for scenario in scenarios.values())
     latch = scenarios["latch"]
     assert (latch["rounds"], latch["loads"], latch["calls"]) == (4, 4, 4 * 32 * (1 + 8))
     assert 0 < report["p50_us"] <= report["p99_us"]

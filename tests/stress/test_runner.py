@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from heurcache import ModelCache
-from heurcache.stress.harness import Unusable
+from heurcache.stress.harness import CannotTest
 from heurcache.stress.preemption import Pair, sweep
 from heurcache.stress.report import StressOptions, Tally, histogram
 from heurcache.stress.runner import run
@@ -79,7 +79,7 @@ def test_percentiles_are_within_two_percent():
 
 
 def test_a_sweep_that_finds_no_line_to_stop_at_is_an_error():
-    harness = SimpleNamespace(cache_type=ModelCache, cold_cache=lambda: ModelCache([]))
+    harness = SimpleNamespace(cache_type=ModelCache, new_cache=lambda: ModelCache([]))
     idle = Pair("two idle calls", lambda cache: None, lambda cache: None)
-    with pytest.raises(Unusable, match=r"no line to stop at in .*load_once\.py"):
+    with pytest.raises(CannotTest, match=r"no line to stop at in .*load_once\.py"):
         list(sweep(harness, idle))

@@ -20,7 +20,9 @@ NAMES = [
 def kernel(name):
     if name.startswith("torch"):
         pytest.importorskip("torch")
-    return {one.name: one for one in builtin_kernels(torch=name.startswith("torch"))}[name]
+    return {builtin.name: builtin for builtin in builtin_kernels(torch=name.startswith("torch"))}[
+        name
+    ]
 
 
 def reference(problem, x, w):
@@ -183,7 +185,7 @@ def test_scratch_does_not_grow_with_the_image(name, monkeypatch):
 )
 def test_applicability(weight, options, special):
     problem = ConvProblem((1, 8, 9, 9), weight, **options)
-    served = {one.name for one in builtin_kernels(torch=False) if one.applies(problem)}
+    served = {builtin.name for builtin in builtin_kernels(torch=False) if builtin.applies(problem)}
     assert served == {"onnxruntime", "im2col_gemm", *special}
 
 
@@ -192,12 +194,12 @@ def test_applicability(weight, options, special):
 )
 def test_no_kernel_takes_what_it_would_compute_wrongly(form):
     problem = ConvProblem((1, 1, 9, 9), (8, 1, 1, 1), **form)
-    assert not any(one.applies(problem) for one in builtin_kernels(torch=False))
+    assert not any(builtin.applies(problem) for builtin in builtin_kernels(torch=False))
 
 
 def test_the_fixed_order():
     pytest.importorskip("torch")
-    assert [one.name for one in builtin_kernels()] == NAMES
+    assert [builtin.name for builtin in builtin_kernels()] == NAMES
 
 
 @pytest.mark.parametrize(
@@ -209,14 +211,14 @@ def test_the_gpu_kernels_on_tensors(shapes):
     problem = ConvProblem(*shapes, stride=2, padding=1, groups=2)
     x, w = arrays(problem)
     kernels = builtin_kernels(gpu=True)
-    assert [one.name for one in kernels] == ["gpu_nchw", "gpu_channels_last"]
-    for one in kernels:
+    assert [builtin.name for builtin in kernels] == ["gpu_nchw", "gpu_channels_last"]
+    for builtin in kernels:
         tensors = torch.tensor(x, device=device), torch.tensor(w, device=device)
-        y = one.run(problem, *tensors)
+        y = builtin.run(problem, *tensors)
         assert y.device == tensors[0].device
         np.testing.assert_allclose(y.cpu().numpy(), reference(problem, x, w), atol=2e-2)  # TF32
         with torch.autocast(device, torch.bfloat16):
-            assert one.run(problem, *tensors).dtype == torch.bfloat16
+            assert builtin.run(problem, *tensors).dtype == torch.bfloat16
 
 
 @given(

@@ -40,7 +40,7 @@ def loss(f):
 
 
 def backward(f, *given):
-    given = [one.clone().requires_grad_() for one in given]
+    given = [tensor.clone().requires_grad_() for tensor in given]
     return torch.autograd.grad(loss(f)(*given), given)
 
 
@@ -50,8 +50,8 @@ def forward_ad(f, x, w, b):
         return torch.autograd.forward_ad.unpack_dual(y).tangent
 
 
-def twice(one):
-    return torch.stack([one, one.cos()], 1)
+def twice(tensor):
+    return torch.stack([tensor, tensor.cos()], 1)
 
 
 def traced_by_fx(f, x, w, b):

@@ -71,7 +71,9 @@ def test_autocast_and_an_empty_batch():
             assert layer(x[:0]).shape == (0, 4, 6, 6)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))]
+)
 def test_a_copy_is_torchs_alone(duplicate):
     layer, x, dispatcher = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8), Dispatcher()
     with dispatcher.attach(layer):
