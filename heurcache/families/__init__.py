@@ -1,4 +1,7 @@
-"""Kinds of problem. To add one, subclass `base.Family` in a folder of its own and list it here."""
+"""The families of problems that models rank.
+
+To add a family, subclass `base.Family` in a folder of its own, and list it in `FAMILIES`.
+"""
 
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt

@@ -1,12 +1,14 @@
-"""Conditions on named facts: the one rule language of model files and errata.
+"""Conditions on a problem's named facts. Model files and errata both state their rules this way.
 
-A condition is a value, a list of values, or a table of `min`, `max`, `multiple_of` and `not`:
+A fact's condition is a value, a list of allowed values, or a table of the tests `min`, `max`,
+`multiple_of` and `not`:
 
     {"direction": "forward", "dtype": ["fp16", "bf16"], "batch": {"min": 17, "multiple_of": 4}}
 
-With `divided_by` in the table, its `min`, `max` and `multiple_of` test the quotient, rounded down.
+If the table has `divided_by`, then `min`, `max` and `multiple_of` test the quotient, rounded down.
 """
 
+import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -18,8 +20,9 @@ Facts = Mapping[str, Any]
 Conditions = Mapping[str, Any]
 
 _SCALARS = (str, int, float)
-_MOST_LISTED = 8
-_HUGE = 2**63
+# A description of a list of values names at most this many of them.
+_MAX_LISTED = 8
+_MAX_DIVISOR = 2**63
 
 
 def check_conditions(conditions: object) -> Conditions:
@@ -37,21 +40,20 @@ def check_conditions(conditions: object) -> Conditions:
                 raise InvalidInput(
                     f"{fact}: {brief(test)} is not min, max, multiple_of, divided_by or not"
                 )
-            elif type(bound) not in (int, float) or not (
-                0 < bound < _HUGE if test not in ("min", "max") else bound == bound  # Not NaN.
-            ):
+            elif not _is_valid_bound(test, bound):
                 raise InvalidInput(f"{fact}: {test} cannot be {brief(bound)}")
     return conditions
 
 
 def holds(condition: Any, value: Any) -> bool:
-    """Say whether `value` meets one condition. An absent fact, `None`, meets none."""
+    """Say whether `value` meets one condition. An absent fact is `None`, and meets none."""
     if isinstance(condition, list):
         return bool(value in condition)
     if isinstance(condition, _SCALARS):
         return bool(value == condition)
     if value is None or ("not" in condition and holds(condition["not"], value)):
         return False
+    # `int` and `float` are listed because testing for them is much faster than testing for `Real`.
     if not isinstance(value, (int, float, Real)):
         return bool(condition.keys() <= {"not"})
     if "divided_by" in condition:
@@ -76,6 +78,14 @@ def violations(conditions: Conditions, facts: Facts) -> list[str]:
     ]
 
 
+def _is_valid_bound(test: str, bound: Any) -> bool:
+    if type(bound) not in (int, float):
+        return False
+    if test in ("min", "max"):
+        return isinstance(bound, int) or not math.isnan(bound)
+    return bool(0 < bound < _MAX_DIVISOR)
+
+
 def _check_values(fact: object, values: object) -> None:
     for value in values if isinstance(values, list) else [values]:
         if not isinstance(value, _SCALARS):
@@ -84,8 +94,8 @@ def _check_values(fact: object, values: object) -> None:
 
 def _describe(condition: Any) -> str:
     if isinstance(condition, list):
-        listed = " or ".join(map(str, condition[:_MOST_LISTED])) or "any value"
-        return listed + (" or the like" if len(condition) > _MOST_LISTED else "")
+        listed = " or ".join(map(str, condition[:_MAX_LISTED])) or "any value"
+        return listed + (" or the like" if len(condition) > _MAX_LISTED else "")
     if isinstance(condition, _SCALARS):
         return str(condition)
     if "divided_by" in condition:

@@ -3,7 +3,8 @@
 - `problem` has the public class, `ConvProblem`. It builds on `convolution`, `sizes`, `form`,
   `traits` and `validation`.
 - `keys` and `driver` read and write MIOpen's database keys and MIOpenDriver commands.
-- `scan` finds those in logs and pasted text, through `mentions`, `commands` and `arguments`.
+- `scan` finds those in logs and pasted text. It hands each line to `lines`, which hands each
+  command to `commands` and `arguments`.
 - `solvers` has MIOpen's rules for which solver runs what, and `rules` offers them to the ranker.
 """
 

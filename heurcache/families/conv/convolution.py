@@ -169,7 +169,7 @@ class Convolution:
 
     def _spatial(self, axes: slice) -> tuple[int, ...]:
         """Return the sizes in a (depth, height, width) slice, without the depth if this is 2D."""
-        return self._sizes[axes.stop - self._form.spatial_dim : axes.stop]
+        return self._sizes[axes][-self._form.spatial_dim :]
 
     def __eq__(self, other: object) -> bool:
         return self._token == other._token if isinstance(other, Convolution) else NotImplemented

@@ -1,4 +1,7 @@
-"""The domain of a model of convolutions: the problems that are like those it learnt from."""
+"""The domain of a convolution model: the problems that resemble its training data.
+
+A domain is a list of regions, and a region is a set of conditions on a problem's facts.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,18 +11,22 @@ from heurcache.families.conditions import Conditions
 from heurcache.families.conv.convolution import SIZE_FIELDS, conv_rows, form_of
 from heurcache.families.conv.problem import ConvProblem
 
-# A size is far outside the training data once it is this many times beyond either end of it.
-MARGIN, CLOSE_MARGIN = 4, 2
-_LEAST_RECORDS = 5
+# A size is outside a domain once it is this many times beyond either end of the training data.
+_MARGIN = 4
+_CLOSE_MARGIN = 2
+# A form is in the close domain only if the training data has this many problems of it.
+_MIN_CLOSE_RECORDS = 5
 
-_PER_AXIS = ("in", "fil", "pad", "stride", "dilation")
+# The sizes that a problem has for each spatial axis, as in `pad_h`.
+_PER_AXIS_PREFIXES = ("in", "fil", "pad", "stride", "dilation")
 
 
 def conv_domain(problems: Iterable[ConvProblem]) -> list[Conditions]:
-    """Return `Metadata.domain`: each combination of form seen, within its dimension's sizes.
+    """Return `Metadata.domain`: the forms in the training data, each with ranges of sizes.
 
-    Sizes are pooled over forms, since a form with a dozen records says little about its range.
-    Channels mean the same in 2D and 3D, so theirs are pooled over dimensions too.
+    The ranges are pooled over all forms with the same number of spatial dimensions, because a form
+    with a dozen records says little about its range. Channels mean the same in 2D and 3D, so their
+    ranges are pooled over both.
     """
     by_dim: dict[int, list[ConvProblem]] = defaultdict(list)
     for problem in problems:
@@ -28,34 +35,47 @@ def conv_domain(problems: Iterable[ConvProblem]) -> list[Conditions]:
     channels = _size_ranges(everything, ["in_channels", "out_channels"]) if everything else {}
     regions: list[Conditions] = []
     for spatial_dim, members in sorted(by_dim.items()):
-        spatial = [f"{name}_{axis}" for name in _PER_AXIS for axis in "dhw"[-spatial_dim:]]
-        sizes = _size_ranges(members, ["batch", "in_channels", "out_channels", "groups", *spatial])
+        fields = ["batch", "in_channels", "out_channels", "groups", *_spatial_fields(spatial_dim)]
+        sizes = _size_ranges(members, fields)
         sizes |= channels
-        regions += [{"spatial_dim": spatial_dim, **form, **sizes} for form in _forms(members)]
+        regions += [
+            {"spatial_dim": spatial_dim, **form, **sizes} for form in _form_conditions(members)
+        ]
     return regions
 
 
 def close_domain(problems: Sequence[ConvProblem]) -> list[Conditions]:
-    """Like `conv_domain`, but close enough to one database for its held-out scores to apply.
+    """Return a narrower domain, within which the held-out scores on one database apply.
 
-    Each layout has its own sizes, with groups and without, and a form needs several records.
+    Each layout has its own ranges of sizes, separately for grouped and ungrouped problems, and a
+    form needs several records to be included.
     """
-    cells: dict[tuple[int, object, bool], list[ConvProblem]] = defaultdict(list)
-    counts = Counter((form_of(one).kind, one.groups > 1) for one in problems)
+    records_by_form = Counter((form_of(problem).kind, problem.groups > 1) for problem in problems)
+    partitions: dict[tuple[int, object, bool], list[ConvProblem]] = defaultdict(list)
     for problem in problems:
-        if counts[form_of(problem).kind, problem.groups > 1] >= _LEAST_RECORDS:
-            cells[problem.spatial_dim, problem.layout, problem.groups > 1].append(problem)
+        is_grouped = problem.groups > 1
+        if records_by_form[form_of(problem).kind, is_grouped] >= _MIN_CLOSE_RECORDS:
+            partitions[problem.spatial_dim, problem.layout, is_grouped].append(problem)
     regions: list[Conditions] = []
-    for (spatial_dim, _, grouped), members in cells.items():
-        spatial = [f"{name}_{axis}" for name in _PER_AXIS for axis in "dhw"[-spatial_dim:]]
-        fields = ["batch", "in_per_group", "out_per_group", *["groups"] * grouped, *spatial]
-        sizes = _size_ranges(members, fields, CLOSE_MARGIN)
-        regions += [{**form, "grouped": grouped, **sizes} for form in _forms(members)]
+    for (spatial_dim, _, is_grouped), members in partitions.items():
+        fields = ["batch", "in_per_group", "out_per_group"]
+        if is_grouped:
+            fields.append("groups")
+        sizes = _size_ranges(members, fields + _spatial_fields(spatial_dim), _CLOSE_MARGIN)
+        regions += [{**form, "grouped": is_grouped, **sizes} for form in _form_conditions(members)]
     return regions
 
 
-def _forms(problems: Sequence[ConvProblem]) -> list[dict[str, Any]]:
-    """Describe the forms seen, with types joined where they were seen in the same directions."""
+def _spatial_fields(spatial_dim: int) -> list[str]:
+    axes = "dhw"[-spatial_dim:]
+    return [f"{prefix}_{axis}" for prefix in _PER_AXIS_PREFIXES for axis in axes]
+
+
+def _form_conditions(problems: Sequence[ConvProblem]) -> list[dict[str, Any]]:
+    """Return conditions that describe the problems' forms.
+
+    Data types that were seen in the same directions share one set of conditions.
+    """
     directions: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for form in {form_of(problem) for problem in problems}:
         facts = form.facts()
@@ -70,15 +90,16 @@ def _forms(problems: Sequence[ConvProblem]) -> list[dict[str, Any]]:
 
 
 def _size_ranges(
-    problems: Sequence[ConvProblem], fields: list[str], margin: int = MARGIN
+    problems: Sequence[ConvProblem], fields: list[str], margin: int = _MARGIN
 ) -> dict[str, Any]:
+    """Return the range of each field over the problems, widened by the margin."""
     rows = conv_rows(problems)
     ranges = {}
     for name in fields:
         column = rows[:, SIZE_FIELDS.index(name)]
-        least = 0 if name.startswith("pad") else 1
+        minimum = 0 if name.startswith("pad") else 1
         ranges[name] = {
-            "min": max(least, int(column.min()) // margin),
+            "min": max(minimum, int(column.min()) // margin),
             "max": max(1, int(column.max())) * margin,
         }
     return ranges

@@ -15,6 +15,13 @@ TENSOR_NAMES = ("input", "weight", "output")
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = "forward", "backward_data", "backward_weights"
 DIRECTIONS = (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS)
+# MIOpen runs a transposed layer as the plain convolution from the layer's output back to its
+# input. This maps each direction of the layer to the direction of that convolution.
+TRANSPOSED_DIRECTIONS = {
+    FORWARD: BACKWARD_DATA,
+    BACKWARD_DATA: FORWARD,
+    BACKWARD_WEIGHTS: BACKWARD_WEIGHTS,
+}
 
 DTYPES = ("fp32", "fp16", "bf16", "int8", "int32", "fp8", "bf8")
 ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int32": 4, "fp8": 1, "bf8": 1}

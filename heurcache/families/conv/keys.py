@@ -1,4 +1,9 @@
-"""MIOpen's find-db, perf-db and invoker keys. Backward ones put the forward output first."""
+"""Reading and writing the keys by which MIOpen names a convolution.
+
+There are three kinds: the keys of a find-db, the keys of a perf-db, and the invoker keys in
+MIOpen's log. Each lists first the tensor that the kernel reads. So the key of a backward problem
+starts with the output of the forward convolution. `in_key_order` converts between the two orders.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,20 +12,25 @@ from typing import TypeVar
 from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv.convolution import Convolution, form_of
-from heurcache.families.conv.form import DTYPES
+from heurcache.families.conv.form import BACKWARD_DATA, BACKWARD_WEIGHTS, DTYPES, FORWARD
 
 _T = TypeVar("_T")
 
-DIRECTION_LETTERS = {"forward": "F", "backward_data": "B", "backward_weights": "W"}
+DIRECTION_LETTERS = {FORWARD: "F", BACKWARD_DATA: "B", BACKWARD_WEIGHTS: "W"}
 DIRECTIONS_BY_LETTER = {letter: name for name, letter in DIRECTION_LETTERS.items()}
 
-_N = "[0-9]{1,12}"
-_TENSOR = f"{_N}(?:-{_N}){{2,3}}"
-_AXES = f"{_N}(?:x{_N}){{1,2}}"
+_NUMBER = "[0-9]{1,12}"
+_TENSOR = f"{_NUMBER}(?:-{_NUMBER}){{2,3}}"
+_AXES = f"{_NUMBER}(?:x{_NUMBER}){{1,2}}"
 _DTYPE = "|".join(DTYPES)
 _FIND_KEY = pattern(
-    f"({_TENSOR})-({_AXES})-({_TENSOR})-({_N})-({_AXES})-({_AXES})-({_AXES})-([01])"
-    f"-([a-z]+(?:-[a-z]+-[a-z]+)?)-([a-z0-9]+)-([FBW])(?:_g({_N}))?"
+    # The first tensor's channels and sizes, the filter, the second tensor's, and the batch size.
+    f"({_TENSOR})-({_AXES})-({_TENSOR})-({_NUMBER})"
+    # The padding, the stride, the dilation, and whether there is a bias.
+    f"-({_AXES})-({_AXES})-({_AXES})-([01])"
+    # One layout or three, the data types, the direction, and the groups if there are several.
+    f"-([a-z]+(?:-[a-z]+-[a-z]+)?)-([a-z0-9]+)-([FBW])(?:_g({_NUMBER}))?"
+    # The casts of the three tensors, and TF32.
     "(?:_ci([a-z0-9]+))?(?:_cw([a-z0-9]+))?(?:_co([a-z0-9]+))?(_cxTF32)?",
     re.IGNORECASE | re.ASCII,
 )
@@ -64,11 +74,12 @@ def parse_find_key(key: str) -> Convolution:
     first, filters, second, batch, padding, stride, dilation, *rest = match.groups()
     bias, layout, dtype, letter, group_count, *casts, tf32 = rest
     direction = DIRECTIONS_BY_LETTER[letter.upper()]
-    x, y = in_key_order((_split(first, "-"), _split(second, "-")), direction)
+    # Each of these is a shape without its batch size.
+    input_image, output_image = in_key_order((_split(first, "-"), _split(second, "-")), direction)
     groups = int(group_count or 1)
     problem = Convolution(
-        (int(batch), *x),
-        (y[0], max(1, x[0] // max(1, groups)), *_split(filters)),
+        (int(batch), *input_image),
+        (output_image[0], _per_group(input_image[0], groups), *_split(filters)),
         _split(stride),
         _split(padding),
         _split(dilation),
@@ -80,17 +91,17 @@ def parse_find_key(key: str) -> Convolution:
         tf32=bool(tf32),
         bias=bias == "1",
     )
-    if problem.output_shape[1:] != y:
+    if problem.output_shape[1:] != output_image:
         raise InvalidProblem(
-            f"the key's output size is {_join(y[1:])}, but its input, filter, padding and stride "
-            f"give {_join(problem.output_shape[2:])}"
+            f"the key's output size is {_join(output_image[1:])}, but its input, filter, padding "
+            f"and stride give {_join(problem.output_shape[2:])}"
         )
     return problem
 
 
 def in_key_order(tensors: tuple[_T, ...], direction: str) -> tuple[_T, ...]:
     """Turn (input, ..., output) into a key's order, or back."""
-    return tensors if direction == "forward" else tensors[::-1]
+    return tensors if direction == FORWARD else tensors[::-1]
 
 
 def format_dtype(problem: Convolution) -> str:
@@ -104,6 +115,11 @@ def parse_dtype(field: str, direction: str) -> str | tuple[str, ...]:
     """Read a key's type field as `Convolution` takes it."""
     match = _DTYPE_TRIPLE.fullmatch(field)
     return in_key_order(match.groups(), direction) if match else field
+
+
+def _per_group(channels: int, groups: int) -> int:
+    """Return one group's channels. If the numbers are wrong, `Convolution` will say how."""
+    return max(1, channels // max(1, groups))
 
 
 def _join(numbers: tuple[int, ...], separator: str = "x") -> str:
@@ -122,6 +138,8 @@ PERF_FIELDS = (
     *("bias", "group_count", "layout", "data_type", "direction"),
 )
 
+# The groups are all the numbers, the layout, the data types, the direction and TF32. The names
+# cannot hold an x, which separates the fields.
 _PERF_KEY = pattern(
     r"([23](?:x[0-9]{1,12}){18}x[01]x[0-9]{1,12})x([a-wyz]+)x([a-wyz0-9]+)x([FBW])(xTF32)?",
     re.IGNORECASE | re.ASCII,
@@ -164,7 +182,7 @@ def format_perf_key(problem: Convolution) -> str:
 def parse_perf_key(key: str) -> Convolution:
     """Read exactly one perf-db key, or raise `InvalidProblem`.
 
-    A backward key lacks the forward input's size; the smallest that fits is taken.
+    A backward key lacks the size of the forward input, so the smallest that fits is assumed.
     """
     match = _PERF_KEY.fullmatch(key)
     if match is None:
@@ -172,33 +190,37 @@ def parse_perf_key(key: str) -> Convolution:
             f"{brief(key)} is not a perf-db key ({len(PERF_FIELDS)} fields joined by x, "
             "from spatial_dim to layout, data_type and direction)"
         )
-    numbers = [int(one) for one in match[1].lower().split("x")]
-    spatial_dim, channels, other_channels, batch = numbers[0], numbers[1], numbers[8], numbers[9]
+    numbers, layout, dtype, letter, tf32 = match.groups()
+    fields = dict(zip(PERF_FIELDS, _split(numbers), strict=False))
+    axes = "dhw"[-fields["spatial_dim"] :]
+    # The names that start with `in_` are those of the key's first tensor.
     sizes, filters, padding, stride, dilation = (
-        (numbers[at + 2], numbers[at], numbers[at + 1])[3 - spatial_dim :]
-        for at in (2, 5, 10, 13, 16)
+        tuple(fields[f"{prefix}_{axis}"] for axis in axes)
+        for prefix in ("in", "fil", "pad", "conv_stride", "dilation")
     )
-    bias, groups = numbers[19:]
-    direction = DIRECTIONS_BY_LETTER[match[4].upper()]
-    inputs, outputs = in_key_order((channels, other_channels), direction)
+    groups = fields["group_count"]
+    direction = DIRECTIONS_BY_LETTER[letter.upper()]
+    in_channels, out_channels = in_key_order(
+        (fields["in_channels"], fields["out_channels"]), direction
+    )
     input_sizes = sizes
-    if direction != "forward":
-        axes = zip(sizes, filters, padding, stride, dilation, strict=True)
-        input_sizes = tuple(max(1, smallest_input(*axis)) for axis in axes)
+    if direction != FORWARD:
+        smallest = map(smallest_input, sizes, filters, padding, stride, dilation)
+        input_sizes = tuple(max(1, size) for size in smallest)
     problem = Convolution(
-        (batch, inputs, *input_sizes),
-        (outputs, max(1, inputs // max(1, groups)), *filters),
+        (fields["batchsize"], in_channels, *input_sizes),
+        (out_channels, _per_group(in_channels, groups), *filters),
         stride,
         padding,
         dilation,
         groups,
-        dtype=parse_dtype(match[3], direction),
-        layout=match[2],
+        dtype=parse_dtype(dtype, direction),
+        layout=layout,
         direction=direction,
-        tf32=bool(match[5]),
-        bias=bool(bias),
+        tf32=bool(tf32),
+        bias=bool(fields["bias"]),
     )
-    if direction != "forward" and problem.output_shape[2:] != sizes:
+    if direction != FORWARD and problem.output_shape[2:] != sizes:
         raise InvalidProblem(
             f"no input gives the key's output size {'x'.join(map(str, sizes))} "
             "with its filter, padding and stride"
@@ -206,16 +228,21 @@ def parse_perf_key(key: str) -> Convolution:
     return problem
 
 
-# What MIOpen's log calls a problem or a network config. The type is followed by TF32 and casts, and
-# the direction by how the output is scaled, which a find-db key does not record.
+# MIOpen's log calls this key a problem or a network config.
 _INVOKER_KEY = pattern(
-    rf"(?P<sizes>(?:{_N}x){{9}}(?P<deep>(?:{_N}x){{3}})?)(?P<layout>[a-wyz]+(?:x[a-wyz]+x[a-wyz]+)?)"
-    rf"x(?P<dtype>(?:{_DTYPE}){{1,3}})(?P<tf32>xTF32x??)?(?:x(?P<casts>(?:c[iwo](?:{_DTYPE})){{1,3}}))?"
-    rf"x(?P<steps>(?:{_N}x){{6}}(?(deep)(?:{_N}x){{3}}))(?P<groups>{_N})x(?P<direction>[FBW])"
+    # The same sizes as in a find-db key: nine in 2D, and three more in 3D.
+    rf"(?P<sizes>(?:{_NUMBER}x){{9}}(?P<is_3d>(?:{_NUMBER}x){{3}})?)"
+    r"(?P<layout>[a-wyz]+(?:x[a-wyz]+x[a-wyz]+)?)"
+    rf"x(?P<dtype>(?:{_DTYPE}){{1,3}})(?P<tf32>xTF32x??)?"
+    rf"(?:x(?P<casts>(?:c[iwo](?:{_DTYPE})){{1,3}}))?"
+    # The padding, the stride and the dilation.
+    rf"x(?P<geometry>(?:{_NUMBER}x){{6}}(?(is_3d)(?:{_NUMBER}x){{3}}))"
+    rf"(?P<groups>{_NUMBER})x(?P<direction>[FBW])"
+    # How the output is scaled. A find-db key does not record this, so it is ignored.
     "(?:x(?:Default|Scale|Bilinear))?(?:xGPURef)?",
     re.IGNORECASE | re.ASCII,
 )
-# The strides of each tensor that is not packed, which end a find-db key.
+# A find-db key ends with the strides of each tensor that is not packed.
 _STRIDES = pattern(r"(?:_s[iow]_[0-9]{1,20}(?:[-x][0-9]{1,20}){3,4}){1,3}(?=_|$)", re.IGNORECASE)
 
 
@@ -236,26 +263,35 @@ def parse_key(key: str) -> Convolution:
     match = _INVOKER_KEY.fullmatch(key)
     if match is None:
         return parse_perf_key(key)
-    axes = 3 if match["deep"] else 2
-    sizes, steps = (_split(match[part][:-1]) for part in ("sizes", "steps"))
+    return parse_find_key(_invoker_key_as_find_key(match))
+
+
+def _invoker_key_as_find_key(match: re.Match[str]) -> str:
+    axes = 3 if match["is_3d"] else 2
+    sizes = _split(match["sizes"].rstrip("xX"))
+    geometry = _split(match["geometry"].rstrip("xX"))
+    filter_start, filter_end = 1 + axes, 1 + 2 * axes
     fields = (
-        _join(sizes[: axes + 1], "-"),
-        _join(sizes[axes + 1 : 2 * axes + 1]),
-        _join(sizes[2 * axes + 1 :], "-"),
-        *(_join(steps[at : at + axes]) for at in range(0, 3 * axes, axes)),
-        "0",
+        _join(sizes[:filter_start], "-"),
+        _join(sizes[filter_start:filter_end]),
+        _join(sizes[filter_end:], "-"),
+        _join(geometry[:axes]),
+        _join(geometry[axes : 2 * axes]),
+        _join(geometry[2 * axes :]),
+        "0",  # An invoker key has no bias.
         match["layout"].lower().replace("x", "-"),
         match["dtype"],
         f"{match['direction']}_g{match['groups']}",
     )
     casts = (match["casts"] or "").lower().replace("c", "_c")
-    return parse_find_key("-".join(fields) + casts + ("_cxTF32" if match["tf32"] else ""))
+    return "-".join(fields) + casts + ("_cxTF32" if match["tf32"] else "")
 
 
 def smallest_input(output: int, filter_size: int, padding: int, stride: int, dilation: int) -> int:
-    """Return the least input size that gives `output` on one axis. It may be below 1."""
+    """Return the smallest input size that gives `output` on one axis. It may be below 1."""
     return stride * (output - 1) + dilation * (filter_size - 1) + 1 - 2 * padding
 
 
 def _depth_last(axes: Sequence[int], absent_depth: int) -> tuple[int, ...]:
+    """Return (height, width, depth), with `absent_depth` for the depth of a 2D problem."""
     return (*axes[-2:], axes[0] if len(axes) == 3 else absent_depth)

@@ -14,11 +14,12 @@ from heurcache.families.conv.scan import scan_file, scan_pasted
 
 
 class ConvProblem(Convolution):
-    """A 2D or 3D convolution. Immutable, hashable, and equal to another exactly when its key is.
+    """A 2D or 3D convolution. It is immutable and hashable, and it is identified by its key.
 
-    Shapes are those of the forward convolution, in PyTorch's order whatever the layout: input
-    `(N, C, [D,] H, W)` and weight `(K, C / groups, [Z,] Y, X)`. `dtype`, `layout` and `casts`
-    take one name or three (input, weight, output). An impossible shape raises `InvalidProblem`.
+    The shapes are those of the forward convolution, whatever the direction is. They are in
+    PyTorch's order, whatever the layout is: `(N, C, [D,] H, W)` for the input, and
+    `(K, C / groups, [Z,] Y, X)` for the weights. Each of `dtype`, `layout` and `casts` takes one
+    name, or three for (input, weight, output). An impossible shape raises `InvalidProblem`.
     """
 
     __slots__ = ()
@@ -37,7 +38,7 @@ class ConvProblem(Convolution):
     @classmethod
     def parse_all(cls, text: str) -> list[ConvProblem]:
         """Read every distinct problem that `text` means, in order."""
-        return [recast(one, ConvProblem) for one in scan_pasted(text)]
+        return [recast(convolution, ConvProblem) for convolution in scan_pasted(text)]
 
     @property
     def key(self) -> str:
@@ -53,7 +54,7 @@ class ConvProblem(Convolution):
         return format_driver_line(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A problem's kind means something only in this process, so copies travel as their key.
+        # A problem's kind means something only in this process, so it is pickled as its key.
         return from_key, (self.key,)
 
     def __repr__(self) -> str:
@@ -64,7 +65,11 @@ class ConvProblem(Convolution):
 
 
 class Log(NamedTuple):
-    """The calls of each convolution in order of first sight, and remarks on what else was there."""
+    """What a log holds.
+
+    `counts` gives the number of calls of each convolution, in order of first appearance. `notes`
+    says what else was in the log.
+    """
 
     counts: dict[ConvProblem, int]
     notes: list[str]
@@ -79,7 +84,8 @@ def read_log(path: StrPath) -> Log:
     scan = scan_file(path)
     others = scan.other_operations()
     notes = [f"{label(path)}: passed over other operations: {others}"] if others else []
-    return Log({recast(one, ConvProblem): calls for one, calls in scan.problems.items()}, notes)
+    counts = {recast(problem, ConvProblem): calls for problem, calls in scan.problems.items()}
+    return Log(counts, notes)
 
 
 def from_key(key: str) -> ConvProblem:
@@ -88,8 +94,8 @@ def from_key(key: str) -> ConvProblem:
 
 
 def read_problems(path: str | os.PathLike[str]) -> list[ConvProblem]:
-    """Return the distinct convolutions in a log or list, in order of first sight.
+    """Return the distinct convolutions in a log or list, in order of first appearance.
 
-    `-` is standard input. Raises `InvalidProblem`, naming the line where one is at fault.
+    `-` is standard input. Raises `InvalidProblem`, with the line's number if a line is at fault.
     """
     return read_log(path).problems

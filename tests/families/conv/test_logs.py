@@ -129,8 +129,8 @@ def test_a_bad_path_is_an_invalid_problem(path):
     "mention", [f"{PREFIX} convfp16 -n 8 -c 4 -H 9 \\\n-W 9 -k 2 -m conv -F 1", KEYS[0]]
 )
 def test_nothing_is_misread_where_a_block_or_a_long_line_is_cut(monkeypatch, separator, mention):
-    monkeypatch.setattr(scan, "_BLOCK", 700)
-    monkeypatch.setattr(scan, "LONGEST_COMMAND", 1024)
+    monkeypatch.setattr(scan, "_BLOCK_LENGTH", 700)
+    monkeypatch.setattr(scan, "MAX_COMMAND_LENGTH", 1024)
     for start in range(900, 2200, 7):
         text = separator.join(["." * start, mention, "." * 3000]) + "\nconv -n 0"
         found = scan.Scan("log")
