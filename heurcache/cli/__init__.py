@@ -1,7 +1,8 @@
-"""The `heurcache` command. Each public module here is one command, its function `command`.
+"""The `heurcache` command line. Each command parses its options, calls the library and prints.
 
-A package is a group of commands. A command imports what is slow or optional inside its
-function, since `--help` imports them all.
+Every public module of this package is one command, implemented by its function `command`, and every
+subpackage is a group of commands. `--help` imports them all, so a command imports anything slow or
+optional inside its function.
 """
 
 import importlib
@@ -36,13 +37,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not fail to print in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    handler = _Warnings(logging.WARNING)
+    handler = _WarningPrinter(logging.WARNING)
     logging.getLogger("heurcache").addHandler(handler)
-    results, remarks = _Guarded(sys.stdout, stops=True), _Guarded(sys.stderr, stops=False)
+    stdout = _GuardedStream(sys.stdout, exit_on_error=True)
+    # Losing standard error must not stop the command: an hour's training is worth more than its
+    # progress lines.
+    stderr = _GuardedStream(sys.stderr, exit_on_error=False)
     status: int | str | None = None
-    with redirect_stdout(cast(TextIO, results)), redirect_stderr(cast(TextIO, remarks)):
+    with redirect_stdout(cast(TextIO, stdout)), redirect_stderr(cast(TextIO, stderr)):
         try:
-            _app(arguments[0] if arguments else None)(arguments, prog_name="heurcache")
+            app = _build_app(arguments[0] if arguments else None)
+            app(arguments, prog_name="heurcache")
         except SystemExit as stop:
             status = stop.code
         except HeurcacheError as error:
@@ -51,61 +56,67 @@ def main(arguments: Sequence[str] | None = None) -> None:
         finally:
             logging.getLogger("heurcache").removeHandler(handler)
             with suppress(SystemExit):
-                results.flush()
-        if results.fault:
-            complain(f"error: cannot write to standard output: {results.fault}")
-        remarks.flush()
-    sys.exit(BAD_INPUT if results.fault or (remarks.fault and not status) else status)
+                stdout.flush()
+        if stdout.error:
+            complain(f"error: cannot write to standard output: {stdout.error}")
+        stderr.flush()
+    if stdout.error or (stderr.error and not status):
+        status = BAD_INPUT
+    sys.exit(status)
 
 
-class _Guarded:
-    """A standard stream that may be full or closed. Losing results `stops` the command.
+class _GuardedStream:
+    """Wraps standard output or error, which may be closed or on a full disk, to avoid a traceback.
 
-    Losing remarks does not, since an hour's training is worth more than its progress lines. A
-    reader that has had enough, such as `head`, is no `fault`.
+    After a write has failed, `error` says why. It stays `None` for a broken pipe, which only means
+    that a reader such as `head` has had enough.
     """
 
-    def __init__(self, stream: TextIO | None, *, stops: bool) -> None:
-        self.fault: str | None = None
-        self._stream, self._stops = stream, stops
+    def __init__(self, stream: TextIO | None, *, exit_on_error: bool) -> None:
+        self.error: str | None = None
+        self._stream = stream
+        self._exit_on_error = exit_on_error
 
     def __getattr__(self, name: str) -> Any:
-        if name == "buffer":  # Typer would write there, past the guard.
+        if name == "buffer":  # Typer would write straight to it, and bypass this guard.
             raise AttributeError(name)
         return getattr(self._stream or io.StringIO(), name)
 
     def write(self, text: str) -> int:
-        with self._watched():
+        with self._handling_errors():
             if self._stream is None:
                 raise OSError("it is closed")
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._watched():
+        with self._handling_errors():
             if self._stream is not None:
                 self._stream.flush()
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _handling_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if not isinstance(error, BrokenPipeError):
-                self.fault = error.strerror or str(error)
-            if self._stream is not None:  # Or Python would fail on what is left, at exit.
+                self.error = error.strerror or str(error)
+            if self._stream is not None:
+                # Python flushes the stream at exit, which would fail again on what is buffered.
                 with suppress(OSError), open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), self._stream.fileno())
-            if self._stops:
+            if self._exit_on_error:
                 sys.exit(CHECK_FAILED)
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
+    """Prints the library's logged warnings on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         complain(f"warning: {record.getMessage()}")
 
 
-def _app(wanted: str | None) -> typer.Typer:
+def _build_app(wanted: str | None) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -119,8 +130,12 @@ def _app(wanted: str | None) -> typer.Typer:
 
 
 def _add_commands(app: typer.Typer, package: ModuleType, wanted: str | None = None) -> None:
-    names = [one.name for one in pkgutil.iter_modules(package.__path__) if one.name[0] != "_"]
-    for name in [wanted] if wanted in names else names:
+    """Add the package's commands. If `wanted` is one of them, save time by importing only that."""
+    modules = pkgutil.iter_modules(package.__path__)
+    names = [found.name for found in modules if not found.name.startswith("_")]
+    if wanted in names:
+        names = [wanted]
+    for name in names:
         module = importlib.import_module(f"{package.__name__}.{name}")
         if hasattr(module, "__path__"):
             group = typer.Typer(help=module.__doc__, no_args_is_help=True, rich_markup_mode=None)
@@ -142,4 +157,4 @@ def _top_level(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    pass
+    pass  # This function exists only to declare the options that come before a command.

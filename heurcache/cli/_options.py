@@ -17,7 +17,6 @@ from heurcache.cli._output import complain
 from heurcache.devices import detection
 from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
-from heurcache.formats.base import Dataset
 from heurcache.model.model import Model
 
 ArchOption = Annotated[
@@ -64,22 +63,25 @@ HoldOutOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
+_SIZE = re.compile(
+    r"(?P<number>[0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:(?P<prefix>[kmgt])(?P<suffix>i?b|i)?|b)?"
+)
+_PREFIX_EXPONENTS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
 
 def size_in_bytes(text: str | None) -> int | None:
     """Read `--max-workspace`. K, M, G and T count in 1024s, as KiB does; KB counts in 1000s."""
     if text is None:
         return None
-    match = re.fullmatch(
-        r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgt])(i?b|i)?|b)?", text.strip().lower()
-    )
+    match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
         raise InvalidInput(f"--max-workspace must be a size such as 0 or 512MiB, not {brief(text)}")
-    unit = (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " ")
-    return int(Fraction(match[1]) * unit)
+    base = 1000 if match["suffix"] == "b" else 1024
+    return int(Fraction(match["number"]) * base ** _PREFIX_EXPONENTS[match["prefix"]])
 
 
 def open_cache(folders: list[Path] | None, errata: Path | None = None) -> ModelCache:
-    """Return a fresh cache of `folders`, then of wherever the default cache looks."""
+    """Return a new cache that looks in `folders` first, and then where the default cache does."""
     for folder in folders or ():
         if not os.path.isdir(folder):
             raise InvalidInput(f"--models: {folder} is not a folder")
@@ -88,14 +90,19 @@ def open_cache(folders: list[Path] | None, errata: Path | None = None) -> ModelC
     )
 
 
-def held_out_by(datasets: list[Dataset], columns: str | None) -> list[Dataset]:
-    if columns is None:
-        return datasets
-    return [one.held_out_by([name.strip() for name in columns.split(",")]) for one in datasets]
+def column_names(text: str | None) -> list[str] | None:
+    """Split an option such as `--problem m,n,k` into its names."""
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def check_report_path(report: Path, inputs: Sequence[str]) -> None:
+    """Raise `InvalidInput` if writing the report would overwrite one of the command's inputs."""
+    if any(report.resolve() == Path(name).resolve() for name in inputs):
+        raise InvalidInput(f"--report would replace {report}, which is an input")
 
 
 def choose_arch(arch: str | None, cache: ModelCache) -> str:
-    """Return `arch`, or else the local GPU's."""
+    """Return `arch` if it is given, and otherwise the arch of the local GPU."""
     if arch is not None:
         return arch
     device = detection.detect()
@@ -107,6 +114,7 @@ def choose_arch(arch: str | None, cache: ModelCache) -> str:
 
 
 def is_model_file(name: str) -> bool:
+    """Return whether the name is that of one of our model files, or of one of MIOpen's."""
     return name.lower().endswith((".hcm", ".tn.model", ".ktn.model"))
 
 
@@ -119,14 +127,3 @@ def open_model(name: str, solver: str | None, cache: ModelCache) -> Model:
 
         return load_any(Path(name))
     return cache.get_model(str(parse_arch(name)), solver)
-
-
-def check_comparable(models: Sequence[Model]) -> None:
-    """Refuse models that answer different questions."""
-    first, *others = models
-    for other in others:
-        if other.solver != first.solver:
-            raise InvalidInput(
-                f"{first.path} ranks {first.solver or 'solvers'} and {other.path} ranks "
-                f"{other.solver or 'solvers'}, so they cannot be compared; see --solver"
-            )

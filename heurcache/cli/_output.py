@@ -1,14 +1,23 @@
-"""Printing. All text goes through `printable`, and none of it is read as markup."""
+"""Printing, and the exit statuses.
+
+Text may come from the user's files, so all of it goes through `printable`, which escapes control
+characters, and none of it is read as markup.
+"""
 
 import json
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from heurcache._runtime.text import aligned, printable
 
+if TYPE_CHECKING:  # Printing should not have to import the file formats.
+    from heurcache.formats.base import Dataset
+
 CHECK_FAILED = 1
 BAD_INPUT = 2
+INTERRUPTED = 130  # As a shell reports Ctrl-C.
 
 
 def say(text: object = "") -> None:
@@ -36,16 +45,25 @@ def say_table(
     print(aligned(header, rows, right=right))
 
 
+def report_datasets(datasets: Sequence["Dataset"]) -> None:
+    """Say on standard error what was read. The datasets of one file share a summary."""
+    for summary in dict.fromkeys(dataset.summary for dataset in datasets if dataset.summary):
+        complain(summary)
+
+
 @contextmanager
 def showing_progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Give `progress(done, total)`. It draws a bar on a terminal, and elsewhere logs each tenth."""
+    """Provide a function `progress(done, total)` for the duration of the block.
+
+    On a terminal it draws a bar. Anywhere else it prints a line after each tenth of the work.
+    """
     if not sys.stderr.isatty():
-        shown = -1
+        tenths_shown = -1
 
         def log(done: int, total: int) -> None:
-            nonlocal shown
-            if (tenths := 10 * done // total) > shown:
-                shown = tenths
+            nonlocal tenths_shown
+            if (tenths := 10 * done // total) > tenths_shown:
+                tenths_shown = tenths
                 complain(f"{title}: {10 * tenths}%")
 
         yield log

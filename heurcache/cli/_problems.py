@@ -4,7 +4,6 @@ import io
 import re
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,19 +16,21 @@ from heurcache.errors import InvalidInput
 from heurcache.families.base import Candidate, Family, Problem
 from heurcache.families.conv.unread import LONG_KERNEL_NAME
 from heurcache.families.table import parse_mapping
-from heurcache.formats.base import Dataset
-from heurcache.formats.reading import read_workload
 from heurcache.formats.tables.rows import read_rows
 from heurcache.formats.tables.table import Table
 from heurcache.model.metadata import MAX_CANDIDATES
-from heurcache.model.model import Model, network_of
+from heurcache.model.network import Network
 
-# Of a file of candidates. The ranking holds it to the exact count, without titles and header.
-_MOST_ROWS = MAX_CANDIDATES + 100
-_MOST_CHARACTERS = 256 * MAX_CANDIDATES
-_MOST_CELLS = 64 * MAX_CANDIDATES
+# Loose limits on a file of candidates, which leave room for titles and a header. Ranking enforces
+# the exact number of candidates.
+_MAX_ROWS = MAX_CANDIDATES + 100
+_MAX_CHARACTERS = 256 * MAX_CANDIDATES
+_MAX_CELLS = 64 * MAX_CANDIDATES
 
-# Lets a driver line be pasted without quotes.
+# A line that is neither blank nor a comment. The group is the line without its indentation.
+_CONTENT_LINE = re.compile(r"(?m)^[^\S\n]*+([^#\n].*)")
+
+# These settings for Typer let a MIOpenDriver line be pasted as arguments, without quotes.
 PASTE_CONTEXT = {"ignore_unknown_options": True}
 
 ProblemArgument = Annotated[
@@ -56,8 +57,11 @@ CandidatesOption = Annotated[
 ]
 
 
-def check_words(words: Sequence[str]) -> None:
-    """Refuse a mistyped option, which would otherwise pass as part of a pasted driver line."""
+def check_no_unknown_options(words: Sequence[str]) -> None:
+    """Refuse a mistyped option, which `PASTE_CONTEXT` would otherwise let pass as a problem's text.
+
+    Once a MIOpenDriver line has begun, the options that follow are the driver's.
+    """
     for word in words:
         if re.fullmatch(r"conv\w*|.*MIOpenDriver\S*", word):
             return
@@ -65,69 +69,70 @@ def check_words(words: Sequence[str]) -> None:
             raise InvalidInput(f"no such option: {brief(word)}; see --help")
 
 
-def problems_from_file(path: str | Path, family: Family) -> Sequence[Problem]:
-    problems, notes = read_workload(path, family)
-    for note in notes:
-        complain(f"note: {note}")
-    return problems
-
-
 def as_run_on(arch: str, problems: Sequence[Problem], family: Family) -> Sequence[Problem]:
-    """Return what the device would really run, and say where that is not what was asked."""
+    """Return the problems as the device would really run them, with a note if any differs.
+
+    For example, a GPU without TF32 runs a TF32 problem in FP32.
+    """
     name = parse_arch(arch).name
-    run = [family.as_run_on(name, problem) for problem in problems]
-    changed = [pair for pair in zip(problems, run, strict=True) if pair[0] is not pair[1]]
+    as_run = [family.as_run_on(name, problem) for problem in problems]
+    changed = [(old, new) for old, new in zip(problems, as_run, strict=True) if old is not new]
     if not changed:
         return problems
     asked, instead = map(family.text, changed[0])
     complain(f"note: {name} runs {asked} as {instead}; problems changed so: {len(changed)}")
-    return list({family.text(problem): problem for problem in run}.values())
-
-
-def reported(datasets: list[Dataset]) -> list[Dataset]:
-    """Say what was read, once for each file."""
-    for summary in dict.fromkeys(one.summary for one in datasets if one.summary):
-        complain(summary)
-    return datasets
+    # Two problems may have become the same.
+    return list({family.text(problem): problem for problem in as_run}.values())
 
 
 def candidates_from(
-    words: Sequence[str] | None, path: str | None, model: Model
+    options: Sequence[str] | None, path: str | None, network: Network
 ) -> list[Candidate] | None:
-    """Return the candidates given, as the kind that the model ranks; `None` if none are."""
-    if not words and path is None:
+    """Return the candidates of `--candidate` and `--candidates`, or `None` if neither is given.
+
+    They are read as names or as mappings of parameters, whichever the model ranks.
+    """
+    if not options and path is None:
         return None
-    named = network_of(model).config.reads_text
-    if model.candidates:
-        named = isinstance(model.candidates[0], str)
-    found: list[Candidate] = [word if named else parse_mapping(word) for word in words or ()]
+    known = network.catalog.names
+    as_names = isinstance(known[0], str) if known else network.config.reads_text
+    candidates: list[Candidate] = [
+        text if as_names else parse_mapping(text) for text in options or ()
+    ]
     if path is not None:
-        found += _candidates_in(path, named=named)
-    if not found:
+        candidates += _read_candidates(path, as_names=as_names)
+    if not candidates:
         raise InvalidInput(f"{path}: it names no candidate")
-    if long := sum(isinstance(one, str) and bool(LONG_KERNEL_NAME.search(one)) for one in found):
+    long_names = [
+        name for name in candidates if isinstance(name, str) and LONG_KERNEL_NAME.search(name)
+    ]
+    if long_names:
         complain(
-            f"warning: {long} of the candidates are CK's long kernel names, which are not read; "
-            "give each as a perf-db spells it, as in DeviceGroupedConvFwd...<256, 128, 128, ...>"
+            f"warning: {len(long_names)} of the candidates are CK's long kernel names, which are "
+            "not read; give each as a perf-db spells it, as in "
+            "DeviceGroupedConvFwd...<256, 128, 128, ...>"
         )
-    return found
+    return candidates
 
 
-def _candidates_in(path: str, *, named: bool) -> list[Candidate]:
-    """Stop at the limits while reading, since the file may be any size, or an endless pipe."""
+def _read_candidates(path: str, *, as_names: bool) -> list[Candidate]:
+    """Read a file that has a name on each line, or a table with a candidate in each row.
+
+    The limits are applied while reading, since the file may be of any size, or an endless pipe.
+    """
     too_long = InvalidInput(
         f"{label(path)}: too long for a list of {MAX_CANDIDATES} candidates; the limits are that "
-        f"many rows, {_MOST_CHARACTERS} characters and {_MOST_CELLS} cells"
+        f"many rows, {_MAX_CHARACTERS} characters and {_MAX_CELLS} cells"
     )
-    with open_text(path, errors="strict" if named else "replace") as stream:
-        text = stream.read(_MOST_CHARACTERS + 1)
-    entries = islice(re.finditer(r"(?m)^[^\S\n]*+([^#\n].*)", text), _MOST_ROWS + 1)
-    names: list[Candidate] = [entry[1].strip() for entry in entries]
-    if len(text) > _MOST_CHARACTERS or len(names) > _MOST_ROWS:
+    with open_text(path, errors="strict" if as_names else "replace") as stream:
+        text = stream.read(_MAX_CHARACTERS + 1)
+    matches = islice(_CONTENT_LINE.finditer(text), _MAX_ROWS + 1)
+    lines: list[Candidate] = [match[1].strip() for match in matches]
+    if len(text) > _MAX_CHARACTERS or len(lines) > _MAX_ROWS:
         raise too_long
-    if named:
-        return names
+    if as_names:
+        return lines
     rows = read_rows(io.StringIO(text), label(path), None)
-    if len(names) * len(rows.names) > _MOST_CELLS:
+    if len(lines) * len(rows.names) > _MAX_CELLS:
         raise too_long
     return list(Table(label(path), rows).mappings())

@@ -1,22 +1,18 @@
 """`heurcache diff`."""
 
 import math
-import os
-from statistics import geometric_mean
 from typing import Annotated
 
 import typer
 
-from heurcache.cli import _options, _problems
-from heurcache.cli._output import say, say_json, say_table
+from heurcache.cli import _options, _workloads
+from heurcache.cli._output import report_datasets, say, say_json, say_table
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.changes import Change, changes
-from heurcache.families.base import Family, Problem, Record, candidate_text
-from heurcache.families.table import TABLE
+from heurcache.evaluation.changes import Change, changes, total_time
+from heurcache.evaluation.inputs import check_comparable, read_measurements_or_workloads
+from heurcache.families.base import Candidate, Family, candidate_text
 from heurcache.formats.base import ReadOptions
-from heurcache.formats.reading import claimant, read_for
-from heurcache.formats.tuners.datasets import TUNERS_FILES
-from heurcache.model.model import Model, network_of
+from heurcache.model.model import network_of
 
 
 def command(
@@ -32,6 +28,7 @@ def command(
     solver: _options.SolverOption = None,
     where: _options.WhereOption = None,
     device: _options.DeviceOption = None,
+    size: _workloads.SizeOption = None,
     top: Annotated[
         int, typer.Option(min=0, metavar="N", help="List N changes; JSON has all.")
     ] = 20,
@@ -48,75 +45,73 @@ def command(
     if not paths:
         raise InvalidInput("give a workload or a database to compare the models on")
     cache = _options.open_cache(models)
-    before, after = (_options.open_model(name, solver, cache) for name in (old, new))
-    _options.check_comparable([before, after])
-    family, options = network_of(after).family, ReadOptions(device=device, where=where or ())
-    changed, compared = changes(before, after, *_read(after, paths, options))
+    old_model = _options.open_model(old, solver, cache)
+    new_model = _options.open_model(new, solver, cache)
+    check_comparable([old_model, new_model])
+    family = network_of(new_model).family
+    sizes = _workloads.parse_sizes(size, paths)
+    problems, records = read_measurements_or_workloads(
+        new_model,
+        paths,
+        ReadOptions(device=device, where=where or ()),
+        read_workload=lambda path: _workloads.read_problems(path, family, sizes),
+        on_datasets=report_datasets,
+    )
+    changed, compared = changes(old_model, new_model, problems, records)
     if not compared:
         raise InvalidInput("neither model has a candidate for any of these problems")
+
     if as_json:
         for change in changed:
             say_json(_document(change, family))
         return
     say(f"{len(changed)} of {compared} picks change.")
-    _say_cost(changed)
+    if changed:
+        _say_cost(changed)
     if changed and top:
-        rows = [
-            (
-                "-" if one.cost is None else f"{one.cost:+.1%}" if one.cost < math.inf else "fails",
-                family.text(one.problem),
-                *("nothing" if pick is None else candidate_text(pick) for pick in one[1:3]),
-            )
-            for one in changed[:top]
-        ]
-        say_table(("time", "problem", "old pick", "new pick"), rows, right=("time",))
-        if len(changed) > top:
-            say(f"and {len(changed) - top} more; see --top")
-
-
-def _read(
-    model: Model, paths: list[str], options: ReadOptions
-) -> tuple[list[Problem], list[Record]]:
-    """Read each file as measurements, or failing that as a workload."""
-    problems: list[Problem] = []
-    records: list[Record] = []
-    # A program's log of its convolutions may hold a tuner's lines too.
-    workloads = [None] if network_of(model).input.family is TABLE else [None, TUNERS_FILES]
-    for path in paths:
-        datasets = []
-        try:
-            if path != "-":  # Standard input can be read only once.
-                datasets = _problems.reported(read_for(model, [path], options))
-        except InvalidInput:
-            if options.where or os.path.isdir(path) or claimant(path) not in workloads:
-                raise
-        for dataset in datasets:
-            records += dataset.records if dataset.solver == model.solver else ()
-            problems += [record.problem for record in dataset.records]
-        if not datasets:
-            problems += _problems.problems_from_file(path, network_of(model).family)
-    return problems, records
+        _say_changes(changed, family, top)
 
 
 def _say_cost(changed: list[Change]) -> None:
-    costs = [one.cost for one in changed if one.cost is not None]
+    costs = [change.cost for change in changed if change.cost is not None]
     if not costs:
-        if changed:
-            say("No times are known for them.")
+        say("No times are known for them.")
         return
     faster, slower = sum(cost < 0 for cost in costs), sum(cost > 0 for cost in costs)
     say(f"Times are known for {len(costs)}: {faster} get faster and {slower} slower.")
-    ran = [
-        (one.old_ms, one.new_ms)
-        for one in changed
-        if one.old_ms and one.new_ms and one.old_ms + one.new_ms < math.inf
+    if total := total_time(changed):
+        say(
+            f"They go from {total.old_ms:.4g} ms to {total.new_ms:.4g} ms; "
+            f"geometric mean {total.mean_change:+.1%}."
+        )
+
+
+def _say_changes(changed: list[Change], family: Family, top: int) -> None:
+    rows = [
+        (
+            _cost_text(change.cost),
+            family.text(change.problem),
+            _pick_text(change.old),
+            _pick_text(change.new),
+        )
+        for change in changed[:top]
     ]
-    if ran:
-        old_ms, new_ms = map(sum, zip(*ran, strict=True))
-        typical = geometric_mean(after / before for before, after in ran) - 1
-        say(f"They go from {old_ms:.4g} ms to {new_ms:.4g} ms; geometric mean {typical:+.1%}.")
+    say_table(("time", "problem", "old pick", "new pick"), rows, right=("time",))
+    if len(changed) > top:
+        say(f"and {len(changed) - top} more; see --top")
+
+
+def _cost_text(cost: float | None) -> str:
+    if cost is None:
+        return "-"
+    return f"{cost:+.1%}" if cost < math.inf else "fails"
+
+
+def _pick_text(pick: Candidate | None) -> str:
+    return "nothing" if pick is None else candidate_text(pick)
 
 
 def _document(change: Change, family: Family) -> dict[str, object]:
-    document = {k: None if v == math.inf else v for k, v in change._asdict().items()}
-    return document | {"problem": family.to_json(change.problem)}
+    """Return the change as JSON, which has no infinity: a failed run's time becomes null."""
+    fields = {key: None if value == math.inf else value for key, value in change._asdict().items()}
+    return fields | {"problem": family.to_json(change.problem)}

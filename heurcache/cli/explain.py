@@ -27,12 +27,12 @@ def command(
     """
     if not problem:
         raise InvalidInput("give a PROBLEM; see --help for an example")
-    _problems.check_words(problem)
+    _problems.check_no_unknown_options(problem)
     cache = _options.open_cache(models, errata)
     arch = _options.choose_arch(arch, cache)
-    model = cache.get_model(arch, solver, borrow=borrow)
-    given = _problems.candidates_from(candidate, candidates, model)
-    family = network_of(model).family
+    network = network_of(cache.get_model(arch, solver, borrow=borrow))
+    given = _problems.candidates_from(candidate, candidates, network)
+    family = network.family
     problems = _problems.as_run_on(arch, family.parse(" ".join(problem)), family)
     limit = _options.size_in_bytes(max_workspace)
     rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow, max_workspace=limit)

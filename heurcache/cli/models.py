@@ -1,6 +1,5 @@
 """`heurcache models`."""
 
-from itertools import zip_longest
 from typing import Annotated, Any
 
 import typer
@@ -32,19 +31,21 @@ def command(
     if not keys:
         archs = describe_archs(cache.folders)
         raise ModelNotFound(f"no model for {wanted or 'any arch'}. Archs with models: {archs}.")
-    found = []
+    documents = []
     for key in keys:
         try:
-            found.append(_describe(cache, key))
+            documents.append(_describe(cache, key))
         except HeurcacheError as error:
             complain(f"error: {error}")
     if as_json:
-        for document in found:
+        for document in documents:
             say_json(document)
     else:
         header = ("arch", "solver", "size", "source data", "held-out score")
-        say_table(header, [row for one in found for row in _rows(one)], right=("size",))
-    if len(found) < len(keys):
+        say_table(
+            header, [row for document in documents for row in _rows(document)], right=("size",)
+        )
+    if len(documents) < len(keys):
         raise typer.Exit(CHECK_FAILED)
 
 
@@ -58,18 +59,22 @@ def _describe(cache: ModelCache, key: Key) -> dict[str, Any]:
         "bytes": sum(path.stat().st_size for path in locate(cache.folders, key)),
         "digest": model.digest,
         "candidates": len(model.candidates),
-        "provenance": {k: v for k, v in metadata.provenance.items() if k != KEPT},
+        # The tuned files that a serving model keeps are too long to list.
+        "provenance": {name: value for name, value in metadata.provenance.items() if name != KEPT},
         "held_out": metadata.held_out,
     }
 
 
 def _rows(model: dict[str, Any]) -> list[tuple[object, ...]]:
-    """One row for each source of data; the model is named on the first."""
-    scores = [(str(one.get("data", "")), one.get("summary", "")) for one in model["held_out"]]
-    listed = model["provenance"].get("data")
-    for source in map(str, listed if isinstance(listed, list) else ()):
-        if not any(source in label for label, _ in scores):
-            scores.append((source, ""))
-    name = (model["arch"], model["solver"] or "-", f"{model['bytes'] / 1000:.0f} kB")
-    pairs = zip_longest([name], scores or [("-", "-")], fillvalue=("", "", ""))
-    return [(*left, *right) for left, right in pairs]
+    """Return one row for each source of the model's data. Only the first row names the model."""
+    scores = [(str(score.get("data", "")), score.get("summary", "")) for score in model["held_out"]]
+    sources = model["provenance"].get("data")
+    if isinstance(sources, list):
+        for source in map(str, sources):
+            if not any(source in label for label, _ in scores):
+                scores.append((source, ""))
+    first, *others = scores or [("-", "-")]
+    rows: list[tuple[object, ...]] = [
+        (model["arch"], model["solver"] or "-", f"{model['bytes'] / 1000:.0f} kB", *first)
+    ]
+    return rows + [("", "", "", *score) for score in others]

@@ -59,8 +59,8 @@ def command(
         name = hcm.file_name(metadata.device, metadata.solver)
         model = load_model(output if to_file else output / name, data)
         verified.append((name, data, model, verify(model)))
-    for name, data, model, checks in verified:
+    for name, data, model, test_vectors in verified:
         write_atomically(model.path, data)
-        say(f"{model.path}: {len(data):,} bytes, {checks} test vectors, {model.digest[:12]}")
+        say(f"{model.path}: {len(data):,} bytes, {test_vectors} test vectors, {model.digest[:12]}")
         if model.path.name != name:
             complain(f"note: a cache finds this model only under the name {name}")

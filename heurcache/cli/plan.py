@@ -10,7 +10,7 @@ from heurcache._runtime.files import label, write_atomically
 from heurcache.cli import _options, _workloads
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import parse_arch
-from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.errors import InvalidProblem
 from heurcache.evaluation.page import require_matplotlib
 from heurcache.workload import command_or_key
 from heurcache.workload import report as reports
@@ -45,12 +45,13 @@ def command(
     """
     if report is not None:
         require_matplotlib()
-        if any(report.resolve() == Path(name).resolve() for name in files or ()):
-            raise InvalidInput(f"--report would replace {report}, which is an input")
+        _options.check_report_path(report, files or ())
     workload = _workloads.read_workloads(files, size)
     cache = _options.open_cache(models, errata)
-    named = _options.choose_arch(arch, cache)  # A product's name tells its memory too.
-    plan, arch = Plan(workload, cache, named, borrow), str(parse_arch(named))
+    # The plan gets the name as it was given, because a product's name also tells its memory size.
+    device_name = _options.choose_arch(arch, cache)
+    plan = Plan(workload, cache, device_name, borrow)
+    arch = str(parse_arch(device_name))
     chosen = plan.worth_tuning(budget or 0)
     if report is not None:
         title = f"{', '.join(Path(label(name)).name for name in files or ())} on {arch}"
@@ -74,6 +75,7 @@ def _say_tables(plan: Plan, top: int | None) -> None:
 
 
 def _say_script(plan: Plan, chosen: Sequence[Step]) -> None:
+    """Print a shell script that has MIOpen tune the chosen problems."""
     for problem, reason in plan.unranked.items():
         complain(f"note: passed over {problem}: {reason}")
     for line in (reports.tuning_summary(plan, chosen), *reports.HOW_TO_TUNE):

@@ -1,23 +1,25 @@
 """`heurcache train`."""
 
-import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from heurcache.cli import _options, _problems
-from heurcache.cli._output import complain, say, showing_progress
-from heurcache.devices.names import ANY, Arch, parse_arch
-from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.cli import _options
+from heurcache.cli._output import complain, report_datasets, say, showing_progress
+from heurcache.errors import InvalidInput
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
+from heurcache.model.metadata import Metadata
 from heurcache.model.model import Model
-from heurcache.model.package import Package, check_solver_name, file_name
+from heurcache.model.package import check_solver_name, file_name
 from heurcache.ranking.verification import save
+from heurcache.training import planning
 from heurcache.training.descent import require_torch
-from heurcache.training.learners.base import Job, TooFewRecords
+from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from heurcache.training.pipeline import train
+from heurcache.training.target import choose_target
 
 
 def _text(name: str, metavar: str, help: str) -> typer.models.OptionInfo:
@@ -81,112 +83,61 @@ def command(
           --problem m,n,k --config block_m,block_n --time us
     """
     check_solver_name(solver)
-    _check_folder(output)
+    planning.check_output_folder(output)
     require_torch()
-    columns = (
-        None if text is None else [n.strip() for n in text.split(",")] for text in (problem, config)
-    )
     options = ReadOptions(
-        solver, device, next(columns), next(columns), time, time_unit, where or ()
+        solver=solver,
+        device=device,
+        problem=_options.column_names(problem),
+        config=_options.column_names(config),
+        time=time,
+        time_unit=time_unit,
+        where=where or (),
     )
-    datasets = _problems.reported(read_datasets(files, options))
-    if (problem or config or time) and not any("summary" in one.provenance for one in datasets):
-        raise InvalidInput(
-            f"--problem, --config and --time name columns: {files[0]} is not a table"
-        )
-    if device is not None and not any("device" in one.provenance for one in datasets):
-        raise InvalidInput("--device chooses among tune's timings, and no file holds any")
-    target = _target(arch, {one.sources[0]: one.device for one in datasets if one.device})
-    if arch is not None:  # A product's name says what the files were measured on.
-        datasets = [one._replace(device=one.device or parse_arch(arch)) for one in datasets]
-    datasets = _options.held_out_by(datasets, hold_out_by)
-    present = {one.solver for one in datasets}
-    if solver is not None and solver not in present:
-        tuned = ", ".join(sorted(filter(None, present))) or "none, since only perf-dbs hold any"
-        raise InvalidInput(f"no tuned configuration of {solver}. Solvers that have some: {tuned}")
-    wanted = sorted((name for name in present if solver in (None, name)), key=lambda one: one or "")
-    starts = _starts(start, wanted, models)
+    datasets = read_datasets(files, options)
+    report_datasets(datasets)
+    planning.check_options_apply(options, datasets, files[0])
+    target = choose_target(arch, datasets)
+    datasets = planning.annotated(datasets, arch, _options.column_names(hold_out_by))
+    solvers = planning.solvers_to_train(datasets, only=solver)
+    starts = {} if start is None else _open_starts(start, solvers, models)
+
+    # A model with too few records is only worth a note, unless no model at all can be trained.
     shortfalls = []
-    for name in wanted:
+    for name in solvers:
+        job = TrainingJob(target, name, seed, starts.get(name), credit)
         try:
             with showing_progress(f"training {file_name(target, name)}") as progress:
-                job = Job(target, name, seed, starts.get(name), credit)
                 package = train(job, datasets, progress=progress)
         except TooFewRecords as error:
             shortfalls.append(str(error))
         else:
-            _save(package, output)
-    if len(shortfalls) == len(wanted):
+            _say_model(save(package, output), package.metadata)
+    if len(shortfalls) == len(solvers):
         raise InvalidInput("\n".join(shortfalls))
     for shortfall in shortfalls:
         complain(f"note: {shortfall}")
 
 
-def _model_arch(arch: str) -> Arch:
-    """A model is tied to an NVIDIA product, or to a count of compute units that is spelt out."""
-    parsed = parse_arch(arch)
-    return parsed if "@" in arch or parsed.product else Arch(parsed.name)
-
-
-def _target(arch: str | None, devices: dict[str, Arch]) -> Arch:
-    if arch is None:
-        names = {device.name for device in devices.values()}
-        if len(names) != 1 and ANY.name not in names:
-            raise InvalidInput("the files do not name one arch, so give --arch")
-        first, *others = {ANY} if ANY.name in names else set(devices.values())
-        return first if first.product and not others else Arch(first.name)
-    target = _model_arch(arch)
-    for path, device in devices.items():
-        if ANY not in (device, target) and device.name != target.name:
-            complain(f"warning: {path} is from {device.name}, but the model is for {target.name}")
-    return target
-
-
-def _starts(
-    start: str | None, wanted: list[str | None], models: list[Path] | None
+def _open_starts(
+    start: str, solvers: list[str | None], folders: list[Path] | None
 ) -> dict[str | None, Model]:
-    """Find each model's starting point. An arch need not have one for every model."""
-    if start is None:
-        return {}
-    cache = _options.open_cache(models)
-    found: dict[str | None, Model] = {}
-    errors = []
-    for solver in wanted:
-        try:
-            model = _options.open_model(start, solver, cache)
-        except ModelNotFound as error:
-            errors.append(error)
-            continue
-        if model.solver == solver or len(wanted) == 1:
-            found[solver] = model
-    if not found:
-        raise errors[0] if errors else InvalidInput(f"--from: {start} fits none of these records")
-    for solver in wanted:
-        if solver not in found:
+    open_model = partial(_options.open_model, cache=_options.open_cache(folders))
+    starts = planning.starting_models(start, solvers, open_model)
+    for solver in solvers:
+        if solver not in starts:
             complain(f"note: {start} has no {solver or 'solver'} model to start from")
-    return found
+    return starts
 
 
-def _check_folder(folder: Path) -> None:
-    """Fail now rather than after minutes of training."""
-    if folder.suffix == ".hcm" and not os.path.isdir(folder):
-        raise InvalidInput(f"-o takes a folder, not {folder}: a model's file names itself")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not os.path.isdir(nearest):
-        raise InvalidInput(f"-o: {nearest} is not a folder")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InvalidInput(f"-o: no permission to write in {nearest}")
-
-
-def _save(package: Package, output: Path) -> None:
-    path = save(package, output)
+def _say_model(path: Path, metadata: Metadata) -> None:
     say(f"wrote {path} ({path.stat().st_size / 1000:.0f} kB)")
-    if summary := package.metadata.provenance.get("summary"):
+    if summary := metadata.provenance.get("summary"):
         say(f"  {summary}")
-    for entry in package.metadata.held_out:
-        say(f"  {entry['data']}, {entry['model']['records']} records, {entry['method']}:")
-        say(f"    {entry['summary']}")
-        if not entry["beats_fixed_order"]:
+    for score in metadata.held_out:
+        say(f"  {score['data']}, {score['model']['records']} records, {score['method']}:")
+        say(f"    {score['summary']}")
+        if not score["beats_fixed_order"]:
             say("    The model is no better than the best fixed order on these held-out records.")
-        if entry.get("loses_to_nearest"):
+        if score.get("loses_to_nearest"):
             say("    The model loses to copying the nearest measured problem's winner.")

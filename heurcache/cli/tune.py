@@ -1,6 +1,5 @@
-"""`heurcache tune`"""
+"""`heurcache tune`."""
 
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -9,25 +8,35 @@ from typing import Annotated
 
 import typer
 
-from heurcache._runtime.files import write_atomically
 from heurcache._runtime.text import brief
+from heurcache.cli import _workloads
 from heurcache.cli._options import JsonOption, ModelsOption, open_cache
-from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table, showing_progress
+from heurcache.cli._output import (
+    CHECK_FAILED,
+    INTERRUPTED,
+    complain,
+    say_json,
+    say_table,
+    showing_progress,
+)
 from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem
-from heurcache.families.conv.problem import ConvProblem, read_log
+from heurcache.families.conv import CONV
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.timings import Result
-from heurcache.tuning import tuner
+from heurcache.tuning import selection, tuner
+from heurcache.workload import Sizes
 
-_MOST_FAILURES_SHOWN = 10
-_MOST_TIMEOUT_S = 10**6
+_MAX_FAILURES_SHOWN = 10
+_MAX_TIMEOUT_S = 10**6
 
 
 def command(
     workload: Annotated[
         list[str],
         typer.Argument(
-            metavar="WORKLOAD...", help="Logs or lists (- is standard input), or a quoted problem."
+            metavar="WORKLOAD...",
+            help="Logs, lists, ONNX files or profiler traces (- is stdin), or a quoted problem.",
         ),
     ],
     output: Annotated[
@@ -64,6 +73,7 @@ def command(
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")
     ] = None,
+    size: _workloads.SizeOption = None,
     models: ModelsOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -80,88 +90,106 @@ def command(
     device = parse_arch(arch)
     if device.name != "cpu" and kernels is None:
         raise InvalidInput(f"the built-in kernels run on cpu; give {device}'s with --kernels")
-    if not 0 < timeout <= _MOST_TIMEOUT_S:
-        raise InvalidInput(f"--timeout must be above 0 and at most {_MOST_TIMEOUT_S} seconds")
+    if not 0 < timeout <= _MAX_TIMEOUT_S:
+        raise InvalidInput(f"--timeout must be above 0 and at most {_MAX_TIMEOUT_S} seconds")
     if not max_gib > 0:
         raise InvalidInput("--max-gib must be above 0")
-    taken = {os.path.realpath(path) for path in (str(output), *workload)}
-    if winners and os.path.realpath(winners) in taken:
+    other_files = {os.path.realpath(path) for path in (str(output), *workload)}
+    if winners and os.path.realpath(winners) in other_files:
         raise InvalidInput(f"--winners would overwrite {winners}; name another file")
     cache = open_cache(models)
     if top is not None:
-        cache.get_model(str(device))
+        cache.get_model(str(device))  # If there is no model, say so before any work is done.
 
-    found = [problem for word in workload for problem in _read(word)]
-    problems, notes = tuner.runnable(found, max_batch=max_batch, max_bytes=max_gib * 2**30)
-    names = [name.strip() for listed in only or () for name in listed.split(",")]
-    wanted = tuner.applicable_kernels(problems, kernels, names)
-    notes["passed over, as no kernel applies"] = len(problems) - len(wanted)
-    for note, count in (+notes).items():
-        complain(f"note: {count} of {len(set(found))} problems: {note}")
-    if not wanted:
+    sizes = _workloads.parse_sizes(size, workload)
+    problems = [problem for argument in workload for problem in _read(argument, sizes)]
+    to_time, notes = selection.kernels_to_time(
+        problems,
+        kernels,
+        only=[name.strip() for listed in only or () for name in listed.split(",")],
+        max_batch=max_batch,
+        max_bytes=max_gib * 2**30,
+    )
+    for note, count in notes.items():
+        complain(f"note: {count} of {len(set(problems))} problems: {note}")
+    if not to_time:
         raise InvalidInput("no problem is left to time")
     if top is not None:
-        wanted = {
-            problem: cache.rank(str(device), problem, candidates=serving).names[:top]
-            for problem, serving in wanted.items()
-        }
+        to_time = selection.top_kernels(to_time, cache, str(device), top)
 
     options = tuner.TuneOptions(str(device), kernels, repeats, timeout, retry, scheduler)
     try:
-        with showing_progress(f"timing {len(wanted)} problems") as progress:
-            tuned = tuner.tune(wanted, output, options, progress)
+        with showing_progress(f"timing {len(to_time)} problems") as progress:
+            tuned = tuner.tune(to_time, output, options, progress)
     except KeyboardInterrupt:
         complain(f"stopped; {output} holds the results so far, and the same command resumes")
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
+
     complain(f"{output}: added {tuned.added} results")
-    best = [results[0] for results in tuned.results if results[0].time_ms < math.inf]
-    _show(tuned.results, as_json)
+    _warn_of_failures(tuned.results)
+    if as_json:
+        _say_json(tuned.results)
+    else:
+        _say_table(tuned.results)
+    fastest = selection.winners_of(tuned.results)
     if winners is not None:
-        if len({result.device for result in best}) > 1:
-            raise InvalidInput("--winners holds one device's, and this cluster has unlike devices")
-        document = {result.problem.key: result.kernel for result in best}
-        write_atomically(winners, json.dumps(document, indent=1) + "\n")
+        selection.write_winners(winners, fastest)
     if tuned.lost:
         complain(f"{tuned.lost} results were lost with their workers; the same command resumes")
-    if unserved := len(wanted) - len({result.problem for result in best}):
-        complain(f"{unserved} of {len(wanted)} problems have no kernel that works")
+    if unserved := len(to_time) - len({result.problem for result in fastest}):
+        complain(f"{unserved} of {len(to_time)} problems have no kernel that works")
     if unserved or tuned.lost:
         raise typer.Exit(CHECK_FAILED)
 
 
-def _read(word: str) -> list[ConvProblem]:
-    if word != "-" and not os.path.lexists(word):
-        try:
-            return ConvProblem.parse_all(word)
-        except InvalidProblem as error:
-            raise InvalidInput(f"{brief(word)}: no such file, and no problem: {error}") from error
-    log = read_log(word)
-    for note in log.notes:
-        complain(f"note: {note}")
-    return log.problems
+def _read(argument: str, sizes: Sizes) -> Sequence[ConvProblem]:
+    """Return the problems in the file that the argument names, or else those that it spells out."""
+    if argument == "-" or os.path.lexists(argument):
+        return _workloads.read_problems(argument, CONV, sizes)
+    try:
+        return ConvProblem.parse_all(argument)
+    except InvalidProblem as error:
+        raise InvalidInput(f"{brief(argument)}: no such file, and no problem: {error}") from error
 
 
-def _show(lists: Sequence[Sequence[Result]], as_json: bool) -> None:
-    failures = [result for results in lists for result in results if result.time_ms == math.inf]
-    for result in failures[:_MOST_FAILURES_SHOWN]:
+def _warn_of_failures(by_problem: Sequence[Sequence[Result]]) -> None:
+    failures = [
+        result for results in by_problem for result in results if result.time_ms == math.inf
+    ]
+    for result in failures[:_MAX_FAILURES_SHOWN]:
         complain(f"warning: {result.kernel} on {result.problem}: {result.status}: {result.note}")
-    if len(failures) > _MOST_FAILURES_SHOWN:
-        complain(f"warning: the table holds {len(failures) - _MOST_FAILURES_SHOWN} more failures")
+    if len(failures) > _MAX_FAILURES_SHOWN:
+        complain(f"warning: the table holds {len(failures) - _MAX_FAILURES_SHOWN} more failures")
+
+
+def _say_json(by_problem: Sequence[Sequence[Result]]) -> None:
+    for results in by_problem:
+        fastest = results[0]
+        times = {result.kernel: result.time_ms for result in results if result.time_ms < math.inf}
+        failed = {result.kernel: result.status for result in results if result.kernel not in times}
+        say_json(
+            {
+                "problem": fastest.problem.key,
+                "arch": fastest.device.arch,
+                "device": fastest.device.name,
+                "winner": fastest.kernel if times else None,
+                "times_ms": times,
+                "failed": failed,
+            }
+        )
+
+
+def _say_table(by_problem: Sequence[Sequence[Result]]) -> None:
+    header = ["Problem", "Winner", "ms", "Timed"]
+    has_several_devices = len({results[0].device for results in by_problem}) > 1
+    if has_several_devices:
+        header.append("Device")
     rows = []
-    for results in lists:
-        first = results[0]
-        times = {one.kernel: one.time_ms for one in results if one.time_ms < math.inf}
-        winner = first.kernel if times else None
-        if as_json:
-            failed = {one.kernel: one.status for one in results if one.kernel not in times}
-            where = {"arch": first.device.arch, "device": first.device.name}
-            say_json(
-                {"problem": first.problem.key, **where, "winner": winner}
-                | {"times_ms": times, "failed": failed}
-            )
-        shown = f"{first.time_ms:.3f}" if times else "-"
-        rows.append([first.problem.key, winner or "-", shown, len(results), first.device])
-    if not as_json:
-        header = ["Problem", "Winner", "ms", "Timed", "Device"]
-        width = len(header) - (len({row[-1] for row in rows}) < 2)
-        say_table(header[:width], [row[:width] for row in rows], right=["ms", "Timed"])
+    for results in by_problem:
+        fastest = results[0]
+        if fastest.time_ms < math.inf:
+            row = [fastest.problem.key, fastest.kernel, f"{fastest.time_ms:.3f}", len(results)]
+        else:
+            row = [fastest.problem.key, "-", "-", len(results)]
+        rows.append([*row, fastest.device] if has_several_devices else row)
+    say_table(header, rows, right=["ms", "Timed"])

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -12,6 +12,14 @@ from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say
 from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.ranking.verification import verify
+
+
+class _Request(NamedTuple):
+    """A model to verify: its file or arch, its solver, and the cache that finds it."""
+
+    name: str
+    solver: str | None
+    cache: ModelCache
 
 
 def command(
@@ -33,14 +41,16 @@ def command(
       heurcache verify my-models/gfx942.hcm
     """
     cache = _options.open_cache(models)
-    wanted = [] if names else _everything(cache)
+    requests = [] if names else _all_models(cache)
     for name in names or ():
-        is_folder = os.path.isdir(name) and not _options.is_model_file(name)
-        wanted += _everything(ModelCache([Path(name)])) if is_folder else [(name, solver, cache)]
+        if os.path.isdir(name) and not _options.is_model_file(name):
+            requests += _all_models(ModelCache([Path(name)]))
+        else:
+            requests.append(_Request(name, solver, cache))
     failed = False
-    for request in wanted:
+    for request in requests:
         try:
-            model = _options.open_model(*request)
+            model = _options.open_model(request.name, request.solver, request.cache)
             say(f"{model.path}: ok, {verify(model)} test vectors, {model.digest[:12]}")
         except ModelCorrupt as error:
             complain(f"failed: {error}")
@@ -49,8 +59,8 @@ def command(
         raise typer.Exit(CHECK_FAILED)
 
 
-def _everything(cache: ModelCache) -> list[tuple[str, str | None, ModelCache]]:
+def _all_models(cache: ModelCache) -> list[_Request]:
     keys = available(cache.folders)
     if not keys:
         raise ModelNotFound(f"no model in {', '.join(map(str, cache.folders))}")
-    return [(str(key.arch), key.solver, cache) for key in keys]
+    return [_Request(str(key.arch), key.solver, cache) for key in keys]
