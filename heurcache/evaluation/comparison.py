@@ -125,7 +125,7 @@ class Evaluation:
         return TextTable([heading, "problem", "picked", "best"], rows, [heading])
 
     def _subsets(self) -> dict[str, list[int]]:
-        """Return, by label, the indexes of each subset of the outcomes that gets its own figures."""
+        """Return, by label, the indexes of each subset of outcomes that gets its own figures."""
         outcomes = self.outcomes[self.names[0]]
         subsets = {ALL: list(range(len(outcomes)))}
 

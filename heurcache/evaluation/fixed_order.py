@@ -1,4 +1,4 @@
-"""The simplest baseline for any model: one order of the candidates that is used for every problem."""
+"""The simplest baseline for any model: one order of the candidates, used for every problem."""
 
 import math
 from collections import Counter, defaultdict

@@ -21,7 +21,7 @@ from heurcache.model.model import Model, metadata_of, network_of
 
 
 def check_comparable(models: Sequence[Model]) -> None:
-    """Raise `InvalidInput` unless all the models rank solvers, or the same solver's configurations."""
+    """Raise `InvalidInput` unless the models rank the same kind of candidate."""
     first, *others = models
     for other in others:
         if other.solver != first.solver:

@@ -38,7 +38,7 @@ def require_matplotlib() -> None:
 
 
 def render(title: str, paragraphs: Sequence[str], *parts: str) -> str:
-    """Return the whole page. `paragraphs` are text, and `parts` are HTML from `section` or `plot`."""
+    """Return the page. `paragraphs` are text, and `parts` are HTML from `section` or `plot`."""
     body = "\n".join([*map(_paragraph, paragraphs), *parts])
     return f"""<!doctype html>
 <html lang="en">

@@ -44,7 +44,7 @@ def top_kernels(
 
 
 def winners_of(results: Iterable[Sequence[Result]]) -> list[Result]:
-    """Given lists of results that are sorted by time, return the first of each, unless it failed."""
+    """Given lists of results sorted by time, return the first of each, unless it failed."""
     return [fastest for fastest, *_ in results if fastest.time_ms < math.inf]
 
 

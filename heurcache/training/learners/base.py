@@ -102,5 +102,5 @@ class Learner(ABC):
         return held_out
 
     def affordable(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
-        """Return the records to score `model` on. A learner whose models are slow takes a sample."""
+        """Return the records to score `model` on. A learner of slow models takes a sample."""
         return records
