@@ -1,16 +1,19 @@
-"""Reading MIOpen's find-dbs (solvers' times) and perf-dbs (tuned configurations)."""
+"""Reading MIOpen's databases.
+
+A find-db holds the time of each solver for a problem, and a perf-db holds each solver's tuned
+configuration. In both, a record is a line of the form `key=solver:values;solver:values`. This
+module calls each `solver:values` an item.
+"""
 
 import io
 import logging
 import math
 import re
-import sqlite3
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
-from typing import IO, NamedTuple, TextIO, cast
+from typing import NamedTuple, TextIO, cast
 
 from heurcache._runtime.files import StrPath, label, open_text
 from heurcache.devices.names import arch_of_database
@@ -19,7 +22,6 @@ from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.families.conv.convolution import recast
 from heurcache.families.conv.keys import (
-    PERF_FIELDS,
     is_find_key,
     is_perf_key,
     parse_find_key,
@@ -29,38 +31,30 @@ from heurcache.families.conv.keys import (
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.miopen.guesses import Item, guesses_in, is_guessed_time
+from heurcache.formats.miopen.sqlite_db import SQLITE_MAGIC, read_sqlite
 
-_log = logging.getLogger(__name__)
+MAX_LINE_CHARS = 2**20  # A record with every solver that MIOpen has takes about 10,000 characters.
 
-# A record with every solver that MIOpen has takes some 10,000 characters.
-MAX_LINE = 2**20
-
-SQLITE_MAGIC = b"SQLite format 3\0"
-MAX_BYTES = 2**30  # MIOpen's largest perf-db is under a tenth of this.
-
-_QUERY = (
-    f"SELECT perf_db.solver, perf_db.params, {', '.join(f'config.{one}' for one in PERF_FIELDS)} "
-    "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.rowid"
-)
-
+_RECORD_START = re.compile(r"(?m)^\s*([\w-]+)\s*=[^:=\n]+:")
 _DATABASE_SUFFIXES = {"db", "udb", "fdb", "ufdb"}
 
+# The causes for which a line or an item is skipped, as the user is told them.
 _DAMAGED_LINE = "damaged line"
 _DAMAGED_ITEM = "damaged item"
 _GUESS = "exported prediction"
 _NO_TIME = "time of zero or less"
-_IMPOSSIBLE = "impossible shape"
+_IMPOSSIBLE_SHAPE = "impossible shape"
 _NOT_PACKED = "tensors not packed"
 _REPEATED_KEY = "repeated key"
 _REPEATED_SOLVER = "repeated solver"
 
+_log = logging.getLogger(__name__)
 
-class _Databases:
+
+class _DatabaseFormat:
     def accepts(self, prefix: str) -> bool:
-        keys = re.findall(r"(?m)^\s*([\w-]+)\s*=[^:=\n]+:", prefix)
-        return prefix.startswith(SQLITE_MAGIC.decode()) or any(
-            is_find_key(key) or is_perf_key(key) for key in keys
-        )
+        is_sqlite = prefix.startswith(SQLITE_MAGIC.decode())
+        return is_sqlite or any(map(_is_key, _RECORD_START.findall(prefix)))
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         datasets = [dataset for path in paths for dataset in read_database(path)]
@@ -72,65 +66,66 @@ class _Databases:
         return datasets
 
 
-DATABASES: Format = _Databases()
+DATABASES: Format = _DatabaseFormat()
 
 
 def is_database(path: StrPath) -> bool:
     """Say whether a file is a database, even if its first lines do not show it.
 
     It is one if it is named as MIOpen names its databases, or if any line starts with a key.
-    Raises `InvalidInput` if the file cannot be read.
+    Searching the lines raises `InvalidInput` if the file cannot be read.
     """
     if _DATABASE_SUFFIXES.intersection(Path(path).name.lower().split(".")[1:]):
         return True
     return any(_is_key(without_strides(key)) for key, _ in records_in(path))
 
 
-def _is_key(text: str) -> bool:
-    return is_find_key(text) or is_perf_key(text)
-
-
 def read_database(path: StrPath) -> list[Dataset]:
-    """Read a find-db or a perf-db, text or SQLite, compressed or not. Its content tells which.
+    """Read a find-db or a perf-db, as text or SQLite, compressed or not. Its content tells which.
 
-    A find-db gives one dataset, with solvers and times in the file's order. A perf-db gives one for
-    each solver, of its tuned winners. Exported guesses are left out, and may be all there is.
-    Raises `InvalidInput` if the file cannot be read or holds no sound record.
+    A find-db gives one dataset, with solvers and times in the file's order. A perf-db gives a
+    dataset of winners for each solver. Guesses that heurcache exported are left out, so the list is
+    empty if the file holds nothing else. Raises `InvalidInput` if the file cannot be read, or if it
+    holds no valid record.
     """
-    reader = _Reader(guesses_in(path))
+    collector = _RecordCollector(guesses_in(path))
     for key, items in records_in(path):
-        reader.add(key, items)
-    name, skipped = label(path), reader.skipped
-    summary = f"{name}: {_count(sum(map(len, reader.records.values())), 'record')}"
+        collector.add(key, items)
+
+    source, skipped = label(path), collector.skipped
+    record_count = sum(map(len, collector.records_by_solver.values()))
+    summary = f"{source}: {_counted(record_count, 'record')}"
     if skipped:
-        summary += "; skipped " + ", ".join(_count(n, cause) for cause, n in skipped.most_common())
-    if not reader.records and _GUESS in skipped:
+        causes = [_counted(count, cause) for cause, count in skipped.most_common()]
+        summary += f"; skipped {', '.join(causes)}"
+    if record_count == 0:
+        if _GUESS not in skipped:
+            finding = summary if skipped else f"{source}: it is empty"
+            raise InvalidInput(
+                f"{finding}. "
+                "Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
+            )
         _log.warning("%s", summary)
-    elif not reader.records:
-        raise InvalidInput(
-            f"{summary if skipped else f'{name}: it is empty'}. "
-            "Expected a MIOpen find-db or perf-db: lines of key=solver:values, or SQLite."
-        )
     return [
-        Dataset(CONV, (name,), solver, records, arch_of_database(path), skipped, summary)
-        for solver, records in reader.records.items()
+        Dataset(CONV, (source,), solver, records, arch_of_database(path), skipped, summary)
+        for solver, records in collector.records_by_solver.items()
     ]
 
 
 def records_in(path: StrPath) -> Iterator[tuple[str, list[str]]]:
-    """Yield each key of any database with its `solver:values` items, unchecked."""
+    """Yield each key of a database of any kind, with its items. Neither is checked."""
     with open_text(path) as text:
         stream = cast(io.BufferedReader, text.buffer)
         if stream.peek(len(SQLITE_MAGIC)).startswith(SQLITE_MAGIC):
             yield from read_sqlite(path, stream)
         else:
-            for line in _lines(text):
-                key, _, value = line.partition("=")
-                yield key.strip().lstrip("\ufeff"), value.split(";")
+            for line in _non_blank_lines(text):
+                key, _, items = line.partition("=")
+                yield key.strip().lstrip("\N{BYTE ORDER MARK}"), items.split(";")
 
 
 class Timing(NamedTuple):
-    """One item of a find-db's record."""
+    """One item of a find-db's record. `is_guess` says whether heurcache predicted its time."""
 
     solver: str
     time_ms: float
@@ -139,69 +134,85 @@ class Timing(NamedTuple):
 
     @property
     def is_measured(self) -> bool:
-        """False for our own guesses, and for the times of 0 that AMD's databases hold."""
+        """Whether the time is real: it is no guess, and not one of the zeros in AMD's databases."""
         return self.time_ms > 0 and not self.is_guess
 
 
 def parse_timing(item: str) -> Timing | None:
-    """Read `solver:time,workspace,algorithm`, or return `None` if it is damaged."""
+    """Read a find-db's item, `solver:time,workspace,algorithm`. Return `None` if it is damaged."""
     solver, _, values = item.strip().partition(":")
     fields = values.split(",")
-    if solver.startswith("miopenConvolution"):  # The old form, keyed by algorithm.
+    if solver.startswith("miopenConvolution"):  # The old form is `algorithm:solver,time,...`.
         solver = fields.pop(0)
-    # With fewer fields the line was cut short, perhaps inside the time. A second field that is no
-    # number, or a third that is one, tells of a decimal comma.
-    if len(fields) < 3 or not fields[1].strip().isdigit() or fields[2].strip().isdigit():
+    if len(fields) < 3:  # The line was cut short, perhaps in the middle of the time.
+        return None
+    time, workspace, algorithm = fields[:3]
+    # A time that was written with a decimal comma shifts the other fields along by one.
+    if not workspace.strip().isdigit() or algorithm.strip().isdigit():
         return None
     try:
-        time_ms, workspace_bytes = float(fields[0]), int(fields[1])
+        time_ms, workspace_bytes = float(time), int(workspace)
     except ValueError:
         return None
     solver = sys.intern(solver.strip())
-    if not (math.isfinite(time_ms) and _is_name(solver)):
+    if not (math.isfinite(time_ms) and _is_printable_ascii(solver)):
         return None
-    return Timing(solver, time_ms, workspace_bytes, is_guessed_time(fields[0].strip()))
+    return Timing(solver, time_ms, workspace_bytes, is_guessed_time(time.strip()))
 
 
-class _Reader:
-    """Collects records. As in MIOpen, the first of a repeated key or solver counts."""
+class _RecordCollector:
+    """Makes records of a database's lines, and counts what it skips.
+
+    As in MIOpen, the first of a repeated key or solver is the one that counts. A find-db's records
+    are listed under the solver `None`.
+    """
 
     def __init__(self, guesses: set[Item]) -> None:
-        self._guesses = guesses
-        self.records: dict[str | None, list[Record]] = defaultdict(list)
+        self.records_by_solver: dict[str | None, list[Record]] = defaultdict(list)
         self.skipped: Counter[str] = Counter()
-        self._timed: set[ConvProblem] = set()
-        self._tuned: set[ConvProblem] = set()
+        self._guesses = guesses
+        self._timed_problems: set[ConvProblem] = set()
+        self._tuned_problems: set[ConvProblem] = set()
 
     def add(self, key: str, items: list[str]) -> None:
-        timed = "-" in key
+        """Add one line of a find-db or of a perf-db."""
+        is_find_db = "-" in key  # The fields of a perf-db's key are joined by `x` alone.
+        parse_key = parse_find_key if is_find_db else parse_perf_key
         try:
-            problem = recast((parse_find_key if timed else parse_perf_key)(key), ConvProblem)
+            problem = recast(parse_key(key), ConvProblem)
         except InvalidProblem:
-            well_spelt = is_find_key(key) or is_perf_key(key)
-            cause = _IMPOSSIBLE if well_spelt else _DAMAGED_LINE
-            self.skipped[cause if without_strides(key) == key else _NOT_PACKED] += 1
+            self.skipped[_why_key_is_invalid(key)] += 1
             return
-        seen = self._timed if timed else self._tuned
+        seen = self._timed_problems if is_find_db else self._tuned_problems
         if problem in seen:
             self.skipped[_REPEATED_KEY] += 1
             return
         items = [item for item in map(str.strip, items) if item]
         if not items:
             self.skipped[_DAMAGED_LINE] += 1
-        if self._guesses and (guessed := [one for one in items if (key, one) in self._guesses]):
-            self.skipped[_GUESS] += len(guessed)
-            items = [item for item in items if item not in guessed]
-        if timed and (times := self._times(items)):
-            self.records[None].append(Record(problem, tuple(times), tuple(times.values())))
-            seen.add(problem)
-        elif not timed and (winners := self._winners(items)):
-            for solver, winner in winners.items():
-                self.records[solver].append(Record(problem, (winner,), None))
-            seen.add(problem)
+        items = self._without_guesses(key, items)
 
-    def _times(self, items: Iterable[str]) -> dict[str, float]:
-        times: dict[str, float] = {}
+        if is_find_db:
+            if times_ms := self._time_by_solver(items):
+                record = Record(problem, tuple(times_ms), tuple(times_ms.values()))
+                self.records_by_solver[None].append(record)
+                seen.add(problem)
+        else:
+            for solver, config in self._config_by_solver(items).items():
+                self.records_by_solver[solver].append(Record(problem, (config,), None))
+                seen.add(problem)
+
+    def _without_guesses(self, key: str, items: list[str]) -> list[str]:
+        """Drop the items that the ledger lists."""
+        if not self._guesses:
+            return items
+        measured = [item for item in items if (key, item) not in self._guesses]
+        if len(measured) < len(items):
+            self.skipped[_GUESS] += len(items) - len(measured)
+        return measured
+
+    def _time_by_solver(self, items: Iterable[str]) -> dict[str, float]:
+        times_ms: dict[str, float] = {}
         for timing in map(parse_timing, items):
             if timing is None:
                 self.skipped[_DAMAGED_ITEM] += 1
@@ -209,76 +220,53 @@ class _Reader:
                 self.skipped[_GUESS] += 1
             elif timing.time_ms <= 0:
                 self.skipped[_NO_TIME] += 1
-            elif timing.solver in times:
+            elif timing.solver in times_ms:
                 self.skipped[_REPEATED_SOLVER] += 1
             else:
-                times[timing.solver] = timing.time_ms
-        return times
+                times_ms[timing.solver] = timing.time_ms
+        return times_ms
 
-    def _winners(self, items: Iterable[str]) -> dict[str, str]:
-        winners: dict[str, str] = {}
+    def _config_by_solver(self, items: Iterable[str]) -> dict[str, str]:
+        configs: dict[str, str] = {}
         for item in items:
-            solver, _, configuration = (part.strip() for part in item.partition(":"))
-            cut_short = "<" in configuration and ">" not in configuration
-            if cut_short or not (_is_name(solver) and _is_name(configuration)):
+            solver, _, config = (part.strip() for part in item.partition(":"))
+            is_cut_short = "<" in config and ">" not in config
+            if is_cut_short or not (_is_printable_ascii(solver) and _is_printable_ascii(config)):
                 self.skipped[_DAMAGED_ITEM] += 1
-            elif solver in winners:
+            elif solver in configs:
                 self.skipped[_REPEATED_SOLVER] += 1
             else:
-                winners[sys.intern(solver)] = sys.intern(configuration)
-        return winners
+                configs[sys.intern(solver)] = sys.intern(config)
+        return configs
 
 
-def _lines(text: TextIO) -> Iterator[str]:
-    """Yield the lines that are not blank. One that is too long comes as a line with no key."""
-    while line := text.readline(MAX_LINE):
-        if len(line) == MAX_LINE and not line.endswith("\n"):
-            while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
-                pass
+def _is_key(text: str) -> bool:
+    return is_find_key(text) or is_perf_key(text)
+
+
+def _why_key_is_invalid(key: str) -> str:
+    if without_strides(key) != key:
+        return _NOT_PACKED
+    return _IMPOSSIBLE_SHAPE if _is_key(key) else _DAMAGED_LINE
+
+
+def _non_blank_lines(text: TextIO) -> Iterator[str]:
+    """Yield the lines that are not blank. An overlong line is replaced by a line with no key."""
+    while line := text.readline(MAX_LINE_CHARS):
+        if len(line) == MAX_LINE_CHARS and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_LINE_CHARS)
             yield "="
         elif not line.isspace():
             yield line
 
 
-def _is_name(text: str) -> bool:
+def _is_printable_ascii(text: str) -> bool:
     return bool(text) and text.isascii() and text.isprintable()
 
 
-def _count(number: int, noun: str) -> str:
-    head, of, tail = noun.partition(" of ")
-    return f"{number:,} {head}{'' if number == 1 else 's'}{of}{tail}"
-
-
-def read_sqlite(path: StrPath, stream: IO[bytes]) -> list[tuple[str, list[str]]]:
-    """Return each key with its `solver:params` items. `stream` is the file, decompressed."""
-    items: dict[str, list[str]] = {}
-    try:
-        with closing(_connect(path, stream)) as connection:
-            connection.text_factory = lambda data: data.decode(errors="replace")
-            tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-            if missing := {"config", "perf_db"} - {name for (name,) in tables}:
-                raise InvalidInput(
-                    f"{label(path)}: SQLite, but not a MIOpen perf-db: "
-                    f"it has no table {' or '.join(sorted(missing))}"
-                )
-            for solver, params, *fields in connection.execute(_QUERY):
-                item = f"{solver or ''}:{'' if params is None else params}"
-                items.setdefault("x".join(map(str, fields)), []).append(item)
-    except sqlite3.Error as error:
-        raise InvalidInput(f"{label(path)}: cannot read it as a SQLite perf-db: {error}") from error
-    return list(items.items())
-
-
-def _connect(path: StrPath, stream: IO[bytes]) -> sqlite3.Connection:
-    if Path(f"{path}-wal").is_file():  # The newest rows are in the log beside the file.
-        return sqlite3.connect(f"{Path(path).absolute().as_uri()}?mode=ro", uri=True)
-    # A copy in memory takes no lock on the user's file and leaves nothing beside it.
-    image = bytearray()
-    while block := stream.read(2**20):
-        image += block
-        if len(image) > MAX_BYTES:
-            raise InvalidInput(f"{label(path)}: a SQLite perf-db may take {MAX_BYTES:,} bytes")
-    image[18:20] = b"\1\1"  # SQLite opens no image that is marked for write-ahead logging.
-    connection = sqlite3.connect(":memory:")
-    connection.deserialize(image)
-    return connection
+def _counted(count: int, phrase: str) -> str:
+    """Return text such as "1 repeated key" or "2 times of zero or less"."""
+    noun, of, rest = phrase.partition(" of ")
+    plural = noun if count == 1 else f"{noun}s"
+    return f"{count:,} {plural}{of}{rest}"

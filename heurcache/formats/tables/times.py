@@ -1,4 +1,4 @@
-"""A column of times, in milliseconds whatever its unit."""
+"""Reading a column of times as milliseconds, whatever its unit."""
 
 import logging
 import math
@@ -11,16 +11,17 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.formats.tables import numbers
 from heurcache.formats.tables.table import Table
-from heurcache.formats.tables.units import MILLISECONDS, is_rate, named_unit, unit_of
+from heurcache.formats.tables.units import MS_PER_UNIT, is_rate, named_unit, unit_in_name
 
-# A cell without digits is a failure whatever it says. One with digits must say so.
+# A cell without digits is a failure, whatever it says. A cell that has digits but is not a time,
+# such as "CUDA error 700", is a failure only if it says so.
 _FAILURE = re.compile(r"(?i)^#|fail|err|exception|oom|out.?of|time.?out|crash|invalid|unsupported")
 
 _log = logging.getLogger(__name__)
 
 
 def parse_unit(text: str) -> str:
-    """Return `s`, `ms`, `us` or `ns`, or raise `InvalidInput`."""
+    """Return the unit that `--time-unit` spells: `s`, `ms`, `us` or `ns`. Raises `InvalidInput`."""
     unit = named_unit(text)
     if unit is None:
         raise InvalidInput(f"--time-unit {brief(text)} is not s, ms, us or ns")
@@ -28,36 +29,51 @@ def parse_unit(text: str) -> str:
 
 
 def read_times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
-    """Return each row's time. A run that failed gives inf: it is empty, a word, or not positive."""
+    """Return each row's time from the column `name`. Raises `InvalidInput`.
+
+    A failed run, whose cell is empty, a word or not positive, gets an infinite time. A unit in the
+    cell itself comes first, then `unit`, then the table's row of units, then the column's name.
+    """
     column = table.columns[name]
-    stated = table.units.get(name, "")
-    if unit is None and (is_rate(stated) or (is_rate(name) and not unit_of(stated))):
-        raise InvalidInput(
-            f"--time {brief(name)}{f', in {stated},' if stated else ''} sounds like a rate, but "
-            "the lowest value wins. Name a column of times, or give --time-unit if this is one."
-        )
-    unit = unit or unit_of(stated) or unit_of(name)
-    mark = table.decimal_mark(column)
-    times = np.full(len(column.cells), math.inf)
-    guessed = False
+    column_unit = unit or _unit_of_column(name, table.units.get(name, ""))
+    decimal_mark = table.decimal_mark(column)
+    other_mark = "," if decimal_mark == "." else "."
+    time_by_code = np.full(len(column.cells), math.inf)
+    has_assumed_unit = False
     for code in np.unique(column.codes).tolist():
         cell = column.cells[code]
         text, suffix = numbers.split_unit(cell)
-        value = numbers.number(text, mark)
+        value = numbers.parse_number(text, decimal_mark)
         if value is None:
-            value = numbers.number(text, "," if mark == "." else ".")
-        own_unit = named_unit(suffix) if suffix else unit or "ms"
-        if value is None or own_unit is None:
+            value = numbers.parse_number(text, other_mark)
+        cell_unit = named_unit(suffix) if suffix else (column_unit or "ms")
+        if value is None or cell_unit is None:
             if re.search(r"\d", cell) and not _FAILURE.search(cell):
                 raise table.cell_error(column, code, "which is neither a time nor a failure")
         elif value > 0 and value is not True:
-            times[code] = value * MILLISECONDS[own_unit]
-            guessed = guessed or not (unit or suffix)
-    if guessed:
+            time_by_code[code] = value * MS_PER_UNIT[cell_unit]
+            if not column_unit and not suffix:
+                has_assumed_unit = True
+    if has_assumed_unit:
         _log.warning(
             "%s: took %s for milliseconds, as it names no unit. Train with `--time-unit ms` if "
             "that is right, or else with `--time-unit s`, `--time-unit us` or `--time-unit ns`.",
             table.label,
             name,
         )
-    return times[column.codes]
+    return time_by_code[column.codes]
+
+
+def _unit_of_column(name: str, stated_unit: str) -> str | None:
+    """Return the unit in a column's entry in the row of units, or else in its name.
+
+    Raises `InvalidInput` if the column holds rates, which would make the slowest run win.
+    """
+    unit = unit_in_name(stated_unit)
+    if is_rate(stated_unit) or (is_rate(name) and not unit):
+        described = f"{brief(name)}, in {stated_unit}," if stated_unit else brief(name)
+        raise InvalidInput(
+            f"--time {described} sounds like a rate, but the lowest value wins. "
+            "Name a column of times, or give --time-unit if this is one."
+        )
+    return unit or unit_in_name(name)

@@ -1,4 +1,4 @@
-"""Row filters, such as `err<5%` or `dtype=fp16,bf16`."""
+"""The row filters of `--where`, such as `err<5%` or `dtype=fp16,bf16`."""
 
 import logging
 import operator
@@ -11,77 +11,101 @@ from numpy.typing import NDArray
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.families.table.values import folded, plain
-from heurcache.formats.tables import numbers
-from heurcache.formats.tables.table import Table
+from heurcache.formats.tables.numbers import parse_number
+from heurcache.formats.tables.table import Column, Table
 
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_FILTER = re.compile(r"([^<>=!~]+)(<=|>=|==|!=|!~|[<>=~])(.*)", re.DOTALL)
+_INEQUALITIES = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_FILTER = re.compile(
+    r"(?P<column>[^<>=!~]+)(?P<sign><=|>=|==|!=|!~|[<>=~])(?P<operand>.*)", re.DOTALL
+)
 
 _log = logging.getLogger(__name__)
 
 
 class Filter(NamedTuple):
+    """A test on one column.
+
+    The sign `=` or `==` tests for any of a list of values, and `~` for part of the text. Both
+    ignore letter case, and `!=` and `!~` are their opposites. The other signs compare numbers.
+    """
+
     column: str
     sign: str
     operand: str
 
     def __str__(self) -> str:
-        return "".join(self)
+        return f"{self.column}{self.sign}{self.operand}"
 
     def passes(self, table: Table) -> NDArray[np.bool_]:
-        """Say for each row whether it passes. A cell that is no number is not less, nor more."""
+        """Say for each row of the table whether it passes."""
         column = table.columns[self.column]
         if self.sign in ("~", "!~"):
-            found = [self.operand.casefold() in cell.casefold() for cell in column.cells]
-        elif self.sign in _ORDERS:
-            cells = self._numbers(table)
-            if all(cell is None for cell in cells):
-                raise table.cell_error(column, 0, f"not a number, so --where {self} cannot test it")
-            bound = self._bound(table, self.operand)
-            found = [cell is not None and _ORDERS[self.sign](cell, bound) for cell in cells]
+            cell_matches = [self.operand.casefold() in cell.casefold() for cell in column.cells]
+        elif self.sign in _INEQUALITIES:
+            cell_matches = self._test_inequality(table, column)
         else:
-            texts = [self.operand, *self.operand.split(",")]
-            wanted = {folded(plain(text)) for text in texts}
-            bounds = {self._bound(table, text) for text in texts if _number(text) is not None}
-            pairs = zip(table.values(column), self._numbers(table), strict=True)
-            found = [folded(value) in wanted or number in bounds for value, number in pairs]
-        return np.array(found, np.bool_)[column.codes] ^ self.sign.startswith("!")
+            cell_matches = self._test_equality(table, column)
+        row_matches = np.array(cell_matches, np.bool_)[column.codes]
+        return ~row_matches if self.sign.startswith("!") else row_matches
 
-    def _numbers(self, table: Table) -> list[float | None]:
-        column = table.columns[self.column]
-        mark = table.decimal_mark(column)
-        return [numbers.number(cell.removesuffix("%").strip(), mark) for cell in column.cells]
+    def _test_inequality(self, table: Table, column: Column) -> list[bool]:
+        """Test each distinct cell. A cell that is not a number fails every inequality."""
+        numbers = _numbers_in(table, column)
+        if all(number is None for number in numbers):
+            raise table.cell_error(column, 0, f"not a number, so --where {self} cannot test it")
+        compare = _INEQUALITIES[self.sign]
+        bound = self._in_scale_of(column, self.operand)
+        return [number is not None and compare(number, bound) for number in numbers]
 
-    def _bound(self, table: Table, text: str) -> float:
-        """Return the operand in the column's own terms: 5% is 5 among percentages, else 0.05."""
-        bound = _number(text) or 0
-        percentages = any(cell.endswith("%") for cell in table.columns[self.column].cells)
-        if text.endswith("%"):
-            return bound if percentages else bound / 100
-        if percentages and 0 < bound < 1:
+    def _test_equality(self, table: Table, column: Column) -> list[bool]:
+        """Test each distinct cell. An operand with commas may be one value or a list of them."""
+        operands = [self.operand, *self.operand.split(",")]
+        wanted_values = {folded(plain(text)) for text in operands}
+        wanted_numbers = {
+            self._in_scale_of(column, text) for text in operands if _parse_operand(text) is not None
+        }
+        return [
+            folded(value) in wanted_values or number in wanted_numbers
+            for value, number in zip(table.values(column), _numbers_in(table, column), strict=True)
+        ]
+
+    def _in_scale_of(self, column: Column, operand: str) -> float:
+        """Return a number in the column's own scale: 5% is 5 among percentages, or else 0.05."""
+        number = _parse_operand(operand) or 0
+        holds_percentages = any(cell.endswith("%") for cell in column.cells)
+        if operand.endswith("%"):
+            return number if holds_percentages else number / 100
+        if holds_percentages and 0 < number < 1:
             _log.warning("%s holds percentages, so %s means %s%%", self.column, self, self)
-        return bound
+        return number
 
 
 def parse_filter(text: str) -> Filter:
-    """Read `COLUMN SIGN VALUE`, or raise `InvalidInput`."""
+    """Read a column's name, a sign and a value. Raises `InvalidInput`."""
     match = _FILTER.fullmatch(text.strip())
     if match is None:
         raise InvalidInput(
             f"--where {brief(text)} is not a column, one of = != < <= > >= ~ !~, and a value, "
             "such as 'err<5%'"
         )
-    operand = match[3].strip()
-    if len(operand) > 1 and operand[0] == operand[-1] and operand[0] in "'\"":
+    operand = match["operand"].strip()
+    is_quoted = len(operand) > 1 and operand[0] == operand[-1] and operand[0] in "'\""
+    if is_quoted:
         operand = operand[1:-1]
-    if match[2] in _ORDERS and _number(operand) is None:
+    if match["sign"] in _INEQUALITIES and _parse_operand(operand) is None:
         raise InvalidInput(
             f"--where {brief(text)}: {brief(operand)} is not a number. "
             "Give each test its own --where."
         )
-    return Filter(match[1].strip(), match[2], operand)
+    return Filter(match["column"].strip(), match["sign"], operand)
 
 
-def _number(text: str) -> float | None:
+def _numbers_in(table: Table, column: Column) -> list[float | None]:
+    """Return the number in each distinct cell, ignoring a percent sign."""
+    decimal_mark = table.decimal_mark(column)
+    return [parse_number(cell.removesuffix("%").strip(), decimal_mark) for cell in column.cells]
+
+
+def _parse_operand(text: str) -> float | None:
     value = plain(text.removesuffix("%"))
     return value if isinstance(value, (int, float)) else None

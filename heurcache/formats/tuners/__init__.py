@@ -1,1 +1,4 @@
-"""Other tuners' files. To read one more, write its `Tuner` and list it in `gathering.TUNERS`."""
+"""Readers for the files that other autotuners write.
+
+To support another tuner, write a module that defines its `Tuner`, and add it to `detection.TUNERS`.
+"""

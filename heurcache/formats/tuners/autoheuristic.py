@@ -1,4 +1,8 @@
-"""Inductor's AutoHeuristic log: a line of JSON, then CSV of features, choice and feedback."""
+"""Reading the log of Inductor's AutoHeuristic.
+
+It starts with a line of JSON metadata. CSV follows, with a column for each feature, then `choice`,
+and then `feedback`, which is the time.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,48 +13,61 @@ from heurcache.formats.tuners.base import (
     Run,
     Tuner,
     TunerFile,
-    cells_of,
-    milliseconds,
-    row_of,
+    name_cells,
+    parse_time_ms,
+    split_cells,
 )
 
-_AMD_SHARED_BYTES = (65536, 163840)
-# As the autotune log spells them.
-_SPELLINGS = {"type": "choice", "numstages": "num_stages", "numwarps": "num_warps"}
+_AMD_SHARED_MEMORY_BYTES = (65536, 163840)
+# The settings are renamed to match Inductor's autotune log.
+_SETTING_NAMES = {"type": "choice", "numstages": "num_stages", "numwarps": "num_warps"}
+# A complete time has a fraction, so a `12` without a line end may be what is left of 125.5.
+_WHOLE_TIME = re.compile(r"inf$|\.[0-9]*[1-9]")
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    kernel, device, header = "", "", []
-    for line in source.lines():
-        if line.lstrip().startswith("{"):  # Logs joined with `cat` have several.
-            metadata = source.json(line)
-            kernel, device = str(metadata.get("name", "")), _device(metadata)
-        elif {"choice", "feedback"} <= set(cells := cells_of(line)):
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    kernel, device = "", ""
+    header: list[str] = []
+    for line in file.lines():
+        if line.lstrip().startswith("{"):  # Logs that were joined with `cat` have several of these.
+            metadata = file.parse_json(line)
+            kernel, device = str(metadata.get("name", "")), _device_name(metadata)
+            continue
+        cells = split_cells(line)
+        if "choice" in cells and "feedback" in cells:
             header = cells
         elif any(cells):
-            row = row_of(header, cells)
-            # A whole time has a fraction, so `12` with no line end is what is left of 125.5.
-            if not row or not (line.endswith("\n") or re.search(r"inf$|\.[0-9]*[1-9]", cells[-1])):
-                source.skipped[DAMAGED] += 1
+            row = name_cells(header, cells)
+            if not row or not (line.endswith("\n") or _WHOLE_TIME.search(cells[-1])):
+                file.skipped[DAMAGED] += 1
                 continue
             choice, time = row.pop("choice", ""), row.pop("feedback", "")
-            yield Run(kernel, row, _config(choice), milliseconds(time), device)
+            yield Run(kernel, row, _parse_config(choice), parse_time_ms(time), device)
 
 
-def _device(metadata: dict[str, Any]) -> str:
+def _device_name(metadata: dict[str, Any]) -> str:
     match metadata.get("device_capa"):
         case [int(major), int(minor)]:
-            # ROCm gives its devices capabilities too, such as 9.0 for gfx90a.
-            if major >= 9 and metadata.get("shared_memory") in _AMD_SHARED_BYTES:
+            # ROCm gives its devices compute capabilities too, such as 9.0 for gfx90a. The size of
+            # the shared memory tells them from NVIDIA's.
+            if major >= 9 and metadata.get("shared_memory") in _AMD_SHARED_MEMORY_BYTES:
                 return f"AMD, capability {major}.{minor}"
             return f"sm{major}{minor}"
     return ""
 
 
-def _config(choice: str) -> dict[str, str]:
-    other, *parts = re.split(r"(?:^|_)([A-Za-z-]+)=", choice)
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    return {"choice": other} | {_SPELLINGS.get(k, k.replace("-", "_")): v for k, v in pairs}
+def _parse_config(choice: str) -> dict[str, str]:
+    """Read a choice such as `extern_mm` or `type=triton_BLOCK-M=16_numwarps=4`."""
+    bare_name, *names_and_values = re.split(r"(?:^|_)([A-Za-z-]+)=", choice)
+    config = {"choice": bare_name}
+    for name, value in zip(names_and_values[::2], names_and_values[1::2], strict=True):
+        config[_SETTING_NAMES.get(name, name.replace("-", "_"))] = value
+    return config
 
 
-AUTOHEURISTIC = Tuner("AutoHeuristic log", (r'"numerical_features"\s*:',), _runs, starts_with="{")
+AUTOHEURISTIC = Tuner(
+    name="AutoHeuristic log",
+    signatures=(r'"numerical_features"\s*:',),
+    read_runs=_read_runs,
+    starts_with="{",
+)

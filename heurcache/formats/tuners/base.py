@@ -1,4 +1,7 @@
-"""The types that the readers of all tuners share."""
+"""What the readers of all tuners share.
+
+A `Tuner` describes one program's kind of file. Its reader takes a `TunerFile` and yields `Run`s.
+"""
 
 import csv
 import json
@@ -13,21 +16,27 @@ from heurcache._runtime.sharing import FrozenDict
 from heurcache.errors import InvalidInput
 
 MAX_JSON_CHARS = 2**29
-MAX_LINE_CHARS = 2**16  # A longer line is some other program's, and is read in pieces.
+MAX_LINE_CHARS = 2**16  # A longer line in a log is some other program's, and is read in pieces.
 
-FAILED = math.inf
-DAMAGED = "torn or damaged"
+FAILED = math.inf  # The time of a run that failed or gave a wrong result.
+DAMAGED = "torn or damaged"  # A cause in `TunerFile.skipped`.
 
-_NEVER_MS = 1e19  # Tuners that need a number for a failure write 1e20, or the largest float.
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
+_MAX_TIME_MS = 1e19  # Tuners that need a number for a failure write 1e20, or the largest float.
+_ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 
 
 class Run(NamedTuple):
-    """One configuration tried on one problem. A value of `None` is the same as none at all.
+    """One configuration that was tried on one problem.
 
-    `time_ms` is `FAILED` for a failure or a wrong result. A `winner` is all that the file kept of
-    a search, and may lack a time. `cells` is what else options may name. `family` names the
-    problem's family, where that is not a plain table's.
+    Attributes:
+        kernel: The kernel's name. It is empty if the file does not name one.
+        problem: The values that describe the problem. A value of `None` counts as absent.
+        config: The values that describe the configuration, likewise.
+        time_ms: The time, or `FAILED`. Only a winner may have `None`.
+        device: The device as the file names it. It is empty if the file does not.
+        is_winner: Whether this run won a search, of which the file kept nothing else.
+        extra_cells: The file's other values for this run, which options such as `--where` can name.
+        family: The name of the problem's family. It is empty for the family of plain tables.
     """
 
     kernel: str
@@ -41,30 +50,44 @@ class Run(NamedTuple):
 
 
 class TunerFile:
-    """`name` tells it from the files given with it. `skipped` and `notes` reach the user."""
+    """A file that is being read, and what its reader has to tell the user about it.
+
+    Attributes:
+        path: The file's path.
+        name: A short name that tells the file from the others that were given with it.
+        skipped: How many entries the reader left out, by cause.
+        notes: Remarks for the user.
+    """
 
     def __init__(self, path: str, name: str) -> None:
-        self.path, self.name = path, name
+        self.path = path
+        self.name = name
         self.skipped: Counter[str] = Counter()
         self.notes: set[str] = set()
 
-    def error(self, what: str) -> InvalidInput:
-        return InvalidInput(f"{label(self.path)}: {what}")
+    def error(self, message: str) -> InvalidInput:
+        """Return an error that names this file."""
+        return InvalidInput(f"{label(self.path)}: {message}")
 
     def lines(self) -> Iterator[str]:
-        """Give each line with its end, which only a last line that may be torn lacks."""
+        """Yield the lines, without terminal colours but with their line ends.
+
+        A last line that lacks its line end may have been cut short.
+        """
         with open_text(self.path) as stream:
             while line := stream.readline(MAX_LINE_CHARS):
-                yield _COLOUR.sub("", line).removeprefix("\N{BYTE ORDER MARK}")
+                yield _ANSI_ESCAPE.sub("", line).removeprefix("\N{BYTE ORDER MARK}")
 
     def text(self) -> str:
+        """Return the whole file. Raises `InvalidInput` if it is too long."""
         with open_text(self.path) as stream:
             text = stream.read(MAX_JSON_CHARS + 1)
         if len(text) > MAX_JSON_CHARS:
             raise self.error(f"it is longer than the limit of {MAX_JSON_CHARS} characters")
         return text
 
-    def json(self, text: str) -> Any:
+    def parse_json(self, text: str) -> Any:
+        """Parse JSON that came from this file. Raises `InvalidInput`."""
         try:
             return json.loads(text)
         except json.JSONDecodeError as error:
@@ -74,9 +97,14 @@ class TunerFile:
 
 
 class Tuner(NamedTuple):
-    """A file is this tuner's if it starts so, and has all the signatures.
+    """How to recognise and read one tuner's files.
 
-    `remedy` says what to do about a file of it that holds no run.
+    Attributes:
+        name: What to call such a file in a message.
+        signatures: Regular expressions that must all match, close together, somewhere in the file.
+        read_runs: The reader.
+        starts_with: The text that the file must start with, after any white space.
+        remedy: What the user can do about such a file if it holds no run.
     """
 
     name: str
@@ -86,20 +114,23 @@ class Tuner(NamedTuple):
     remedy: str = ""
 
 
-def milliseconds(time: object, unit_ms: float = 1) -> float:
-    """Return a usable time, or else `FAILED`."""
+def parse_time_ms(time: object, ms_per_unit: float = 1) -> float:
+    """Return a time in milliseconds, or `FAILED` if it is not a positive, plausible number."""
     if isinstance(time, bool) or not isinstance(time, int | float | str):
         return FAILED
     try:
         number = float(time.replace(",", ".") if isinstance(time, str) else time)
     except (ValueError, OverflowError):
         return FAILED
-    if not 0 < number < _NEVER_MS:
+    if not 0 < number < _MAX_TIME_MS:
         return FAILED
-    return number if unit_ms == 1 else float(f"{number * unit_ms:.15g}")
+    if ms_per_unit == 1:
+        return number
+    # Rounding to 15 digits removes the noise that the multiplication leaves in the last digit.
+    return float(f"{number * ms_per_unit:.15g}")
 
 
-def cells_of(line: str) -> list[str]:
+def split_cells(line: str) -> list[str]:
     """Split a line of CSV, which a spreadsheet may have saved again with another separator."""
     separator = max(";\t|,", key=line.count)
     try:
@@ -109,25 +140,35 @@ def cells_of(line: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def row_of(header: list[str], cells: list[str]) -> dict[str, str] | None:
-    """Name the cells; `None` if there are too few or too many."""
+def name_cells(header: list[str], cells: list[str]) -> dict[str, str] | None:
+    """Return the cells by column name, or `None` if there are too few or too many of them."""
     if any(header[len(cells) :]) or any(cells[len(header) :]):
         return None
     return dict(zip(header, cells, strict=False))
 
 
-def without_usual(problem: Mapping[str, Any], usual: Mapping[str, object]) -> dict[str, Any]:
-    """Leave out what has its usual value, so that nobody has to give it to get a ranking."""
-    return {k: v for k, v in problem.items() if k not in usual or str(v) != str(usual[k])}
+def without_defaults(problem: Mapping[str, Any], defaults: Mapping[str, object]) -> dict[str, Any]:
+    """Leave out the values that equal their defaults, so that no ranking has to be given them."""
+    return {
+        name: value
+        for name, value in problem.items()
+        if name not in defaults or str(value) != str(defaults[name])
+    }
 
 
-def dense_sizes(problem: Mapping[str, Any]) -> dict[str, int]:
-    """Return the leading sizes and strides of a BLAS call whose matrices have no padding."""
-    sizes = [str(problem.get(name)) for name in "mnk"]
+def dense_gemm_layout(problem: Mapping[str, Any]) -> dict[str, int]:
+    """Return the leading dimensions and strides that a BLAS GEMM has if nothing is padded."""
+    sizes = [str(problem.get(name)) for name in ("m", "n", "k")]
     if not all(re.fullmatch("[0-9]{1,18}", size) for size in sizes):
         return {}
     m, n, k = map(int, sizes)
-    lda = m if problem.get("transA") == "N" else k
-    ldb = k if problem.get("transB") == "N" else n
-    strides = {"stride_a": m * k, "stride_b": k * n} | {f"stride_{one}": m * n for one in "cde"}
-    return {"lda": lda, "ldb": ldb, "ldc": m, "ldd": m, "lde": m, **strides}
+    layout = {
+        "lda": m if problem.get("transA") == "N" else k,
+        "ldb": k if problem.get("transB") == "N" else n,
+        "stride_a": m * k,
+        "stride_b": k * n,
+    }
+    for matrix in ("c", "d", "e"):  # These all have the shape of the product.
+        layout[f"ld{matrix}"] = m
+        layout[f"stride_{matrix}"] = m * n
+    return layout

@@ -1,14 +1,16 @@
-"""The table that `heurcache convert` writes: a row a run. Its header says what each column is.
+"""Writing and reading the table of `heurcache convert`, which has a row for each run.
+
+The header alone says what each column is:
 
     problem,m,n,k,configuration,BLOCK_M,num_warps,time_ms,winner,kernel,device,table_format
 
-`problem` and `configuration` number the distinct ones, and the columns after each describe it.
+The columns `problem` and `configuration` number the distinct problems and configurations. The
+columns that follow each of them describe it.
 """
 
 import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 from heurcache._runtime.files import StrPath, atomic_writer
@@ -18,95 +20,122 @@ from heurcache.formats.tables.table import read_table
 from heurcache.formats.tables.times import read_times_ms
 from heurcache.formats.tuners.base import FAILED, Run, Tuner, TunerFile
 
-_PROBLEM, _CONFIG, _TIME, _WINNER = "problem", "configuration", "time_ms", "winner"
+_PROBLEM = "problem"
+_CONFIG = "configuration"
+_TIME = "time_ms"
+_WINNER = "winner"
 
 
 def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
-    """Write the table whole or not at all. Raises `InvalidInput`."""
-    problem = list(dict.fromkeys(name for run in runs for name in run.problem))
-    config = list(dict.fromkeys(name for run in runs for name in run.config))
-    labels = ["kernel", "device", *(["family"] if any(run.family for run in runs) else [])]
-    if "device" in problem and not any(run.device for run in runs):
-        labels.remove("device")
-    after = [_TIME, _WINNER, *labels, FORMAT_COLUMN]
-    taken = {_PROBLEM, _CONFIG, *after}
+    """Write the whole table, or write nothing and raise `InvalidInput`."""
+    problem_names = list(dict.fromkeys(name for run in runs for name in run.problem))
+    config_names = list(dict.fromkeys(name for run in runs for name in run.config))
+    label_names = ["kernel"]  # These columns are named after the fields of `Run` that they hold.
+    if "device" not in problem_names or any(run.device for run in runs):
+        label_names.append("device")
+    if any(run.family for run in runs):
+        label_names.append("family")
 
-    def free(name: str) -> str:
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        return name
-
-    header = [_PROBLEM, *map(free, problem), _CONFIG, *map(free, config), *after]
-    problems: dict[tuple[str, ...], int] = {}
-    configs: dict[tuple[str, ...], int] = {}
+    problem_numbers: dict[tuple[str, ...], int] = {}
+    config_numbers: dict[tuple[str, ...], int] = {}
     with atomic_writer(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="")
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(map(format_cell, header))
+        writer.writerow(map(format_cell, _header(problem_names, config_names, label_names)))
         for run in runs:
-            whose = [format_cell(getattr(run, label)) for label in labels]
-            what, how = _cells(run.problem, problem), _cells(run.config, config)
+            labels = [format_cell(getattr(run, name)) for name in label_names]
+            problem = _format_cells(run.problem, problem_names)
+            config = _format_cells(run.config, config_names)
+            has_failed = run.time_ms == FAILED
+            winner = None
+            if run.is_winner:
+                winner = "false" if has_failed else "true"
             writer.writerow(
                 [
-                    problems.setdefault((*whose, *what), len(problems) + 1),
-                    *what,
-                    configs.setdefault(how, len(configs) + 1),
-                    *how,
-                    None if run.time_ms == FAILED else run.time_ms,
-                    ("false" if run.time_ms == FAILED else "true") if run.is_winner else None,
-                    *whose,
+                    problem_numbers.setdefault((*labels, *problem), len(problem_numbers) + 1),
+                    *problem,
+                    config_numbers.setdefault(config, len(config_numbers) + 1),
+                    *config,
+                    None if has_failed else run.time_ms,
+                    winner,
+                    *labels,
                     FORMAT_VERSION,
                 ]
             )
         text.detach()
 
 
-def _cells(values: Mapping[str, Any], names: Sequence[str]) -> tuple[str, ...]:
+def _header(
+    problem_names: Sequence[str], config_names: Sequence[str], label_names: Sequence[str]
+) -> list[str]:
+    """Return the header. A name that is already taken gets underscores until it is unique."""
+    last_columns = [_TIME, _WINNER, *label_names, FORMAT_COLUMN]
+    taken = {_PROBLEM, _CONFIG, *last_columns}
+
+    def unique(name: str) -> str:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    problem_columns = [unique(name) for name in problem_names]
+    config_columns = [unique(name) for name in config_names]
+    return [_PROBLEM, *problem_columns, _CONFIG, *config_columns, *last_columns]
+
+
+def _format_cells(values: Mapping[str, Any], names: Sequence[str]) -> tuple[str, ...]:
     return tuple(format_cell(values[name]) if name in values else "" for name in names)
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    table = read_table(source.path, None)
-    names = list(table.columns)
-    places = [names.index(name) for name in (_PROBLEM, _CONFIG, _TIME) if name in names]
-    if len(places) < 3 or places != sorted(places) or places[0]:
-        raise source.error(
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    table = read_table(file.path, None)
+    columns = list(table.columns)
+    markers = [column for column in columns if column in (_PROBLEM, _CONFIG, _TIME)]
+    if markers != [_PROBLEM, _CONFIG, _TIME] or columns[0] != _PROBLEM:
+        raise file.error(
             f"its columns are not in the order that convert wrote: "
             f"{_PROBLEM} first, then {_CONFIG}, then {_TIME}"
         )
-    problem, config = (
-        {_unclashed(name, names): name for name in names[start + 1 : stop]}
-        for start, stop in pairwise(places)
-    )
-    labels = [one if one in names[places[2] :] else "" for one in ("kernel", "device", "family")]
-    for row, time in zip(table.mappings(), read_times_ms(table, _TIME, "ms").tolist(), strict=True):
+    config_at, time_at = columns.index(_CONFIG), columns.index(_TIME)
+    problem_columns = _by_original_name(columns[1:config_at], columns)
+    config_columns = _by_original_name(columns[config_at + 1 : time_at], columns)
+    # Before the time, a column with one of these names belongs to the problem or configuration.
+    label_columns = [name for name in ("kernel", "device", "family") if name in columns[time_at:]]
+
+    times_ms = read_times_ms(table, _TIME, "ms").tolist()
+    for row, time_ms in zip(table.mappings(), times_ms, strict=True):
+        labels = {name: str(row[name] or "") for name in label_columns}
         winner = row.get(_WINNER)
-        kernel, device, family = (str(row[name] or "") if name else "" for name in labels)
-        if winner is not None:
-            time = FAILED if not winner else None if time == FAILED else time
+        if winner is not None and not winner:
+            time_ms = FAILED
+        elif winner and time_ms == FAILED:  # A winner whose time is empty was not timed.
+            time_ms = None
         yield Run(
-            kernel,
-            {ours: row[name] for ours, name in problem.items()},
-            {ours: row[name] for ours, name in config.items()},
-            time,
-            device,
-            winner is not None,
-            row,
-            family,
+            kernel=labels.get("kernel", ""),
+            problem={name: row[column] for name, column in problem_columns.items()},
+            config={name: row[column] for name, column in config_columns.items()},
+            time_ms=time_ms,
+            device=labels.get("device", ""),
+            is_winner=winner is not None,
+            extra_cells=row,
+            family=labels.get("family", ""),
         )
 
 
-def _unclashed(name: str, names: Sequence[str]) -> str:
-    """Undo the underscore that kept a column from taking another's name."""
-    return name.removesuffix("_") if name.removesuffix("_") in names else name
+def _by_original_name(columns: Sequence[str], all_columns: Sequence[str]) -> dict[str, str]:
+    """Key each column by the name that it had before `_header` made it unique."""
+    by_name = {}
+    for column in columns:
+        shorter = column.removesuffix("_")
+        by_name[shorter if shorter in all_columns else column] = column
+    return by_name
 
 
 CONVERTED = Tuner(
-    "converted table",
-    (
-        FORMAT_COLUMN,
-        "(?m)^" + "".join(rf"(?=.*\b{one}\b)" for one in (FORMAT_COLUMN, _PROBLEM, _CONFIG)),
+    name="converted table",
+    signatures=(
+        FORMAT_COLUMN,  # This quick test spares most files the slow one that follows.
+        rf"(?m)^(?=.*\b{FORMAT_COLUMN}\b)(?=.*\b{_PROBLEM}\b)(?=.*\b{_CONFIG}\b)",
     ),
-    _runs,
+    read_runs=_read_runs,
 )

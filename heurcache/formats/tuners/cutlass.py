@@ -1,4 +1,4 @@
-"""The CUTLASS profiler's CSV, in its own file or at the end of what the profiler prints."""
+"""Reading the CUTLASS profiler's CSV, in its own file or at the end of the profiler's output."""
 
 import re
 from collections.abc import Iterator
@@ -9,59 +9,78 @@ from heurcache.formats.tuners.base import (
     Run,
     Tuner,
     TunerFile,
-    cells_of,
-    milliseconds,
+    parse_time_ms,
+    split_cells,
 )
 
-_NEEDED = {"Provider", "OperationKind", "Operation", "Disposition", "Status", "Runtime"}
-# The other arguments are the configuration. `Problem` is only a counter, and spans layouts.
-_OF_PROBLEM = re.compile(
+_HEADER_COLUMNS = {"Provider", "OperationKind", "Operation", "Disposition", "Status", "Runtime"}
+# The arguments that describe the problem. All the others describe the configuration. The column
+# `Problem` is no help: it is only a counter, and one value of it spans several layouts.
+_PROBLEM_ARGUMENT = re.compile(
     r"[a-zA-E]|ld[a-e]|alpha|beta|batch_count|groups|(?:pad|stride|dilation)_[dhw]|Activation"
     r"|Filter|Output|conv_kind|(?:conv|side|fill|blas)_mode|diag_type|problem.sizes|runtime_input.*"
 )
-_USABLE = ("passed", "not_verified", "not verified")
-_UNUSED = {"min_cc", "max_cc", "Bytes", "Flops", "Flops/Byte", ""}
+_IGNORED_ARGUMENTS = {"min_cc", "max_cc", "Bytes", "Flops", "Flops/Byte", ""}
+_GOOD_DISPOSITIONS = ("passed", "not_verified", "not verified")
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
+def _read_runs(file: TunerFile) -> Iterator[Run]:
     header: list[str] = []
-    problem: list[str] = []
-    config: list[str] = []
-    for line in source.lines():
-        cells = cells_of(line)
-        if _NEEDED.issubset(cells):
+    problem_columns: list[str] = []
+    config_columns: list[str] = []
+    for line in file.lines():
+        cells = split_cells(line)
+        if _HEADER_COLUMNS.issubset(cells):
             header = cells
-            arguments = header[header.index("Status") + 1 : header.index("Runtime")]
-            problem = list(filter(_OF_PROBLEM.fullmatch, arguments))
-            config = ["Operation", *(one for one in arguments if one not in {*problem, *_UNUSED})]
+            problem_columns, config_columns = _split_arguments(header)
             continue
         row = dict(zip(header, cells, strict=False))
-        if not row.get("Operation") or not row.get("Problem", "0")[-1:].isdigit():
+        # The counter is tested by its last character, because a log may put a prefix before it.
+        is_result = row.get("Operation") and row.get("Problem", "0")[-1:].isdigit()
+        if not is_result:
             continue
-        # Rates follow the time, so a line that ends with the time may be torn within it.
+        # The rates follow the time, so a line that stops before them may be torn within its time.
         is_torn = not line.endswith("\n") and len(cells) < len(header) and "GB/s" not in row
-        if "Runtime" not in row or "Status" not in row or is_torn or any(cells[len(header) :]):
-            source.skipped[DAMAGED] += 1
+        if is_torn or "Runtime" not in row or "Status" not in row or any(cells[len(header) :]):
+            file.skipped[DAMAGED] += 1
             continue
-        ran = row.get("Disposition", "").lower() in _USABLE and row["Status"].lower() == "success"
+
+        config = {name: row[name] for name in config_columns}
         provider = row.get("Provider", "")
+        if provider.upper() != "CUTLASS":
+            config["Provider"] = provider
+        is_correct = row.get("Disposition", "").lower() in _GOOD_DISPOSITIONS
+        has_succeeded = is_correct and row["Status"].lower() == "success"
         yield Run(
-            row.get("OperationKind", ""),
-            {name: row[name] for name in problem},
-            {name: row[name] for name in config}
-            | ({} if provider.upper() == "CUTLASS" else {"Provider": provider}),
-            milliseconds(row["Runtime"]) if ran else FAILED,
-            row.get("device") or row.get("gpu", ""),  # Tags of the user's own, from --tags.
+            kernel=row.get("OperationKind", ""),
+            problem={name: row[name] for name in problem_columns},
+            config=config,
+            time_ms=parse_time_ms(row["Runtime"]) if has_succeeded else FAILED,
+            # The profiler names no device, but the user may have added one with its --tags.
+            device=row.get("device") or row.get("gpu", ""),
             extra_cells=row,
         )
 
 
+def _split_arguments(header: list[str]) -> tuple[list[str], list[str]]:
+    """Return the columns of the problem, and those of the configuration."""
+    problem_columns, config_columns = [], ["Operation"]
+    for name in header[header.index("Status") + 1 : header.index("Runtime")]:
+        if _PROBLEM_ARGUMENT.fullmatch(name):
+            problem_columns.append(name)
+        elif name not in _IGNORED_ARGUMENTS:
+            config_columns.append(name)
+    return problem_columns, config_columns
+
+
+_CSV_HEADER = (
+    r"Provider\W{1,4}OperationKind\W{1,4}Operation\W{1,4}Disposition\W{1,4}Status\W.{0,4000}Runtime"
+)
+_PRINTED_REPORT = r"OperationKind: .{1,40}\n.{0,200}Operation: "
+
 CUTLASS = Tuner(
-    "CUTLASS profiler output",
-    (
-        r"Provider\W{1,4}OperationKind\W{1,4}Operation\W{1,4}Disposition\W{1,4}Status\W.{0,4000}Runtime"
-        r"|OperationKind: .{1,40}\n.{0,200}Operation: ",
-    ),
-    _runs,
+    name="CUTLASS profiler output",
+    signatures=(f"{_CSV_HEADER}|{_PRINTED_REPORT}",),
+    read_runs=_read_runs,
     remedy="Give the CSV file that --output names, or a log that goes on to `CSV Results:`",
 )

@@ -1,143 +1,211 @@
-"""What hipblaslt-bench prints: for each result a header, its values, and perhaps its name."""
+"""Reading the output of hipblaslt-bench.
+
+For each result it prints a line of column names and a line of values. With `--print_kernel_info`,
+the solution's index and name follow on lines of their own.
+"""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
+from heurcache.formats.tables.units import MS_PER_UNIT
 from heurcache.formats.tuners.base import (
     DAMAGED,
     FAILED,
     Run,
     Tuner,
     TunerFile,
-    cells_of,
-    dense_sizes,
-    milliseconds,
-    row_of,
-    without_usual,
+    dense_gemm_layout,
+    name_cells,
+    parse_time_ms,
+    split_cells,
+    without_defaults,
 )
 
 _HEADER = re.compile(r"transA\W{1,4}transB\W.{0,2000}\Wus\b")
-_DEVICE = re.compile(r"Device ID ([0-9]+) : ([^:\n]+)")
-_TARGET = re.compile(r"Target device ID is ([0-9]+)")
-_IDENTITY = re.compile(r"--Solution (index|name): *(\S+)")
-_TILE = re.compile(r"_MT(?P<tile_m>[0-9]+)x(?P<tile_n>[0-9]+)x(?P<tile_k>[0-9]+)_")
+_POSITION_BEFORE_HEADER = re.compile(r"\[([0-9]+)\]:?(?:function,)?$")
+_DEVICE = re.compile(r"Device ID (?P<id>[0-9]+) : (?P<name>[^:\n]+)")
+_TARGET_DEVICE = re.compile(r"Target device ID is (?P<id>[0-9]+)")
+_SOLUTION = re.compile(r"--Solution (?P<field>index|name): *(?P<value>\S+)")
+_MACRO_TILE = re.compile(r"_MT(?P<tile_m>[0-9]+)x(?P<tile_n>[0-9]+)x(?P<tile_k>[0-9]+)_")
 _GROUPED_SIZES = re.compile(r"(?<=,)\([0-9, ]+\)")
-# The problem's columns come first. Any of these is the first that is not one of them.
+# The problem's columns come first, and end at the first column that has one of these names.
 _AFTER_PROBLEM = re.compile(
     r"splitK|wgm|rotating_buffer|flush|use_gpu_timer|us|hipblaslt-.*|.*(?:freq|CLK).*"
     r"|num_cu|tiles_per_cu|.*gran.*|efficiency"
 )
-_USUAL = {
+_PROBLEM_DEFAULTS = {
     **dict.fromkeys(("grouped_gemm", "beta", "bias_vector", "amaxD", "swizzle_a", "swizzle_b"), 0),
     **{f"scale{matrix}": 0 for matrix in "ABCDE"},
     "alpha": 1,
     "activation_type": "none",
 }
-_WRONG_NORM = 0.5  # A relative error far past the rounding of any type.
+# The columns that make up a configuration, and the names that they get.
+_CONFIG_NAME_BY_COLUMN = {
+    "soulution_index": "solution_index",  # hipblaslt-bench has this misspelling.
+    "kernel_name": "solution",
+    "solution_index": "solution_index",
+    "solution": "solution",
+    "splitK": "splitK",
+    "wgm": "wgm",
+}
+_MAX_NORM_ERROR = 0.5  # This relative error is far beyond the rounding error of any type.
+_MAX_RATE_MISMATCH = 0.02
 
 
-@dataclass
-class _Result:
-    place: str
+class _Result(NamedTuple):
+    """One line of values.
+
+    Attributes:
+        row: The values by column name, and the solution's index and name if they were printed.
+        position: The solution's position in the list of those that were tried.
+        device: The name of the device that the benchmark ran on.
+        is_winner_summary: Whether the line follows "Winner:", which repeats the best result.
+    """
+
     row: dict[str, str]
+    position: str
     device: str
-    is_repeat: bool
+    is_winner_summary: bool
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    previous = None
-    for result in _results(source):
-        row, problem = result.row, _problem(result.row)
-        if result.is_repeat and problem == previous:
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    previous_problem = None
+    for result in _read_results(file):
+        row = result.row
+        problem = _parse_problem(row)
+        if result.is_winner_summary and problem == previous_problem:
             continue
-        previous = problem
-        config = _config(row)
+        previous_problem = problem
+        config = _parse_config(row)
         if "solution" not in config and "solution_index" not in config:
-            config["solution"] = f"unnamed_{result.place}"
-            source.notes.add(
+            config["solution"] = f"unnamed_{result.position}"
+            file.notes.add(
                 "some solutions are known only by their place in a list, which means nothing for "
                 "another problem. Run hipblaslt-bench with --print_kernel_info"
             )
-        time = FAILED if _is_wrong(row) else milliseconds(row["us"], 1e-3)
-        # HIPBLASLT_TUNING_FILE has the same lines, for winners alone.
+        # The file that HIPBLASLT_TUNING_FILE names has the same lines, but only for the winners.
+        # It can be told by its column for the arch.
         arch = row.get("gcnArchName", "").partition(":")[0]
-        yield Run("gemm", problem, config, time, arch or result.device, bool(arch), row)
+        yield Run(
+            kernel="gemm",
+            problem=problem,
+            config=config,
+            time_ms=FAILED if _is_wrong(row) else parse_time_ms(row["us"], MS_PER_UNIT["us"]),
+            device=arch or result.device,
+            is_winner=bool(arch),
+            extra_cells=row,
+        )
 
 
-def _results(source: TunerFile) -> Iterator[_Result]:
+def _read_results(file: TunerFile) -> Iterator[_Result]:
     header: list[str] = []
-    device, target, place, is_repeat = "", "0", "0", False
-    result = None
-    for line in source.lines():
-        if found := _IDENTITY.search(line):
-            if result is not None and line.endswith("\n"):
-                result.row["solution" if found[1] == "name" else "solution_index"] = found[2]
-        elif found := _TARGET.search(line):
-            target = found[1]
-        elif found := _DEVICE.search(line):
-            device = found[2].strip() if found[1] == target else device
+    device, target_id, position = "", "0", "0"
+    is_winner_summary = False
+    pending = None  # A result is held back, because its solution's name may still follow.
+    for line in file.lines():
+        if match := _SOLUTION.search(line):
+            if pending is not None and line.endswith("\n"):
+                column = "solution" if match["field"] == "name" else "solution_index"
+                pending.row[column] = match["value"]
+        elif match := _TARGET_DEVICE.search(line):
+            target_id = match["id"]
+        elif match := _DEVICE.search(line):
+            if match["id"] == target_id:
+                device = match["name"].strip()
         elif "Winner:" in line:
-            is_repeat = True
-        elif found := _HEADER.search(line):
-            yield from [result] if result else ()
-            header, result = _cells(line), None
-            place = [*re.findall(r"\[([0-9]+)\]:?(?:function,)?$", line[: found.start()]), "0"][0]
-        elif "us" in header and len(cells := _cells(line)) > 3:
-            row = row_of(header, cells)
-            if row is None or not (line.endswith("\n") or _is_whole(row)):
-                source.skipped[DAMAGED] += any(cell in ("N", "T") for cell in cells[:4])
-            elif row.get("transB") in ("N", "T", "C"):
-                yield from [result] if result else ()
-                result, is_repeat = _Result(place, row, device, is_repeat), False
-    yield from [result] if result else ()
+            is_winner_summary = True
+        elif match := _HEADER.search(line):
+            if pending is not None:
+                yield pending
+            header, pending = _split_line(line), None
+            numbered = _POSITION_BEFORE_HEADER.search(line[: match.start()])
+            position = numbered[1] if numbered else "0"
+        elif row := _parse_values(line, header, file):
+            if pending is not None:
+                yield pending
+            pending = _Result(row, position, device, is_winner_summary)
+            is_winner_summary = False
+    if pending is not None:
+        yield pending
 
 
-def _cells(line: str) -> list[str]:
-    """Split a line, and take any log's prefix off the cell before transB's."""
-    cells = cells_of(_GROUPED_SIZES.sub(r'"\g<0>"', line))
-    return [re.split(r"[\s:\]]", cell)[-1] if i < 3 else cell for i, cell in enumerate(cells)]
+def _parse_values(line: str, header: list[str], file: TunerFile) -> dict[str, str] | None:
+    """Return a line of values by column name, or `None` if it is another line or is damaged."""
+    if "us" not in header:
+        return None
+    cells = _split_line(line)
+    if len(cells) < 4:
+        return None
+    row = name_cells(header, cells)
+    if row is None or not (line.endswith("\n") or _has_whole_time(row)):
+        # Only a line that starts with the transposes was a result, and not some other output.
+        if any(cell in ("N", "T") for cell in cells[:4]):
+            file.skipped[DAMAGED] += 1
+        return None
+    return row if row.get("transB") in ("N", "T", "C") else None
 
 
-def _problem(row: dict[str, str]) -> dict[str, Any]:
+def _split_line(line: str) -> list[str]:
+    """Split a line into cells, and remove any prefix that a log put before the first values."""
+    # A grouped GEMM lists its sizes in parentheses, with commas but without quotes.
+    cells = split_cells(_GROUPED_SIZES.sub(r'"\g<0>"', line))
+    # The prefix may contain commas of its own, so it can reach as far as the third cell.
+    cells[:3] = [re.split(r"[\s:\]]", cell)[-1] for cell in cells[:3]]
+    return cells
+
+
+def _parse_problem(row: dict[str, str]) -> dict[str, Any]:
     names = list(takewhile(lambda name: not _AFTER_PROBLEM.fullmatch(name), row))
-    names = names[names.index("transA") :] if "transA" in names else names
+    if "transA" in names:
+        names = names[names.index("transA") :]
     problem = {name.lower() if name in ("M", "N", "K") else name: row[name] for name in names}
-    unused = ["aux_type", *(["bias_type"] if problem.get("bias_vector") == "0" else [])]
+
+    irrelevant = ["aux_type"]
+    if problem.get("bias_vector") == "0":
+        irrelevant.append("bias_type")
     if problem.get("batch_count", "1") == "1":
-        unused += [f"stride_{matrix}" for matrix in "abcde"]
-    usual = _USUAL | dense_sizes(problem) | {name: problem.get(name) for name in unused}
-    return without_usual(problem, usual)
+        irrelevant += [f"stride_{matrix}" for matrix in "abcde"]
+    for name in irrelevant:
+        problem.pop(name, None)
+    return without_defaults(problem, _PROBLEM_DEFAULTS | dense_gemm_layout(problem))
 
 
-def _config(row: dict[str, str]) -> dict[str, str]:
-    names = {"soulution_index": "solution_index", "kernel_name": "solution"}  # Its own spelling.
-    names |= {name: name for name in ("solution_index", "solution", "splitK", "wgm")}
-    config = {ours: row[theirs] for theirs, ours in names.items() if theirs in row}
-    tile = _TILE.search(config.get("solution", ""))
-    return config | (tile.groupdict() if tile else {})
+def _parse_config(row: dict[str, str]) -> dict[str, str]:
+    config = {name: row[column] for column, name in _CONFIG_NAME_BY_COLUMN.items() if column in row}
+    if tile := _MACRO_TILE.search(config.get("solution", "")):
+        config.update(tile.groupdict())
+    return config
 
 
 def _is_wrong(row: dict[str, str]) -> bool:
+    """Say whether the benchmark's own verification found the result to be wrong."""
     try:
-        is_close = abs(float(row.get("norm_error", 0))) < _WRONG_NORM
+        is_close = abs(float(row.get("norm_error", 0))) < _MAX_NORM_ERROR
     except ValueError:
         is_close = True
     return not is_close or "failed" in (row.get("atol"), row.get("rtol"))
 
 
-def _is_whole(row: dict[str, str]) -> bool:
-    """Say whether the time on a line with no end agrees with its rate, as a torn one would not."""
+def _has_whole_time(row: dict[str, str]) -> bool:
+    """Say whether the time is complete on a line that has no line end.
+
+    If the time is the last value, it may have lost digits. It then disagrees with the line's rate.
+    """
     try:
         flops = 2 * float(row.get("batch_count", 1))
-        for size in "mnk":
+        for size in ("m", "n", "k"):
             flops *= float(row.get(size) or row[size.upper()])
-        rate = flops / float(row["us"]) / 1e3
-        return list(row)[-1] != "us" or abs(rate / float(row["hipblaslt-Gflops"]) - 1) < 0.02
+        gflops = flops / float(row["us"]) / 1e3
+        if list(row)[-1] != "us":
+            return True
+        return abs(gflops / float(row["hipblaslt-Gflops"]) - 1) < _MAX_RATE_MISMATCH
     except (KeyError, ValueError, ZeroDivisionError):
+        # The rate cannot be checked, so accept any time that has got as far as a non-zero digit.
         return bool(row["us"].strip("0.,"))
 
 
-HIPBLASLT = Tuner("hipblaslt-bench output", (_HEADER.pattern, "hipblaslt-G"), _runs)
+HIPBLASLT = Tuner(
+    name="hipblaslt-bench output", signatures=(_HEADER.pattern, "hipblaslt-G"), read_runs=_read_runs
+)

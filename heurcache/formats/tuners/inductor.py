@@ -1,124 +1,183 @@
-"""Inductor's `AUTOTUNE` blocks, wherever they lie in a log."""
+"""Reading the `AUTOTUNE` blocks that PyTorch's Inductor prints, wherever they lie in a log.
+
+A block looks like this, though older releases print neither strides, types nor settings:
+
+    AUTOTUNE mm(48x320, 320x96)
+    strides: [320, 1], [1, 320]
+    dtypes: torch.bfloat16, torch.bfloat16
+      triton_mm_3 0.0200 ms 100.0% BLOCK_M=16, num_warps=2
+      mm 0.0250 ms 80.0%
+    SingleProcess AUTOTUNE benchmarking takes 0.5 seconds for 2 choices
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, parse_time_ms
 
-_START = re.compile(r"AUTOTUNE ([\w.:]{1,200})\(([0-9x, ]{0,2000})\)")
-_END = re.compile(r"Process AUTOTUNE (?:.{0,200} for ([0-9]{1,9}) choices)?")
-_FACT = re.compile(r"\b(strides|dtypes): (.*)")
-_ROW = re.compile(r"(?<!\S)(\S+) +(\S+) ms +(?:\S+%|<DIVIDED BY ZERO ERROR>)(.*)")
-# How launchers mark each process's lines: torchrun, vLLM and Ray, SGLang, Slurm.
-_PROCESS = re.compile(r"\[(?:rank|default) ?[0-9]+\]|pid=[0-9]+|\b[TD]P[0-9]+\b|^ *[0-9]+: ")
-_PREFIX_CHARS = 120
-# A convolution's template lists these as settings, but they are the problem's.
-_OF_PROBLEM = re.compile(r"GROUPS|(?:KERNEL|STRIDE|PADDING|DILATION)_[DHW]")
+_BLOCK_START = re.compile(r"AUTOTUNE (?P<op>[\w.:]{1,200})\((?P<shapes>[0-9x, ]{0,2000})\)")
+_BLOCK_END = re.compile(r"Process AUTOTUNE (?:.{0,200} for (?P<choice_count>[0-9]{1,9}) choices)?")
+_DETAIL = re.compile(r"\b(?P<name>strides|dtypes): (?P<value>.*)")
+_CHOICE = re.compile(
+    r"(?<!\S)(?P<name>\S+) +(?P<time>\S+) ms +(?:\S+%|<DIVIDED BY ZERO ERROR>)(?P<settings>.*)"
+)
+# How launchers tag each process's lines: torchrun, then vLLM and Ray, then SGLang, then Slurm.
+_PROCESS_TAG = re.compile(r"\[(?:rank|default) ?[0-9]+\]|pid=[0-9]+|\b[TD]P[0-9]+\b|^ *[0-9]+: ")
+_MAX_LOG_PREFIX_CHARS = 120
+# A convolution's template lists these among its settings, but they describe the problem.
+_PROBLEM_SETTING = re.compile(r"GROUPS|(?:KERNEL|STRIDE|PADDING|DILATION)_[DHW]")
+
+
+class _Choice(NamedTuple):
+    """One timed line of a block, as text."""
+
+    name: str
+    time: str
+    settings: str
 
 
 @dataclass
 class _Block:
+    """The tuning of one operator. `details` holds its lines of strides and dtypes, by name."""
+
     op: str
-    sizes: str
-    facts: dict[str, str] = field(default_factory=dict)
-    rows: list[tuple[str, str, str]] = field(default_factory=list)
+    shapes: str
+    details: dict[str, str] = field(default_factory=dict)
+    choices: list[_Choice] = field(default_factory=list)
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    for block in _blocks(source):
-        problem = _problem(block)
-        configs = [_config(name, settings) for name, _, settings in block.rows]
-        bare = Counter(config["choice"] for config in configs if len(config) == 1)
-        for (name, _, _), config in zip(block.rows, configs, strict=True):
-            problem |= {key: config.pop(key) for key in list(config) if _OF_PROBLEM.fullmatch(key)}
-            if len(config) == 1 and (bare[config["choice"]] > 1 or name.startswith("triton_")):
-                config["choice"] = name
-                source.notes.add(
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    for block in _read_blocks(file):
+        problem = _parse_problem(block)
+        configs = [_parse_config(choice) for choice in block.choices]
+        counts_without_settings = Counter(
+            config["choice"] for config in configs if len(config) == 1
+        )
+        for choice, config in zip(block.choices, configs, strict=True):
+            for name in list(config):
+                if _PROBLEM_SETTING.fullmatch(name):
+                    problem[name] = config.pop(name)
+            # Without settings, only the counter in their names keeps such choices apart.
+            has_namesakes = counts_without_settings[config["choice"]] > 1
+            if len(config) == 1 and (has_namesakes or choice.name.startswith("triton_")):
+                config["choice"] = choice.name
+                file.notes.add(
                     "some choices list no settings, and are told apart only by a counter, as in "
                     "triton_mm_7, which means nothing for another problem. Newer PyTorch lists them"
                 )
-        for (_, time, _), config in zip(block.rows, configs, strict=True):
-            yield Run(block.op, problem, config, milliseconds(time))
+        for choice, config in zip(block.choices, configs, strict=True):
+            yield Run(block.op, problem, config, parse_time_ms(choice.time))
 
 
-def _blocks(source: TunerFile) -> list[_Block]:
-    """Processes that share a stream with no prefix may print at once. Such blocks are emptied."""
+def _read_blocks(file: TunerFile) -> list[_Block]:
+    """Return a log's blocks. Lines of several processes are kept apart by the launcher's tags."""
     blocks: list[_Block] = []
-    begun: dict[str, list[_Block]] = defaultdict(list)
-    ended: dict[str, list[_Block]] = defaultdict(list)
-    for line in source.lines():
+    # For each process: the blocks begun since its last end line, and those which that line ended.
+    open_blocks: dict[str, list[_Block]] = defaultdict(list)
+    last_ended: dict[str, list[_Block]] = defaultdict(list)
+    for line in file.lines():
+        # Most of a log is about other things, and these tests are much quicker than the patterns.
         if "AUTOTUNE " not in line and " ms " not in line and "es: " not in line:
             continue
-        process = "".join(_PROCESS.findall(line[:_PREFIX_CHARS]))
-        current = begun[process]
-        if start := _START.search(line):
-            blocks.append(_Block(start[1], start[2]))
-            current.append(blocks[-1])
-        elif end := _END.search(line):
-            if not current and len({(one.op, one.sizes) for one in ended[process]}) > 1:
-                for one in ended[process]:
-                    source.skipped["mixed with another process's"] += len(one.rows)
-                    one.rows.clear()
-            if current and end[1] and int(end[1]) > len(current[-1].rows):
-                source.notes.add(
+        process = "".join(_PROCESS_TAG.findall(line[:_MAX_LOG_PREFIX_CHARS]))
+        current = open_blocks[process][-1] if open_blocks[process] else None
+        if start := _BLOCK_START.search(line):
+            block = _Block(start["op"], start["shapes"])
+            blocks.append(block)
+            open_blocks[process].append(block)
+        elif end := _BLOCK_END.search(line):
+            if current is None:
+                _discard_if_interleaved(last_ended[process], file)
+            elif int(end["choice_count"] or 0) > len(current.choices):
+                file.notes.add(
                     "only the fastest choices are listed; for the rest, set "
                     "TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED=all"
                 )
-            ended[process] = begun.pop(process)
-        elif row := _ROW.search(line):
-            if not current:
-                source.skipped["outside any block"] += 1
-            elif _is_cut(row[3], line):
-                source.skipped[DAMAGED] += 1
+            last_ended[process] = open_blocks.pop(process)
+        elif choice := _CHOICE.search(line):
+            if current is None:
+                file.skipped["outside any block"] += 1
+            elif _is_cut_short(choice["settings"], line):
+                file.skipped[DAMAGED] += 1
             else:
-                current[-1].rows.append((row[1], row[2], row[3].strip()))
-        elif current and not current[-1].rows and (fact := _FACT.search(line)):
-            current[-1].facts[fact[1]] = fact[2].strip()
+                settings = choice["settings"].strip()
+                current.choices.append(_Choice(choice["name"], choice["time"], settings))
+        elif current is not None and not current.choices and (detail := _DETAIL.search(line)):
+            current.details[detail["name"]] = detail["value"].strip()
     return blocks
 
 
-def _is_cut(settings: str, line: str) -> bool:
-    """A terminal wraps a row after a comma, and a Triton choice's settings end with its warps."""
-    is_torn = not line.endswith("\n") and "triton_" in line and not re.search("_warps=.", settings)
-    return settings.rstrip().endswith(",") or (is_torn and bool(settings))
+def _discard_if_interleaved(blocks: list[_Block], file: TunerFile) -> None:
+    """Empty the blocks that came before two end lines in a row, if their problems differ.
+
+    Two end lines in a row mean that untagged processes printed at the same time, so there is no
+    telling which of the blocks a choice belongs to.
+    """
+    if len({(block.op, block.shapes) for block in blocks}) > 1:
+        for block in blocks:
+            file.skipped["mixed with another process's"] += len(block.choices)
+            block.choices.clear()
 
 
-def _config(name: str, settings: str) -> dict[str, Any]:
-    config: dict[str, Any] = {"choice": re.sub(r"_[0-9]+$", "", name)}
-    other, *parts = re.split(r"(?:^|,? )(\w+)=", settings)
-    if other:
-        config["description"] = other
-    for key, value in zip(parts[::2], parts[1::2], strict=True):
-        if value != "None" and key != "EVEN_K":  # It follows from k and BLOCK_K.
-            config[key] = value.strip("'\"")
+def _is_cut_short(settings: str, line: str) -> bool:
+    """Say whether a choice's line has lost some of its settings."""
+    if settings.rstrip().endswith(","):  # A terminal wrapped the line.
+        return True
+    # The settings of a Triton choice end with the number of warps.
+    lacks_warps = "triton_" in line and not re.search("_warps=.", settings)
+    return bool(settings) and lacks_warps and not line.endswith("\n")
+
+
+def _parse_config(choice: _Choice) -> dict[str, Any]:
+    """Return a choice's settings, and under "choice" its name without the counter."""
+    config: dict[str, Any] = {"choice": re.sub(r"_[0-9]+$", "", choice.name)}
+    description, *names_and_values = re.split(r"(?:^|,? )(\w+)=", choice.settings)
+    if description:
+        config["description"] = description
+    for name, value in zip(names_and_values[::2], names_and_values[1::2], strict=True):
+        if value != "None" and name != "EVEN_K":  # EVEN_K follows from k and BLOCK_K.
+            config[name] = value.strip("'\"")
     return config
 
 
-def _problem(block: _Block) -> dict[str, Any]:
-    """Name a matrix product's sizes m, n and k. Any other is size<input>_<axis>."""
-    shapes = dict(enumerate(one.strip().split("x") for one in block.sizes.split(",")))
-    first = int(block.op.endswith(("addmm", "addbmm")) and len(shapes) > 2)  # The bias leads.
+def _parse_problem(block: _Block) -> dict[str, Any]:
+    """Name a block's sizes: m, n and k for a matrix product, or else `size<input>_<axis>`."""
+    shapes = [shape.strip().split("x") for shape in block.shapes.split(",")]
+    has_leading_bias = block.op.endswith(("addmm", "addbmm")) and len(shapes) > 2
+    first_operand = 1 if has_leading_bias else 0
+
     problem: dict[str, Any] = {}
-    match shapes.get(first), shapes.get(first + 1):
-        case [*batch, m, k], [*same, inner, n] if "mm" in block.op and (batch, k) == (same, inner):
-            problem = {"m": m, "n": n, "k": k, "batch": "x".join(batch)}
-            shapes = {place: shape for place, shape in shapes.items() if place > first + 1}
-    for place, shape in shapes.items():
-        problem |= {f"size{place}_{axis}": size for axis, size in enumerate(shape)}
-    dtypes = dict.fromkeys(block.facts.get("dtypes", "").split(", ")[first:])
-    strides = re.findall(r"\[([^][]*)\]", block.facts.get("strides", ""))
-    return problem | {"dtype": " ".join(dtypes), "layout": "".join(map(_layout, strides))}
+    named_inputs = 0
+    match shapes[first_operand : first_operand + 2]:
+        case [[*left_batch, m, k], [*right_batch, right_k, n]]:
+            if "mm" in block.op and left_batch == right_batch and k == right_k:
+                problem = {"m": m, "n": n, "k": k, "batch": "x".join(left_batch)}
+                named_inputs = first_operand + 2
+    for index, shape in enumerate(shapes[named_inputs:], named_inputs):
+        problem |= {f"size{index}_{axis}": size for axis, size in enumerate(shape)}
+
+    dtypes = block.details.get("dtypes", "").split(", ")[first_operand:]
+    problem["dtype"] = " ".join(dict.fromkeys(dtypes))
+    strides_by_input = re.findall(r"\[([^][]*)\]", block.details.get("strides", ""))
+    problem["layout"] = "".join(map(_layout_letter, strides_by_input))
+    return problem
 
 
-def _layout(text: str) -> str:
-    """N: rows are contiguous. T: columns are. B: broadcast. S: strided in some other way."""
-    strides = text.split(", ")
-    if len(strides) > 1 and "0" in strides[:-1]:
-        return "B"
-    return "N" if strides[-1] == "1" else "T" if strides[-2:-1] == ["1"] else "S"
+def _layout_letter(strides_text: str) -> str:
+    """Sum up one input's strides in a letter."""
+    *outer_strides, last_stride = strides_text.split(", ")
+    if "0" in outer_strides:
+        return "B"  # It is broadcast.
+    if last_stride == "1":
+        return "N"  # Its rows are contiguous.
+    if outer_strides and outer_strides[-1] == "1":
+        return "T"  # Its columns are contiguous.
+    return "S"  # It is strided in some other way.
 
 
-INDUCTOR = Tuner("Inductor autotune log", (_START.pattern,), _runs)
+INDUCTOR = Tuner(
+    name="Inductor autotune log", signatures=(_BLOCK_START.pattern,), read_runs=_read_runs
+)

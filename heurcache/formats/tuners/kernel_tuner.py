@@ -1,74 +1,96 @@
-"""Kernel Tuner's cache: one problem, and a record appended for each configuration."""
+"""Reading Kernel Tuner's cache file, which holds one problem and a record for each configuration.
+
+Kernel Tuner appends the records as it goes, so the JSON of an interrupted run is left unclosed.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from heurcache._runtime.text import brief
 from heurcache.families.table.values import is_number, plain
-from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, parse_time_ms
 
-_ERRORS = ("ErrorConfig", "InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig")
-_MOST_DAMAGED = 100  # Each costs a pass over the text before it.
-_RECORDS = re.compile(r'"cache"\s*:\s*\{')
-_RECORD = re.compile(r'"\s*:\s*(?=\{)')
+_ERROR_NAMES = ("ErrorConfig", "InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig")
+# Each damaged record costs a pass over the text before it, to work out the error's line number.
+_MAX_DAMAGED_RECORDS = 100
+_CACHE_START = re.compile(r'"cache"\s*:\s*\{')
+_RECORD_START = re.compile(r'"\s*:\s*(?=\{)')
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    header, records = _parts(source)
-    names = header.get("tune_params_keys")
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise source.error(f"tune_params_keys is {brief(names)}, not a list of names")
-    if (objective := header.get("objective") or "time") not in ("time", ["time"]):
-        source.notes.add(f"it was tuned for {brief(objective)}, but what is read is its time")
-    kernel, device = (str(header.get(key) or "") for key in ("kernel_name", "device_name"))
-    problem = _problem(header.get("problem_size"), source)
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    header, records = _read_header_and_records(file)
+    parameters = header.get("tune_params_keys")
+    if not isinstance(parameters, list) or not all(isinstance(name, str) for name in parameters):
+        raise file.error(f"tune_params_keys is {brief(parameters)}, not a list of names")
+    objective = header.get("objective") or "time"
+    if objective not in ("time", ["time"]):
+        file.notes.add(f"it was tuned for {brief(objective)}, but what is read is its time")
+    kernel = str(header.get("kernel_name") or "")
+    device = str(header.get("device_name") or "")
+    problem = _parse_problem(header.get("problem_size"), file)
+
     for record in records:
-        if not isinstance(record, dict) or not all(name in record for name in names):
-            source.skipped[DAMAGED] += 1
+        if not isinstance(record, dict) or not all(name in record for name in parameters):
+            file.skipped[DAMAGED] += 1
             continue
+        config = {name: record[name] for name in parameters}
         # Older releases put the error in place of the objective, which need not be the time.
-        failed = record.get("__error__") or any(value in _ERRORS for value in record.values())
-        if failed or "time" in record:
-            time = FAILED if failed else milliseconds(record["time"])
-            yield Run(kernel, problem, {name: record[name] for name in names}, time, device)
+        if record.get("__error__") or any(value in _ERROR_NAMES for value in record.values()):
+            yield Run(kernel, problem, config, FAILED, device)
+        elif "time" in record:
+            yield Run(kernel, problem, config, parse_time_ms(record["time"]), device)
         else:
-            source.skipped["with no time"] += 1
+            file.skipped["with no time"] += 1
 
 
-def _problem(size: object, source: TunerFile) -> dict[str, Any]:
-    """A size that is a function or an expression is no help in telling two problems apart."""
-    sizes = size if isinstance(size, list) else [size]
-    named = {f"size_{axis}": one for axis, one in zip("xyz", sizes, strict=False)}
-    numbers = {name: one for name, one in named.items() if is_number(plain(one))}
-    return numbers if numbers and len(numbers) == len(sizes) else numbers | {"file": source.name}
+def _parse_problem(problem_size: object, file: TunerFile) -> dict[str, Any]:
+    """Return the sizes that are numbers, by axis.
+
+    A size may also be a function or an expression, which does not tell two problems apart. The
+    file's name is then added to do that.
+    """
+    sizes = problem_size if isinstance(problem_size, list) else [problem_size]
+    problem: dict[str, Any] = {}
+    for axis, size in zip("xyz", sizes, strict=False):
+        if is_number(plain(size)):
+            problem[f"size_{axis}"] = size
+    if not problem or len(problem) < len(sizes):
+        problem["file"] = file.name
+    return problem
 
 
-def _parts(source: TunerFile) -> tuple[dict[str, Any], Any]:
-    text = source.text()
+def _read_header_and_records(file: TunerFile) -> tuple[dict[str, Any], Iterable[Any]]:
+    text = file.text()
     try:
         match json.loads(text):
             case {"cache": dict(records)} as header:
                 return header, records.values()
     except (ValueError, RecursionError):
-        if start := _RECORDS.search(text):
-            header = source.json(text[: start.end()] + "}}")
-            return header, _salvaged(text, start.end(), source)
-    raise source.error('it has no "cache" of records')
+        if cache_start := _CACHE_START.search(text):
+            # The header comes before the records, so closing both objects there gives valid JSON.
+            header = file.parse_json(text[: cache_start.end()] + "}}")
+            return header, _salvage_records(text, cache_start.end(), file)
+    raise file.error('it has no "cache" of records')
 
 
-def _salvaged(text: str, place: int, source: TunerFile) -> Iterator[Any]:
-    """Give the records of a file that is unclosed or torn, and `None` for each that is torn."""
+def _salvage_records(text: str, position: int, file: TunerFile) -> Iterator[Any]:
+    """Yield the records of a file that is not valid JSON, with `None` for each damaged record."""
     decoder = json.JSONDecoder()
-    while found := _RECORD.search(text, place):
+    while record_start := _RECORD_START.search(text, position):
         try:
-            record, place = decoder.raw_decode(text, found.end())
+            record, position = decoder.raw_decode(text, record_start.end())
         except (ValueError, RecursionError):
-            record, place = None, found.end() + 1
-        if source.skipped[DAMAGED] >= _MOST_DAMAGED:
-            raise source.error(f"more than {_MOST_DAMAGED} of its records are damaged")
+            record, position = None, record_start.end() + 1
+        if file.skipped[DAMAGED] >= _MAX_DAMAGED_RECORDS:
+            raise file.error(f"more than {_MAX_DAMAGED_RECORDS} of its records are damaged")
         yield record
 
 
-KERNEL_TUNER = Tuner("Kernel Tuner cache", (r'"tune_params_keys"\s*:',), _runs, starts_with="{")
+KERNEL_TUNER = Tuner(
+    name="Kernel Tuner cache",
+    signatures=(r'"tune_params_keys"\s*:',),
+    read_runs=_read_runs,
+    starts_with="{",
+)

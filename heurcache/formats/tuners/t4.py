@@ -1,52 +1,65 @@
-"""T4, the results format that Kernel Tuner, KTT and BAT share. It names no problem or device."""
+"""Reading T4, the format for results that Kernel Tuner, KTT and BAT share.
+
+A T4 file names neither its problem nor its device, so each file counts as one problem.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from heurcache._runtime.text import brief
 from heurcache.families.table.values import folded, plain
-from heurcache.formats.tables.units import MILLISECONDS, named_unit
-from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, milliseconds
-
-_SOUND = {"invalidity": "correct", "correctness": 1}
+from heurcache.formats.tables.units import MS_PER_UNIT, named_unit
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, parse_time_ms
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    document = source.json(source.text())
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    document = file.parse_json(file.text())
     results, metadata = document.get("results"), document.get("metadata")
     if not isinstance(results, list):
-        raise source.error('it has no list of "results"')
-    unit = (metadata.get("timeunit") if isinstance(metadata, dict) else None) or "ms"
+        raise file.error('it has no list of "results"')
+    file_unit = metadata.get("timeunit") if isinstance(metadata, dict) else None
     for result in results:
         if not isinstance(result, dict) or not isinstance(result.get("configuration"), dict):
-            source.skipped[DAMAGED] += 1
+            file.skipped[DAMAGED] += 1
             continue
-        verdict = [folded(plain(result.get(key, good))) for key, good in _SOUND.items()]
-        time = _time(result, unit, source) if verdict == [*_SOUND.values()] else FAILED
-        if time is None:
-            source.skipped["with no time"] += 1
+        time_ms = _time_ms(result, file_unit or "ms", file) if _is_correct(result) else FAILED
+        if time_ms is None:
+            file.skipped["with no time"] += 1
         else:
-            yield Run("", {"file": source.name}, result["configuration"], time)
+            yield Run("", {"file": file.name}, result["configuration"], time_ms)
 
 
-def _time(result: dict[str, Any], unit: object, source: TunerFile) -> float | None:
-    """Take the measurement named time, or else the mean of the repeats."""
-    value = None
-    match result:
-        case {"times": {"runtimes": [_, *_] as value}}:
-            pass
+def _is_correct(result: dict[str, Any]) -> bool:
+    """Say whether a run worked and gave the right result. A missing verdict counts as good."""
+    invalidity = folded(plain(result.get("invalidity", "correct")))
+    correctness = plain(result.get("correctness", 1))
+    return invalidity == "correct" and correctness == 1
+
+
+def _time_ms(result: dict[str, Any], unit: object, file: TunerFile) -> float | None:
+    """Return the measurement named "time", or else the mean of the runtimes, or else `None`."""
+    value: object = None
+    times = result.get("times")
+    if isinstance(times, dict) and isinstance(times.get("runtimes"), list):
+        value = times["runtimes"] or None
     measurements = result.get("measurements")
-    for one in measurements if isinstance(measurements, list) else ():
-        if isinstance(one, dict) and str(one.get("name")).lower() == "time":
-            value, unit = one.get("value") or [FAILED], one.get("unit") or unit
+    if isinstance(measurements, list):
+        for measurement in measurements:
+            if isinstance(measurement, dict) and str(measurement.get("name")).lower() == "time":
+                value = measurement.get("value") or FAILED
+                unit = measurement.get("unit") or unit
     if value is None:
         return None
-    if (known := named_unit(str(unit))) is None:
-        raise source.error(f"its unit of time is {brief(unit)}, not s, ms, us or ns")
+    known_unit = named_unit(str(unit))
+    if known_unit is None:
+        raise file.error(f"its unit of time is {brief(unit)}, not s, ms, us or ns")
     repeats = value if isinstance(value, list) else [value]
-    return sum(milliseconds(one, MILLISECONDS[known]) for one in repeats) / len(repeats)
+    return sum(parse_time_ms(time, MS_PER_UNIT[known_unit]) for time in repeats) / len(repeats)
 
 
 T4 = Tuner(
-    "T4 results", (r'"results"\s*:\s*\[\s*\{', r'"configuration"\s*:'), _runs, starts_with="{"
+    name="T4 results",
+    signatures=(r'"results"\s*:\s*\[\s*\{', r'"configuration"\s*:'),
+    read_runs=_read_runs,
+    starts_with="{",
 )

@@ -1,49 +1,67 @@
-"""Triton's `<kernel>.autotune.json`, and its printed log, which is known only to be refused."""
+"""Reading the `<kernel>.autotune.json` files in Triton's cache.
+
+The log that Triton's autotuner prints holds no times. It is recognised only so that the user can be
+told what to give instead.
+"""
 
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from heurcache.families.table.values import element_bits
-from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, milliseconds
+from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, parse_time_ms
 
 
-def _runs(source: TunerFile) -> Iterator[Run]:
-    match source.json(source.text()):
-        case {"key": list(key), "configs_timings": list(pairs)}:
-            problem = _problem(key)
+def _read_runs(file: TunerFile) -> Iterator[Run]:
+    match file.parse_json(file.text()):
+        case {"key": list(key), "configs_timings": list(entries)}:
+            problem = _problem_of_key(key)
         case _:
-            raise source.error('its "key" and "configs_timings" must be lists')
-    kernel = os.path.basename(source.path).partition(".")[0]
-    for pair in pairs:
-        match pair:
-            case [{"kwargs": dict(tiles), **launch}, [median, *_] | median]:
-                config = {str(k): v for k, v in (tiles | launch).items() if k != "pre_hook"}
-                yield Run(kernel, problem, config, milliseconds(median))
+            raise file.error('its "key" and "configs_timings" must be lists')
+    kernel = os.path.basename(file.path).partition(".")[0]
+    for entry in entries:
+        match entry:
+            # The time is a list of quantiles that starts with the median, or a single number.
+            case [{"kwargs": dict(arguments), **launch_options}, [median, *_] | median]:
+                config = {str(name): value for name, value in (arguments | launch_options).items()}
+                config.pop("pre_hook", None)
+                yield Run(kernel, problem, config, parse_time_ms(median))
             case _:
-                source.skipped[DAMAGED] += 1
+                file.skipped[DAMAGED] += 1
 
 
-def _problem(key: list[Any]) -> dict[str, Any]:
-    """The key holds the key arguments, which it does not name, and then each tensor's type."""
-    count = len(key)
-    while count and isinstance(last := key[count - 1], str):
-        if not (re.match(r"torch\.", last) or element_bits(last)):
-            break
-        count -= 1
-    problem = {f"key_{place}": value for place, value in enumerate(key[:count])}
-    for place, dtype in enumerate(key[count:]):
-        if not place or dtype != key[count]:
-            problem[f"dtype_{place}" if place else "dtype"] = dtype
+def _problem_of_key(key: list[Any]) -> dict[str, Any]:
+    """Name the parts of a cache key: first the unnamed key arguments, then each tensor's type.
+
+    The first tensor's type is `dtype`. A later tensor's type is listed only if it differs.
+    """
+    argument_count = len(key)
+    while argument_count > 0 and _is_dtype(key[argument_count - 1]):
+        argument_count -= 1
+    arguments, dtypes = key[:argument_count], key[argument_count:]
+    problem = {f"key_{index}": value for index, value in enumerate(arguments)}
+    for index, dtype in enumerate(dtypes):
+        if index == 0:
+            problem["dtype"] = dtype
+        elif dtype != dtypes[0]:
+            problem[f"dtype_{index}"] = dtype
     return problem
 
 
-TRITON = Tuner("Triton autotune cache", (r'"configs_timings"\s*:',), _runs, starts_with="{")
+def _is_dtype(value: object) -> bool:
+    return isinstance(value, str) and (value.startswith("torch.") or element_bits(value) > 0)
+
+
+TRITON = Tuner(
+    name="Triton autotune cache",
+    signatures=(r'"configs_timings"\s*:',),
+    read_runs=_read_runs,
+    starts_with="{",
+)
 TRITON_LOG = Tuner(
-    "Triton printed log",
-    (r"Triton autotuning for function |Autotuning kernel \w+ with config ",),
-    lambda _: (),
+    name="Triton printed log",
+    signatures=(r"Triton autotuning for function |Autotuning kernel \w+ with config ",),
+    read_runs=lambda _file: (),
     remedy="Triton prints only candidates and winners. Set TRITON_CACHE_AUTOTUNING=1 and give "
     "its cache folder, or use heurcache.triton.record",
 )

@@ -11,7 +11,7 @@ from heurcache import ConvProblem, InvalidInput
 from heurcache.devices.names import Arch
 from heurcache.families.base import Record
 from heurcache.families.conv.keys import PERF_FIELDS
-from heurcache.formats.miopen.databases import MAX_LINE, read_database
+from heurcache.formats.miopen.databases import MAX_LINE_CHARS, read_database
 from heurcache.formats.miopen.perf_db import perf_db_lines
 
 KEY = "4-9-9-3x3-2-7-7-8-0x0-1x1-1x1-0-NCHW-FP16-F"
@@ -65,7 +65,7 @@ def test_what_is_unusable_is_skipped_and_counted(tmp_path):
     third = KEY.replace("FP16", "BF16")
     lines = [
         "# a title",
-        "x" * (MAX_LINE + 5),
+        "x" * (MAX_LINE_CHARS + 5),
         "512-1-1-7x7-4096-1-1-8-0x0-1x1-1x1-0-NCHW-FP32-F=fft:1,0,a",
         f"{KEY}=fft:9,0,a",
         third,
