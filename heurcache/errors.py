@@ -2,7 +2,7 @@
 
 
 class HeurcacheError(Exception):
-    """Base of every error that heurcache raises on purpose."""
+    """The base class of every error that heurcache raises on purpose."""
 
 
 class ModelNotFound(HeurcacheError):
@@ -10,7 +10,7 @@ class ModelNotFound(HeurcacheError):
 
 
 class ModelCorrupt(HeurcacheError):
-    """A model file exists but cannot be trusted."""
+    """A model file exists, but it is damaged or inconsistent and cannot be trusted."""
 
 
 class InvalidInput(HeurcacheError, ValueError):
@@ -18,11 +18,11 @@ class InvalidInput(HeurcacheError, ValueError):
 
 
 class InvalidProblem(InvalidInput):
-    """A problem is impossible or unreadable, or leaves nothing to rank."""
+    """A problem is impossible or unreadable, or no candidate can run it."""
 
 
 class NothingToRank(InvalidProblem):
-    """The problem is sound, but none of the model's candidates can serve it."""
+    """The problem is valid, but none of the model's candidates can run it."""
 
 
 class DeadlineExceeded(HeurcacheError, TimeoutError):

@@ -1,1 +1,1 @@
-"""GPUs: their names, and finding the local one."""
+"""GPUs: their names and properties, and finding out which one this machine has."""

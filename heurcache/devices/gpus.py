@@ -18,8 +18,8 @@ _SHARED_KIB = {
     "gfx950": 160,
 }
 
-# Where a type's peak rate is not that of fp16, its share of it.
-_RATE_SHARES = {
+# The peak rate for each data type, as a multiple of the rate for fp16, where the two differ.
+_RELATIVE_RATES = {
     "gfx950": {"fp32": 1 / 16, "int8": 2},
     "gfx942": {"fp32": 1 / 8, "int8": 2},
     "gfx90a": {"fp32": 1 / 4},
@@ -29,17 +29,17 @@ _RATE_SHARES = {
 
 
 class Gpu(NamedTuple):
-    """One product. `tflops` is its dense rate on 16-bit floats, with matrix cores if it has any.
-
-    Compute units are counted as MIOpen counts them, which on a Radeon is in pairs. `reported` is
-    what the driver calls it, where one name is usual.
-    """
+    """One product."""
 
     name: str
     arch: str
+    # These are counted as MIOpen counts them, which on a Radeon is in pairs.
     compute_units: int
+    # The memory's bandwidth.
     gigabytes_a_second: int
+    # The rate on dense 16-bit floats, using the matrix cores if there are any.
     tflops: float
+    # What the driver calls the product, if there is one usual name.
     reported: str | None = None
 
     @property
@@ -51,7 +51,7 @@ class Gpu(NamedTuple):
         return self.arch.startswith("gfx")
 
 
-# An arch's commonest product comes first.
+# Among the products of one arch, the most common comes first.
 GPUS = (
     Gpu("v100", "sm70", 80, 900, 125),
     Gpu("t4", "sm75", 40, 320, 65, "Tesla T4"),
@@ -78,7 +78,7 @@ GPUS = (
     Gpu("h100-nvl", "sm90", 132, 3900, 835, "NVIDIA H100 NVL"),
     Gpu("h800", "sm90", 132, 3350, 989, "NVIDIA H800"),
     Gpu("h800-pcie", "sm90", 114, 2000, 756, "NVIDIA H800 PCIe"),
-    Gpu("l20y", "sm90", 132, 3350, 989, "NVIDIA L20Y"),  # It has no data sheet; taken as an H800.
+    Gpu("l20y", "sm90", 132, 3350, 989, "NVIDIA L20Y"),  # No data sheet; we assume an H800's.
     Gpu("h200", "sm90", 132, 4800, 989, "NVIDIA H200"),
     Gpu("h200-nvl", "sm90", 132, 4800, 835, "NVIDIA H200 NVL"),
     Gpu("gh200", "sm90", 132, 4000, 989),
@@ -113,44 +113,50 @@ GPUS = (
 )
 
 _BY_NAME = {gpu.name.replace("-", ""): gpu for gpu in GPUS}
+# These four are often named without their final X.
 _BY_NAME |= {name: _BY_NAME[f"{name}x"] for name in ("mi308", "mi325", "mi350", "mi355")}
-# Of each arch, the fastest of the cards whose timings the shipped models may have learnt from.
+# For each arch, the fastest of the cards whose timings the shipped models may have learnt from.
 _FASTEST = {
     _BY_NAME[name].arch: _BY_NAME[name]
     for name in ("mi355x", "mi300x", "mi250x", "mi100", "mi50", "6800xt")
 }
-# Words around a product's name that never change the GPU, and those that do only for some.
-_TRIMMING = pattern(
+# The words around a product's name that never change which GPU it is.
+_FILLER_WORD = pattern(
     "amd|instinct|radeon|pro|rx|nvidia|tesla|geforce|rtx|accelerator|gpu|graphics|series|tm|r|oam"
     "|vf|hf|apu|ac|sxm[0-9]?|hbm[0-9]?e?|generation|server|workstation|max|q|edition"
 )
-_VARIANT = pattern("pcie|nvl|[0-9]+gb?")
+# The words that change it only for some products, as in "H100 PCIe".
+_VARIANT_WORD = pattern("pcie|nvl|[0-9]+gb?")
 
 
 def gpu_named(text: str) -> Gpu | None:
     """Find a product by its name as a driver, a file name or a person spells it."""
-    words = re.findall("[a-z0-9]+", re.sub(r"(?<![a-z])(?:rtx|rx)", " ", text.lower()))
-    words = [word for word in words if not _TRIMMING.fullmatch(word)]
-    bare = "".join(word for word in words if not _VARIANT.fullmatch(word))
-    names = [*(bare + word for word in words if _VARIANT.fullmatch(word)), bare]
-    return next((_BY_NAME[name] for name in names if name in _BY_NAME), None)
+    # These two brands are often written with no space before the number.
+    text = re.sub(r"(?<![a-z])(?:rtx|rx)", " ", text.lower())
+    words = re.findall("[a-z0-9]+", text)
+    words = [word for word in words if not _FILLER_WORD.fullmatch(word)]
+    base_name = "".join(word for word in words if not _VARIANT_WORD.fullmatch(word))
+    for word in words:
+        if _VARIANT_WORD.fullmatch(word) and base_name + word in _BY_NAME:
+            return _BY_NAME[base_name + word]
+    return _BY_NAME.get(base_name)
 
 
 @lru_cache(maxsize=256)
 def min_costs_ms(arch: str, dtype: str) -> tuple[float, float]:
-    """Return what a FLOP and a byte take at best on the arch; 0 where its rates are not known.
+    """Return the milliseconds that one FLOP and one byte of traffic take at the arch's peak rates.
 
-    A type that is not listed gets the highest rate.
+    Both are 0 if the rates are not known. A data type that is not listed gets the highest rate.
     """
-    if arch not in _RATE_SHARES:
+    if arch not in _RELATIVE_RATES:
         return 0.0, 0.0
     gpu = _FASTEST[arch]
-    shares = {"fp16": 1, "bf16": 1, **_RATE_SHARES[arch]}
-    peak = gpu.tflops * shares.get(dtype, max(shares.values()))
-    return 1e-9 / peak, 1e-6 / gpu.gigabytes_a_second
+    multiples = {"fp16": 1, "bf16": 1, **_RELATIVE_RATES[arch]}
+    peak_tflops = gpu.tflops * multiples.get(dtype, max(multiples.values()))
+    return 1e-9 / peak_tflops, 1e-6 / gpu.gigabytes_a_second
 
 
 def usual_gpu(arch: str, compute_units: int | None = None) -> Gpu | None:
-    """Return the arch's commonest product, among those with this many compute units if any has."""
+    """Return the arch's most common product, preferring those with this many compute units."""
     gpus = [gpu for gpu in GPUS if gpu.arch == arch]
     return min(gpus, key=lambda gpu: gpu.compute_units != compute_units, default=None)

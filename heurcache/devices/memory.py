@@ -6,8 +6,9 @@ from functools import lru_cache
 from heurcache.devices.names import Arch, device_of, products_in
 from heurcache.devices.products import PRODUCTS
 
-# GiB in each GPU that the driver shows, by the names of `PRODUCTS`. A product that is sold with
-# different amounts is listed under each. Integrated GPUs share the host's memory and are absent.
+# The keys of `PRODUCTS`, by the GiB of memory in each GPU that the driver shows. A product that is
+# sold with different amounts is listed under each of them. Integrated GPUs share the host's memory,
+# so they are not listed.
 _PRODUCTS_BY_GIB = {
     288: "mi355x mi355 mi350x mi350",
     256: "mi325x mi325",
@@ -39,10 +40,12 @@ _PRODUCTS_BY_GIB = {
 def named_memory_bytes(text: str, device: Arch) -> int | None:
     """Return the memory of the product that `text` names, or `None` if it names no known one.
 
-    `device` is what `parse_arch` made of the text. Of a product that is sold with several amounts,
-    the least counts, unless the text states another, as in `MI50 32GB`.
+    `device` is what `parse_arch` made of the text. If the product is sold with several amounts, the
+    smallest is assumed, unless the text states another, as in `MI50 32GB`.
     """
-    products = {name for name in products_in(text) if PRODUCTS.get(name, "?")[0] == device.name}
+    products = {
+        name for name in products_in(text) if name in PRODUCTS and PRODUCTS[name][0] == device.name
+    }
     amounts = _amounts_gib(products)
     if not amounts:
         return None
@@ -56,7 +59,7 @@ def named_memory_bytes(text: str, device: Arch) -> int | None:
 
 
 def possible_memory_bytes(device: Arch) -> list[int]:
-    """Return the amounts of memory that products with these compute units have, the least first."""
+    """Return the amounts of memory of the products that this device may be, smallest first."""
     products = {name for name, product in PRODUCTS.items() if device_of(*product) == device}
     return sorted(gib << 30 for gib in _amounts_gib(products))
 

@@ -1,4 +1,4 @@
-"""Architecture names, from the spellings that devices, databases and people use."""
+"""`Arch`: a device's architecture, read from the names that drivers, databases and people use."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from heurcache._runtime.text import brief, pattern
 from heurcache.devices.gpus import Gpu, gpu_named, usual_gpu
-from heurcache.devices.products import PRODUCTS
+from heurcache.devices.products import PRODUCTS, product_key, product_words, without_namesakes
 from heurcache.errors import ModelNotFound
 
 
 class Arch(NamedTuple):
-    """An architecture, and the device's compute units where its name tells them.
+    """An architecture, with the device's number of compute units if that is known.
 
-    NVIDIA's GPUs have a `product` too, since an H100 and an H200 differ in nothing else here.
+    NVIDIA's GPUs also have a `product`, because an H100 and an H200 agree in both other fields.
     """
 
     name: str
@@ -27,57 +27,60 @@ class Arch(NamedTuple):
         return self.name if variant is None else f"{self.name}@{variant}"
 
     def widening(self) -> list["Arch"]:
-        """Return what a model for this device may be made for, from itself to its whole arch."""
+        """List the devices whose models serve this one, from itself to its whole architecture."""
         return list(dict.fromkeys([self, Arch(self.name, self.compute_units), Arch(self.name)]))
 
 
-# What a model is made for if it reads the device's properties, and so answers for every GPU.
+# The arch of a model that reads the device's properties as features, and so serves every GPU.
 ANY = Arch("any")
 
-# Words around a product's name that do not change the GPU.
-_TRIMMING = pattern(
-    r"amd|ati|instinct|radeon|pro|rx|ryzen|ai|nvidia|tesla|accelerator|gpu|graphics|series|tm|r"
-    r"|oam|vf|hf|mxgpu|apu|pcie|nvl|sxm[0-9]?|hbm[0-9]e?|[0-9]+gb|edition|duo|dual|slot|lp"
-)
-_MAKER = pattern("amd|radeon|ryzen|tm")
-_FUSED_RANGE = pattern(r"\b(amd|instinct|radeon|rx|pro)(?=mi[0-9]|rx|pro|vega|vii|[rvw]?[0-9])")
-# Processors, older Radeons and other makers' GPUs whose numbers are those of a newer Radeon.
-_NAMESAKE = pattern(
-    r"\b(?:ryzen\W*(?:tm\W*)?[3579] (?:pro )?|hd ?|i[3579]-"
-    r"|(?:gtx?|geforce|quadro|firepro) \D{0,8})[0-9]{3,4}(?: ?xt|m)?\b"
-)
-_TARGET = r"gfx[ -]?((?:[6-9]|1[0-9])[0-9a-f]{2})"
-# The parts into which each mode splits an MI300 or MI350; CPX gives one for each die.
-_PARTITIONS = {"dpx": 2, "tpx": 3, "qpx": 4}
-_DIES = {304: 8, 256: 8, 228: 6, 80: 4}
-_MOST_DECIMAL_UNITS = 64  # MIOpen spells larger counts in hexadecimal.
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
+_GFX_NAME = r"gfx[ -]?((?:[6-9]|1[0-9])[0-9a-f]{2})"
+# The architectures whose compute units MIOpen counts in pairs, as work-group processors.
+_COUNTED_IN_PAIRS = pattern("gfx1[01]..|gfx120.")
+# A database's name has its compute units in decimal up to this count, and in hexadecimal above it.
+_MAX_DECIMAL_UNITS = 64
+
+# The number of partitions into which each mode splits an MI300 or MI350.
+_PARTITIONS_BY_MODE = {"dpx": 2, "tpx": 3, "qpx": 4}
+# The mode CPX gives one partition for each die. These are the dies, by the GPU's compute units.
+_DIES_BY_UNITS = {304: 8, 256: 8, 228: 6, 80: 4}
 
 
 def parse_arch(text: str) -> Arch:
-    """Normalise an arch name. The result's name is safe to use in a file name."""
-    arch = _parse(text) if isinstance(text, str) and len(text) <= _LONGEST_NAME else None
+    """Read the name of an architecture or a product. Raises `ModelNotFound` for other text.
+
+    The result's name is safe to use in a file name.
+    """
+    arch = _parse(text) if isinstance(text, str) and len(text) <= _MAX_NAME_LENGTH else None
     if arch is None:
-        is_amd = isinstance(text, str) and re.search("(?i)amd|radeon|instinct", text)
-        hint = "; it tells no one GPU that is known, so give the gfx name that rocminfo prints"
-        raise ModelNotFound(
-            f"arch {brief(text)} is not a name such as gfx942, MI300X or sm90{hint * bool(is_amd)}"
-        )
+        message = f"arch {brief(text)} is not a name such as gfx942, MI300X or sm90"
+        if isinstance(text, str) and re.search("(?i)amd|radeon|instinct", text):
+            message += (
+                "; it tells no one GPU that is known, so give the gfx name that rocminfo prints"
+            )
+        raise ModelNotFound(message)
     return arch
 
 
 def device_of(name: str, units: int) -> Arch:
-    """Take a count of compute units as AMD states it, or 0. MIOpen counts a Radeon's in pairs."""
-    in_pairs = re.fullmatch("gfx1[01]..|gfx120.", name)
-    return Arch(name, (units // 2 if in_pairs else units) or None)
+    """Return the device with so many compute units as AMD counts them, or 0 if that is unknown.
+
+    The result counts them as MIOpen does, which on a Radeon is in pairs.
+    """
+    if _COUNTED_IN_PAIRS.fullmatch(name):
+        units //= 2
+    return Arch(name, units or None)
 
 
 def products_in(text: str) -> list[str]:
-    """Return the products that a name for `parse_arch` mentions, as `PRODUCTS` spells them."""
-    return [name for name, _ in _products_among(_words(_NAMESAKE.sub(" ", text.lower())))]
+    """Return the products that a device's name mentions, as `PRODUCTS` spells them."""
+    words = product_words(without_namesakes(text.lower()))
+    return [name for name, _ in _products_among(words)]
 
 
 def arch_of(gpu: Gpu) -> Arch:
+    """Return the device that a product is."""
     return Arch(gpu.arch, gpu.compute_units, None if gpu.is_amd else gpu.name)
 
 
@@ -88,21 +91,25 @@ def gpu_of(device: Arch) -> Gpu | None:
 
 
 def is_known(name: str) -> bool:
-    """Say whether some product is of this arch."""
+    """Say whether we know of a product that has this architecture."""
     return usual_gpu(name) is not None or any(arch == name for arch, _ in PRODUCTS.values())
 
 
 def nearest(name: str, others: Iterable[str]) -> str | None:
-    """Return the arch most like this one: of its maker, then of its line, then of its age."""
-    if (own := _lineage(name)) is None:
+    """Return the architecture among `others` that is most like this one.
+
+    It must have the same maker. One of the same product line is preferred, and then the one
+    closest in version.
+    """
+    own = _lineage(name)
+    if own is None:
         return None
-    maker, line, age = own
-    ranked = [
-        (theirs[1] != line, abs(theirs[2] - age), other)
-        for other in others
-        if other != name and (theirs := _lineage(other)) and theirs[0] == maker
-    ]
-    return min(ranked)[2] if ranked else None
+    distances = {}
+    for other in others:
+        theirs = _lineage(other)
+        if other != name and theirs is not None and theirs.maker == own.maker:
+            distances[other] = (theirs.line != own.line, abs(theirs.version - own.version), other)
+    return min(distances, key=distances.__getitem__, default=None)
 
 
 def arch_of_database(path: str | os.PathLike[str]) -> Arch | None:
@@ -111,131 +118,168 @@ def arch_of_database(path: str | os.PathLike[str]) -> Arch | None:
     if ".udb" in os.fspath(path).lower():
         # A SQLite user database is `<stem>_<schema version>.udb`, as in `gfx90a68_1.1.0.udb`.
         stem = re.sub(r"_[0-9]$", "", stem)
-    return _amd_target(stem)
+    return _parse_amd_target(stem)
 
 
-def _lineage(name: str) -> tuple[str, str, int] | None:
+class _Lineage(NamedTuple):
+    maker: str
+    line: str
+    version: int
+
+
+def _lineage(name: str) -> _Lineage | None:
     if match := re.fullmatch("sm([0-9]+)", name):
-        return "nvidia", "", int(match[1])
-    if match := re.match("gfx([6-9]|1[0-9])([0-9a-f][0-9a-fx])?", name):
-        is_instinct = re.match("gfx(?:90[8a]|9[45]|125)", name)
-        line = "cdna" if is_instinct else "rdna" if len(match[1]) == 2 else "gcn"
-        return "amd", line, int(match[1]) * 256 + int((match[2] or "0").replace("x", "0"), 16)
-    return None
+        return _Lineage("nvidia", "", int(match[1]))
+    match = re.match("gfx([6-9]|1[0-9])([0-9a-f][0-9a-fx])?", name)
+    if match is None:
+        return None
+    major, minor_and_stepping = int(match[1]), (match[2] or "0").replace("x", "0")
+    if re.match("gfx(?:90[8a]|9[45]|125)", name):
+        line = "cdna"
+    elif major >= 10:
+        line = "rdna"
+    else:
+        line = "gcn"
+    return _Lineage("amd", line, major * 0x100 + int(minor_and_stepping, 16))
 
 
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Arch | None:
-    spelt = re.sub(r"(?:\w+-)?amdgcn-amd-amdhsa--?", "", text.strip().strip("\"'").lower())
-    target, _, product = spelt.rpartition("@")
+    # Drop quotes, and the start of an LLVM target triple.
+    text = re.sub(r"(?:\w+-)?amdgcn-amd-amdhsa--?", "", text.strip().strip("\"'").lower())
+
+    # An NVIDIA product, alone or as in `sm90@h100`.
+    target, _, product = text.rpartition("@")
     if (gpu := gpu_named(product)) and not gpu.is_amd and target in ("", gpu.arch):
         return arch_of(gpu)
-    match = re.fullmatch(r"(([^:@]+)(?::[^@]*)?)(?:@([1-9][0-9]{0,4})(?::.*)?)?", spelt)
+
+    # A name, then perhaps features after a colon, then perhaps compute units after an `@`.
+    match = re.fullmatch(r"(([^:@]+)(?::[^@]*)?)(?:@([1-9][0-9]{0,4})(?::.*)?)?", text)
     if match is None:
         return None
-    name = match[2].strip()
-    arch = _described(match[1]) if re.search(r"[\s(\[,=]", match[1]) else None
-    arch = arch or _amd_target(name) or _amd_version(name) or _nvidia_target(name) or _product(name)
+    name_with_features, name, units = match[1], match[2].strip(), match[3]
+    has_several_words = re.search(r"[\s(\[,=]", name_with_features)
+    arch = (
+        (_parse_description(name_with_features) if has_several_words else None)
+        or _parse_amd_target(name)
+        or _parse_amd_version(name)
+        or _parse_nvidia_target(name)
+        or _parse_product(name)
+    )
+    # Any other plain name, such as `cpu`, stands for itself.
     if arch is None and re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
         arch = Arch(name)
-    return Arch(arch.name, int(match[3])) if arch and match[3] else arch
+    return Arch(arch.name, int(units)) if arch and units else arch
 
 
-def _amd_target(name: str) -> Arch | None:
+def _parse_amd_target(text: str) -> Arch | None:
     """Read `gfx942`, or a database stem such as `gfx942130`, `gfx906_xnack_60` or `gfx120140`."""
     match = re.fullmatch(
         r"(gfx(?:[6-9]|1[0-9])[0-9a-f]{2})(?:_(?:no)?sramecc)?(?:_xnack)?"
         r"(?:_([1-9][0-9]{0,2})|([1-9a-f][0-9a-f]{0,2}))?",
-        name,
+        text,
     )
     if match is None:
         return None
-    if match[3]:
-        units = int(match[3], 16)
-        if match[1].startswith("gfx1"):  # Here MIOpen counts single compute units, and not pairs.
-            return device_of(match[1], units) if units % 2 == 0 else None
-        return Arch(match[1], units) if units > _MOST_DECIMAL_UNITS else None
-    return Arch(match[1], int(match[2]) if match[2] else None)
+    name, decimal_units, hexadecimal_units = match.groups()
+    if not hexadecimal_units:
+        return Arch(name, int(decimal_units) if decimal_units else None)
+    units = int(hexadecimal_units, 16)
+    if name.startswith("gfx1"):  # In this spelling, MIOpen counts single units and not pairs.
+        return device_of(name, units) if units % 2 == 0 else None
+    return Arch(name, units) if units > _MAX_DECIMAL_UNITS else None
 
 
-def _amd_version(name: str) -> Arch | None:
-    """Read `11.0.0`, as HSA_OVERRIDE_GFX_VERSION has it, and older ways to state features."""
-    if match := re.fullmatch(r"([6-9]|1[0-9])\.([0-9])\.([0-9]|1[0-5])", name):
-        return Arch(f"gfx{match[1]}{match[2]}{int(match[3]):x}")
-    match = re.fullmatch(rf"{_TARGET}(?:[+_-]+(?:xnack|sram-?ecc))*[+-]?", name)
+def _parse_amd_version(text: str) -> Arch | None:
+    """Read `11.0.0`, as in HSA_OVERRIDE_GFX_VERSION, or an old spelling such as `gfx906+xnack`."""
+    if match := re.fullmatch(r"([6-9]|1[0-9])\.([0-9])\.([0-9]|1[0-5])", text):
+        major, minor, stepping = match.groups()
+        return Arch(f"gfx{major}{minor}{int(stepping):x}")
+    match = re.fullmatch(rf"{_GFX_NAME}(?:[+_-]+(?:xnack|sram-?ecc))*[+-]?", text)
     return Arch(f"gfx{match[1]}") if match else None
 
 
-def _nvidia_target(name: str) -> Arch | None:
-    match = re.fullmatch(r"(?:sm|compute)[_ -]?([1-9][0-9]?)\.?([0-9])[af]?", name)
+def _parse_nvidia_target(text: str) -> Arch | None:
+    """Read a name such as `sm90`, `sm_90a` or `compute_9.0`."""
+    match = re.fullmatch(r"(?:sm|compute)[_ -]?([1-9][0-9]?)\.?([0-9])[af]?", text)
     return Arch(f"sm{match[1]}{match[2]}") if match else None
 
 
-def _product(name: str) -> Arch | None:
+def _parse_product(text: str) -> Arch | None:
     """Read text that is a product's name and nothing else, or several with `/` between them."""
-    if not re.fullmatch(r"[a-z0-9 _()/+\N{TRADE MARK SIGN}\N{REGISTERED SIGN}-]+", name):
+    if not re.fullmatch(r"[a-z0-9 _()/+\N{TRADE MARK SIGN}\N{REGISTERED SIGN}-]+", text):
         return None
-    found = [_named(_words(one)) for one in name.split("/")]
-    return _shared(found) if None not in found else None
+    devices = []
+    for name in text.split("/"):
+        device = _product_named(product_words(name))
+        if device is None:
+            return None
+        devices.append(device)
+    return _common_device(devices)
 
 
-def _described(text: str) -> Arch | None:
-    """Find AMD's names among other words, as in what lspci, rocm-smi or PyTorch prints."""
-    words = _words(_NAMESAKE.sub(" ", text))
-    found = [arch for _, arch in _products_among(words)]
-    if any(one.name.startswith("sm") for one in found):
+def _parse_description(text: str) -> Arch | None:
+    """Find an AMD GPU's name among other words, as in what lspci, rocm-smi or PyTorch prints."""
+    words = product_words(without_namesakes(text))
+    devices = [device for _, device in _products_among(words)]
+    if any(device.name.startswith("sm") for device in devices):
         return None
-    # A gfx name is what the runtime uses, even where it is overridden to be another product's.
-    targets = {f"gfx{one}" for one in re.findall(rf"(?<![a-z]){_TARGET}(?![0-9a-z])", text)}
-    if targets:
-        found = [*(one for one in found if one.name in targets), *map(Arch, targets)]
-    # A board's name says more than its chip's, which has no count.
-    counted = [one for one in found if one.compute_units]
-    arch = _shared(found) and _shared(counted or found)
-    if arch is None:
+    # A gfx name wins over a product's name. It is what the runtime uses, even if the user has
+    # overridden it to be another product's.
+    numbers = re.findall(rf"(?<![a-z]){_GFX_NAME}(?![0-9a-z])", text)
+    if targets := {f"gfx{number}" for number in numbers}:
+        devices = [device for device in devices if device.name in targets]
+        devices += map(Arch, targets)
+    if _common_device(devices) is None:
         return None
+    # A board's name says more than its chip's name, which gives no number of compute units.
+    boards = [device for device in devices if device.compute_units]
+    arch = _common_device(boards or devices)
+    return arch and _with_stated_units(arch, text, words)
+
+
+def _with_stated_units(arch: Arch, text: str, words: list[str]) -> Arch:
+    """Apply a number of compute units, or a partition mode, if the description states one."""
     if stated := re.search(r"\b([1-9][0-9]{0,3}) ?(?:cus?|compute units)\b", text):
         return device_of(arch.name, int(stated[1]))
     units = arch.compute_units or 0
-    modes = _PARTITIONS | {"cpx": _DIES[units]} if units in _DIES else {}
-    return next((Arch(arch.name, units // modes[word]) for word in words if word in modes), arch)
+    if units in _DIES_BY_UNITS:
+        partitions_by_mode = _PARTITIONS_BY_MODE | {"cpx": _DIES_BY_UNITS[units]}
+        for word in words:
+            if word in partitions_by_mode:
+                return Arch(arch.name, units // partitions_by_mode[word])
+    return arch
 
 
 def _products_among(words: list[str]) -> Iterator[tuple[str, Arch]]:
-    """Take the longest name each time, since a 6800 is no 6800 XT."""
+    """Yield the key and the device of each product that consecutive words name.
+
+    The longest name is taken each time, because a 6800 XT is not a 6800.
+    """
     while words:
-        for end in range(len(words), 0, -1):
-            if arch := _named(words[:end]):
-                yield _product_name(words[:end]), arch
+        # If no name starts with the first word, the loop leaves `length` at 1, which skips it.
+        for length in range(len(words), 0, -1):
+            if device := _product_named(words[:length]):
+                yield product_key(words[:length]), device
                 break
-        words = words[end:]
+        words = words[length:]
 
 
-def _words(text: str) -> list[str]:
-    return re.findall("[a-z0-9]+", _FUSED_RANGE.sub(r"\1 ", text.replace("_", " ")))
-
-
-def _product_name(words: list[str]) -> str:
-    """The range tells a few products from their namesakes, as in Radeon Pro Vega 20."""
-    with_range, without_range = (
-        "".join(word for word in words if not trimming.fullmatch(word))
-        for trimming in (_MAKER, _TRIMMING)
-    )
-    return with_range if with_range in PRODUCTS else without_range
-
-
-def _named(words: list[str]) -> Arch | None:
-    name = _product_name(words)
-    if name in PRODUCTS:
-        return device_of(*PRODUCTS[name])
-    if not name.isdigit() and (gpu := gpu_named(name)) and not gpu.is_amd:
+def _product_named(words: list[str]) -> Arch | None:
+    key = product_key(words)
+    if key in PRODUCTS:
+        return device_of(*PRODUCTS[key])
+    if not key.isdigit() and (gpu := gpu_named(key)) and not gpu.is_amd:
         return Arch(gpu.arch)
     return None
 
 
-def _shared(found: Sequence[Arch | None]) -> Arch | None:
-    """The driver calls both MI250 boards "MI250X/MI250", which settles only the architecture."""
-    if len(set(found)) == 1:
-        return found[0]
-    names = {one and one.name for one in found}
-    return Arch(name) if len(names) == 1 and (name := names.pop()) else None
+def _common_device(devices: Sequence[Arch]) -> Arch | None:
+    """Return the device that all of these are, or else their architecture if they share one.
+
+    For example, the driver calls both MI250 boards "MI250X/MI250", which tells only their arch.
+    """
+    if len(set(devices)) == 1:
+        return devices[0]
+    names = {device.name for device in devices}
+    return Arch(names.pop()) if len(names) == 1 else None

@@ -1,12 +1,17 @@
-"""Which architecture each product is, by its name without spaces, maker or range."""
+"""The architecture of each of AMD's products, and how to find a product's name in text.
+
+A product's key is its name in lower case, without spaces, and without the maker and the brand.
+The key of "AMD Radeon RX 7900 XTX" is `7900xtx`.
+"""
 
 import re
 
 from heurcache._runtime.text import pattern
 
-# `name:N` has N compute units, as AMD counts them, in each GPU that the driver shows. Chips' code
-# names, series and NVIDIA's products come in several sizes, so they have no count.
-_LISTED = {
+# The keys of each architecture's products. `key:N` means that each GPU that the driver shows has
+# N compute units, as AMD counts them. The code names of chips, the names of series and NVIDIA's
+# products each cover several sizes, so they have no count.
+_KEYS_BY_ARCH = {
     "gfx950": "mi355x:256 mi355:256 mi350x:256 mi350 cdna4",
     "gfx942": "mi325x:304 mi325:304 mi300x:304 mi300a:228 mi308x:80 mi308:80 mi300 aquavanjaram"
     " cdna3",
@@ -49,14 +54,50 @@ _LISTED = {
     "gfx1153": "820m:2",
     "gfx1200": "9060xt:32 9060:28 navi44",
     "gfx1201": "9070xt:64 9070:56 9070gre:48 r9700:64 r9700s:64 r9600d:48 navi48",
-    "sm100": "b100",  # Those of NVIDIA's whose limits are known are in `gpus`.
+    "sm100": "b100",  # NVIDIA's other products are in `gpus`, with their limits.
 }
 
+# Each product's architecture and compute units, or 0 if it has no single count, by its key.
 PRODUCTS = {
     name: (arch, int(units or 0))
-    for arch, listed in _LISTED.items()
+    for arch, listed in _KEYS_BY_ARCH.items()
     for name, units in re.findall(r"(\w+):?([0-9]*)", listed)
 }
 
-# Those that are part of a processor. The MI300A is too, but it is never the lesser GPU.
+# The architectures of GPUs that are integrated in a processor. The MI300A is integrated too, but it
+# is left out because no other GPU in its machine should be preferred to it.
 INTEGRATED = pattern("gfx(?:90[29c]|1013|103[3567]|1103|115.)")
+
+# The words that name a maker.
+_MAKER_WORD = pattern("amd|radeon|ryzen|tm")
+# The words around a product's name that do not change which GPU it is.
+_FILLER_WORD = pattern(
+    r"amd|ati|instinct|radeon|pro|rx|ryzen|ai|nvidia|tesla|accelerator|gpu|graphics|series|tm|r"
+    r"|oam|vf|hf|mxgpu|apu|pcie|nvl|sxm[0-9]?|hbm[0-9]e?|[0-9]+gb|edition|duo|dual|slot|lp"
+)
+# A maker or a brand that is written with no space after it, as in `rx7900`.
+_UNSPACED_BRAND = pattern(r"\b(amd|instinct|radeon|rx|pro)(?=mi[0-9]|rx|pro|vega|vii|[rvw]?[0-9])")
+# Processors, older Radeons and other makers' GPUs that have the same number as a newer Radeon.
+_NAMESAKE = pattern(
+    r"\b(?:ryzen\W*(?:tm\W*)?[3579] (?:pro )?|hd ?|i[3579]-"
+    r"|(?:gtx?|geforce|quadro|firepro) \D{0,8})[0-9]{3,4}(?: ?xt|m)?\b"
+)
+
+
+def without_namesakes(text: str) -> str:
+    """Remove from lower-case text the names that could be mistaken for a Radeon's."""
+    return _NAMESAKE.sub(" ", text)
+
+
+def product_words(text: str) -> list[str]:
+    """Split lower-case text into the words of which products' names are made."""
+    return re.findall("[a-z0-9]+", _UNSPACED_BRAND.sub(r"\1 ", text.replace("_", " ")))
+
+
+def product_key(words: list[str]) -> str:
+    """Return the key that the product with this name would have in `PRODUCTS`."""
+    # A few keys keep the brand, because it tells a "Radeon Pro Vega 20" from a "Vega 20".
+    with_brand = "".join(word for word in words if not _MAKER_WORD.fullmatch(word))
+    if with_brand in PRODUCTS:
+        return with_brand
+    return "".join(word for word in words if not _FILLER_WORD.fullmatch(word))

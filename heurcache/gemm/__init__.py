@@ -1,4 +1,4 @@
-"""What limits a tile of CUTLASS's warp-specialised GEMM on SM90, and a ranking from that alone."""
+"""The limits on a tile of CUTLASS's warp-specialised GEMM on SM90, and a ranking based on them."""
 
 from heurcache.gemm.sm90 import (
     Registers,

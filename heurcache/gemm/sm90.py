@@ -1,4 +1,4 @@
-"""Registers, stages and waves of one tile, and the tiles' order when there is no model."""
+"""The registers, pipeline stages and waves of a tile, and a ranking of tiles without a model."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from heurcache.errors import InvalidInput
 from heurcache.families.table.values import Value, folded, plain
 from heurcache.gemm import formulas
 
-# The rows that each schedule's consumers cover in one instruction.
+# A tile's sides are multiples of what the consumers cover in one instruction.
 _M_STEPS = {"cooperative": 128, "pingpong": 64}
 _N_STEP = 8
 _K_STEP_BYTES = 32
@@ -22,20 +22,28 @@ _ELEMENT_BYTES: dict[Value, int] = {
 _MAX_TILE = 4096
 _MAX_SIZE = 2**40
 
-_LARGEST_SIDE = 256
+# `sm90_tiles` lists the tiles of these sizes.
+_MAX_LISTED_SIDE = 256
 _LISTED_N_STEP = 16  # The instruction takes any multiple of 8, but the TMA epilogue does not.
-_K_BYTES = 128  # One row of the widest shared-memory swizzle.
-_LEAST_STAGES = 2
+_LISTED_K_BYTES = 128  # This is one row of the widest shared-memory swizzle.
 
-# Costs, in multiply-adds. They are rounded from the H100's peak rates, not fitted to timings.
-_LOAD_COST = 64  # One element of A or B.
-_STORE_COST = 128  # One element of the output.
-_SHALLOW_PIPELINE = 1.1  # With two stages, the loads can hardly run ahead.
+_MIN_STAGES = 2
+
+# The costs of loading one element of A or B, and of storing one element of the output, counted in
+# multiply-adds. They are rounded from the H100's peak rates, and were not fitted to timings.
+_LOAD_COST = 64
+_STORE_COST = 128
+# With only two stages the loads can hardly run ahead, so the main loop is this much slower.
+_TWO_STAGE_SLOWDOWN = 1.1
 
 
 @dataclass(frozen=True)
 class Registers:
-    """Registers a thread in each role, and whether the consumers need more than they get."""
+    """The registers of each producer thread and of each consumer thread.
+
+    `accumulators` is how many of a consumer's registers hold the output tile, and `spills` says
+    whether a consumer needs more registers than it gets.
+    """
 
     producer: int
     consumer: int
@@ -45,7 +53,10 @@ class Registers:
 
 @dataclass(frozen=True)
 class Waves:
-    """`efficiency` is the share of all waves' work that is neither padding nor an idle SM."""
+    """How a GEMM's output tiles fill the GPU. In one wave, each SM computes one tile.
+
+    `efficiency` is the share of all the waves' capacity that goes to neither padding nor idle SMs.
+    """
 
     tiles: int
     waves: int
@@ -55,10 +66,11 @@ class Waves:
 def sm90_registers(tile_m: int, tile_n: int, schedule: str) -> Registers:
     """Return CUTLASS's register split for a tile with 32-bit accumulators.
 
-    `schedule` is `cooperative` or `pingpong`. A tile that it cannot run raises a `HeurcacheError`.
+    `schedule` is `cooperative` or `pingpong`. Raises `InvalidInput` if it cannot run the tile.
     """
-    held = formulas.accumulators(*_checked_tile(tile_m, tile_n, schedule))
-    return Registers(*formulas.register_split(held), formulas.spills(held), held)
+    accumulators = formulas.accumulators(*_checked_tile(tile_m, tile_n, schedule))
+    producer, consumer = formulas.register_split(accumulators)
+    return Registers(producer, consumer, formulas.spills(accumulators), accumulators)
 
 
 def sm90_stages(
@@ -75,28 +87,28 @@ def sm90_stages(
     `epilogue_bytes` is set aside first. The default is what a TMA epilogue takes for 16-bit output.
     """
     tile_m, tile_n, pingpong = _checked_tile(tile_m, tile_n, schedule)
-    size = _element_bytes(dtype)
-    tile_k = _whole("tile_k", tile_k, step=_K_STEP_BYTES // size, most=_MAX_TILE)
+    element_bytes = _element_bytes(dtype)
+    tile_k = _integer("tile_k", tile_k, step=_K_STEP_BYTES // element_bytes, maximum=_MAX_TILE)
     if epilogue_bytes is None:
         epilogue_bytes = formulas.epilogue_bytes(tile_m, tile_n, pingpong)
-    reserved = _whole("epilogue_bytes", epilogue_bytes, least=0)
-    return int(formulas.stages(tile_m, tile_n, tile_k, size, reserved))
+    reserved = _integer("epilogue_bytes", epilogue_bytes, minimum=0)
+    return int(formulas.stages(tile_m, tile_n, tile_k, element_bytes, reserved))
 
 
 def wave_quantisation(
     m: int, n: int, tile_m: int, tile_n: int, *, sm_count: int = formulas.H100_SMS, batch: int = 1
 ) -> Waves:
-    """Return how `batch` outputs of m by n fall into tiles, and those into waves of one an SM."""
-    m, n, batch = _whole("m", m), _whole("n", n), _whole("batch", batch)
-    tile_m, tile_n = _whole("tile_m", tile_m), _whole("tile_n", tile_n)
-    sm_count = _whole("sm_count", sm_count)
+    """Return how many tiles, and how many waves of tiles, `batch` outputs of m by n take."""
+    m, n, batch = _integer("m", m), _integer("n", n), _integer("batch", batch)
+    tile_m, tile_n = _integer("tile_m", tile_m), _integer("tile_n", tile_n)
+    sm_count = _integer("sm_count", sm_count)
     tiles = batch * formulas.ceil_div(m, tile_m) * formulas.ceil_div(n, tile_n)
     waves = formulas.ceil_div(tiles, sm_count)
     return Waves(tiles, waves, batch * m * n / (waves * sm_count * tile_m * tile_n))
 
 
 def _element_bytes(dtype: object) -> int:
-    """A type is spelt as in a table: `fp16`, `half`, `torch.float16` or the dtype itself."""
+    """Return an element's size, given `fp16`, `half`, `torch.float16` or such a dtype itself."""
     size = _ELEMENT_BYTES.get(folded(plain(dtype)))
     if size is None:
         raise InvalidInput(
@@ -105,30 +117,35 @@ def _element_bytes(dtype: object) -> int:
     return size
 
 
-def _whole(name: str, value: Any, *, least: int = 1, step: int = 1, most: int = _MAX_SIZE) -> int:
+def _integer(
+    name: str, value: Any, *, minimum: int = 1, step: int = 1, maximum: int = _MAX_SIZE
+) -> int:
     """Return `value` as an `int`, or raise `InvalidInput` naming it."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InvalidInput(f"{name} must be a whole number, not {brief(value)}")
     number = int(value)
-    if not least <= number <= most:
-        raise InvalidInput(f"{name} must be from {least} to {most}, not {brief(number)}")
+    if not minimum <= number <= maximum:
+        raise InvalidInput(f"{name} must be from {minimum} to {maximum}, not {brief(number)}")
     if number % step:
         raise InvalidInput(f"{name} must be a multiple of {step}, not {number}")
     return number
 
 
 def _checked_tile(tile_m: int, tile_n: int, schedule: str) -> tuple[int, int, bool]:
-    spelt = schedule.lower() if isinstance(schedule, str) else None
-    if spelt not in _M_STEPS:
+    """Return the tile's sides as plain integers, and whether the schedule is pingpong."""
+    name = schedule.lower() if isinstance(schedule, str) else None
+    if name not in _M_STEPS:
         raise InvalidInput(f"schedule {brief(schedule)} is not {' or '.join(_M_STEPS)}")
     return (
-        _whole(f"a {spelt} tile_m", tile_m, step=_M_STEPS[spelt], most=_MAX_TILE),
-        _whole("tile_n", tile_n, step=_N_STEP, most=_MAX_TILE),
-        spelt == "pingpong",
+        _integer(f"a {name} tile_m", tile_m, step=_M_STEPS[name], maximum=_MAX_TILE),
+        _integer("tile_n", tile_n, step=_N_STEP, maximum=_MAX_TILE),
+        name == "pingpong",
     )
 
 
 class Tile(NamedTuple):
+    """A tile's sizes, and its schedule: `cooperative` or `pingpong`."""
+
     m: int
     n: int
     k: int
@@ -137,12 +154,12 @@ class Tile(NamedTuple):
 
 def sm90_tiles(*, dtype: object = "fp16") -> Iterator[Tile]:
     """Yield each tile of up to 256 by 256 that does not spill and has two stages or more."""
-    tile_k = _K_BYTES // _element_bytes(dtype)
+    tile_k = _LISTED_K_BYTES // _element_bytes(dtype)
     tiles = (
         Tile(tile_m, tile_n, tile_k, schedule)
         for schedule, m_step in _M_STEPS.items()
-        for tile_m in range(m_step, _LARGEST_SIDE + 1, m_step)
-        for tile_n in range(_LISTED_N_STEP, _LARGEST_SIDE + 1, _LISTED_N_STEP)
+        for tile_m in range(m_step, _MAX_LISTED_SIDE + 1, m_step)
+        for tile_n in range(_LISTED_N_STEP, _MAX_LISTED_SIDE + 1, _LISTED_N_STEP)
     )
     return (tile for tile in tiles if not any(_faults(tile, dtype)))
 
@@ -156,7 +173,7 @@ def sm90_features(
     sm_count: int = formulas.H100_SMS,
     batch: int = 1,
 ) -> dict[str, float]:
-    """Return a tile's limits for a problem by name, as columns for a table of timings."""
+    """Return a tile's registers, stages and waves by name, as columns for a table of timings."""
     tile = _as_tile(tile)
     registers = sm90_registers(tile.m, tile.n, tile.schedule)
     waves = wave_quantisation(m, n, tile.m, tile.n, sm_count=sm_count, batch=batch)
@@ -181,19 +198,20 @@ def sm90_rank(
     sm_count: int = formulas.H100_SMS,
     batch: int = 1,
 ) -> list[Tile]:
-    """Return `tiles`, or all of `sm90_tiles`, by estimated time for (m, k) times (k, n).
+    """Return `tiles`, or all of `sm90_tiles`, fastest first for (m, k) times (k, n).
 
-    Those that spill follow all that do not, and those that do not fit in shared memory come last.
+    The times are estimates. Tiles that spill come after all that do not, and tiles that do not fit
+    in shared memory come last.
     """
-    k = _whole("k", k)
+    k = _integer("k", k)
 
     def cost(tile: Tile) -> tuple[bool, bool, float]:
         faults = _faults(tile, dtype)
         waves = wave_quantisation(m, n, tile.m, tile.n, sm_count=sm_count, batch=batch).waves
         depth = formulas.ceil_div(k, tile.k) * tile.k
         mainloop: float = (tile.m * tile.n + _LOAD_COST * (tile.m + tile.n)) * depth
-        if sm90_stages(*tile, dtype=dtype) == _LEAST_STAGES:
-            mainloop *= _SHALLOW_PIPELINE
+        if sm90_stages(*tile, dtype=dtype) == _MIN_STAGES:
+            mainloop *= _TWO_STAGE_SLOWDOWN
         store = _STORE_COST * tile.m * tile.n
         if tile.schedule.lower() == "pingpong":  # One warp group stores while the other multiplies.
             return *faults, waves * max(mainloop, store) + min(mainloop, store)
@@ -205,8 +223,8 @@ def sm90_rank(
 
 
 def _faults(tile: Tile, dtype: object) -> tuple[bool, bool]:
-    """Say whether it has too few stages, and whether it spills."""
-    too_large = sm90_stages(*tile, dtype=dtype) < _LEAST_STAGES
+    """Say whether the tile is too large for shared memory, and whether it spills registers."""
+    too_large = sm90_stages(*tile, dtype=dtype) < _MIN_STAGES
     return too_large, sm90_registers(tile.m, tile.n, tile.schedule).spills
 
 
