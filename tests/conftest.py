@@ -30,13 +30,13 @@ def data():
 
 @pytest.fixture
 def cli(capsys):
-    """Run the command line in this process; give (status, stdout, stderr)."""
+    """A function that runs the command line in this process, and returns (status, out, err)."""
     from heurcache.cli import main
 
     def run(*arguments):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            main([str(one) for one in arguments])
+            main([str(argument) for argument in arguments])
         return (stop.value.code, *capsys.readouterr())
 
     return run

@@ -48,7 +48,7 @@ def test_a_pickled_ranking_is_small_and_needs_no_file(tmp_path):
     assert len(data) < 2000 and answers(pickle.loads(data)) == answers(ranking)
 
 
-def test_a_pickled_model_is_its_very_file(tmp_path):
+def test_a_pickled_model_loads_only_from_the_same_file(tmp_path):
     toy.write(tmp_path, "gfx942")
     model = hc.ModelCache([tmp_path]).get_model("gfx942")
     data = pickle.dumps(model)
@@ -78,14 +78,14 @@ def test_plain_values(duplicate, tmp_path):
         assert duplicate(kernel).applies(PROBLEM) == kernel.applies(PROBLEM)
 
 
-def kinds_of(error):
-    return [error, *(kind for one in error.__subclasses__() for kind in kinds_of(one))]
+def with_subclasses(error):
+    return [error, *(kind for child in error.__subclasses__() for kind in with_subclasses(child))]
 
 
 @each_way
 def test_errors(duplicate):
     public = {*hc.__all__, *dispatch.__all__, "NothingToRank"}
-    for kind in kinds_of(hc.HeurcacheError):
+    for kind in with_subclasses(hc.HeurcacheError):
         if kind.__name__ in public:
             twin = duplicate(kind("the cause"))
             assert (type(twin), str(twin)) == (kind, "the cause")

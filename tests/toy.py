@@ -10,7 +10,7 @@ from heurcache.model.metadata import Known, Metadata, Side
 from heurcache.model.recipes.plain import CONV_SIDE
 from heurcache.ranking.verification import save, with_checks
 
-HANG_S = 30  # Only turns a hang into a failure.
+HANG_S = 30  # A timeout whose only purpose is to turn a hang into a failure.
 PROBLEM = ConvProblem((128, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="fp16")
 CANDIDATES = (
     Known("FwdA", {"direction": "forward"}),
@@ -40,7 +40,7 @@ def graph(nodes, inputs, outputs, weights):
 
 
 def input_encoder(weights):
-    """tanh(log(1 + row) @ weights)"""
+    """Return a graph that computes tanh(log(1 + row) @ weights)."""
     nodes = [
         ("Add", ["row", "one"], "shifted"),
         ("Log", ["shifted"], "logs"),
@@ -51,20 +51,20 @@ def input_encoder(weights):
 
 
 def linear(*matrices):
-    """One output for each matrix: row @ matrix."""
+    """Return a graph with one output, row @ matrix, for each matrix."""
     weights = {f"matrix{i}": matrix for i, matrix in enumerate(matrices)}
     nodes = [("MatMul", ["row", name], f"{name}_out") for name in weights]
     return graph(nodes, {"row": len(matrices[0])}, [node[2] for node in nodes], weights)
 
 
 def weights(seed, count):
-    """Return the matrices of `package`: input, score and time."""
+    """Return the weights of `package`: of its input encoder, its scores and its times."""
     random = np.random.default_rng(seed)
     return random.normal(0, 0.1, (len(ROW_FIELDS), WIDTH)), *random.normal(0, 1, (2, count, WIDTH))
 
 
 def package(arch="gfx942", solver=None, *, seed=0, candidates=CANDIDATES, times=True, **fields):
-    """A conv model. Another seed gives other scores in a file of the same size."""
+    """Return a model of convolutions. Another seed gives other scores, and the same file size."""
     first, score, time = weights(seed, len(candidates))
     config = Side("one-hot-1", [known.name for known in candidates])
     metadata = Metadata(arch, solver, CONV_SIDE, config, candidates, **fields)

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from heurcache._runtime.text import mebibytes
+from heurcache.cache.view import CacheView
 from heurcache.cli import _options, _problems, _workloads
 from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import InvalidInput, InvalidProblem, NothingToRank
-from heurcache.evaluation.batches import RankMany, rank_where_possible
-from heurcache.families.base import Family, Problem, candidate_text
+from heurcache.families.base import Candidate, Problem, candidate_text
 from heurcache.model.model import network_of
+from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking, Row, outlook_of, rows_of
 
 CONTEXT = _problems.PASTE_CONTEXT
@@ -84,10 +84,8 @@ def command(
     else:
         problems = _workloads.read_problems(file, family, sizes)
 
-    rank_many = partial(
-        cache.rank_many, arch, solver=solver, candidates=given, borrow=borrow, max_workspace=limit
-    )
-    results = _rank_all(rank_many, _problems.as_run_on(arch, problems, family), family)
+    problems = _problems.as_run_on(arch, problems, family)
+    results = _rank_all(CacheView(cache, arch).ranker(solver, borrow), problems, given, limit)
     device = parse_arch(arch)
     for number, (ranked, ranking) in enumerate(results):
         if as_json or output_format == Output.JSON:
@@ -100,22 +98,21 @@ def command(
 
 
 def _rank_all(
-    rank_many: RankMany, problems: Sequence[Problem], family: Family
+    ranker: Ranker,
+    problems: Sequence[Problem],
+    candidates: Sequence[Candidate] | None,
+    max_workspace: int | None,
 ) -> Iterator[tuple[Problem, Ranking]]:
     """Yield each problem that can be ranked, with its ranking, and then note how many could not.
 
     A workload mixes directions, and a solver may serve only one of them. So a problem with nothing
     to rank is an error only if every problem is like that.
     """
-
-    def kind_of(problem: Problem) -> tuple[str, ...]:
-        return tuple(family.labels(problem).values())
-
     passed_over = 0
     first_error: NothingToRank | None = None
     for start in range(0, len(problems), _BATCH_SIZE):
         batch = problems[start : start + _BATCH_SIZE]
-        answers = rank_where_possible(rank_many, batch, kind_of)
+        answers = ranker.rank_each(batch, candidates, max_workspace)
         for problem, answer in zip(batch, answers, strict=True):
             if isinstance(answer, Ranking):
                 yield problem, answer

@@ -13,7 +13,7 @@ from heurcache.evaluation.nearest import NEAREST
 from heurcache.families.base import Family, Problem, Record
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, ReadOptions, device_of
-from heurcache.formats.reading import claimant, fitted_to, read_datasets, read_for
+from heurcache.formats.reading import detect_format, fitted_to, read_datasets, read_for
 from heurcache.formats.records import is_usable
 from heurcache.formats.tables.measurements import NeedsColumns
 from heurcache.formats.tuners.datasets import TUNERS_FILES
@@ -139,7 +139,7 @@ def read_measurements_or_workloads(
 def _may_be_workload(path: str, family: Family) -> bool:
     if os.path.isdir(path):
         return False
-    found = claimant(path)
+    found = detect_format(path)
     # A program's log of its convolutions may hold a tuner's lines too.
     return found is None or (found is TUNERS_FILES and family is not TABLE)
 

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from heurcache.errors import NothingToRank
-from heurcache.evaluation.batches import rank_where_possible
 from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
 from heurcache.formats.records import is_usable, times_of
 from heurcache.model.model import Model
@@ -143,8 +142,8 @@ def judge_order(
 def rank_each(
     ranker: Ranker, problems: Sequence[object], candidates: Sequence[Candidate] | None = None
 ) -> list[Ranking | None]:
-    """Rank like `Ranker.rank_many`, but give `None` for a problem that has nothing to rank."""
-    answers = rank_where_possible(lambda batch: ranker.rank_many(batch, candidates), problems)
+    """Return each problem's ranking, or `None` for a problem that has nothing to rank."""
+    answers = ranker.rank_each(problems, candidates)
     return [None if isinstance(answer, NothingToRank) else answer for answer in answers]
 
 

@@ -197,7 +197,7 @@ def _provenance(
         "seed": job.seed,
     }
     for dataset in own:
-        provenance |= dataset.provenance
+        provenance |= dataset.to_provenance()
     if related:
         provenance["related_data"] = _file_names(related)
     credits = [job.credit]

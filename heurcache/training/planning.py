@@ -25,13 +25,11 @@ def check_output_folder(folder: Path) -> None:
 def check_options_apply(options: ReadOptions, datasets: Sequence[Dataset], first_path: str) -> None:
     """Raise `InvalidInput` if an option was given that has no effect on any of the datasets."""
     names_columns = options.problem or options.config or options.time
-    if names_columns and not any("summary" in dataset.provenance for dataset in datasets):
+    if names_columns and not any(dataset.has_columns for dataset in datasets):
         raise InvalidInput(
             f"--problem, --config and --time name columns: {first_path} is not a table"
         )
-    if options.device is not None and not any(
-        "device" in dataset.provenance for dataset in datasets
-    ):
+    if options.device is not None and not any(dataset.names_devices for dataset in datasets):
         raise InvalidInput("--device chooses among tune's timings, and no file holds any")
 
 

@@ -14,6 +14,7 @@ COMMANDS = [m.name for m in pkgutil.iter_modules(heurcache.cli.__path__) if m.na
 
 
 def item(solver, time_ms):
+    """Return one solver's entry in a line of a find-db."""
     return f"{solver}:{time_ms},0,miopenConvolutionFwdAlgoGEMM"
 
 
@@ -50,7 +51,7 @@ def test_models_lists_data_and_score_and_goes_on_past_a_bad_file(cli, tmp_path):
     assert (status, "toy.mm.hcm: it is empty" in err) == (1, True)
 
 
-def test_verify_tells_sound_from_wrong_from_missing(cli, tmp_path):
+def test_verify_tells_good_corrupt_and_missing_models_apart(cli, tmp_path):
     path = toy.write(tmp_path)
     assert cli("verify", tmp_path)[:2] == cli("verify", path)[:2]
     assert cli("verify", path)[1].startswith(f"{path}: ok, 1 test vectors")
@@ -74,19 +75,19 @@ def test_eval_scores_models_side_by_side(cli, files):
 
 
 @pytest.mark.parametrize(("limit", "status"), [("99%", 1), ("101", 0), ("nan", 2), ("x", 2)])
-def test_eval_is_a_gate(cli, files, limit, status):
+def test_eval_fails_above_the_maximum_slowdown(cli, files, limit, status):
     result = cli("eval", files[2], "--models", files[0].parent, "--max-slowdown", limit)
     assert result[0] == status
     if status != 2:
         assert result[1].splitlines()[-1].split() == ["300%", KEY, "FwdB", "FwdA"]
 
 
-def test_eval_names_the_records_that_there_are(cli, files, tmp_path):
+def test_eval_with_the_wrong_solver_says_which_records_exist(cli, files, tmp_path):
     status, _, err = cli("eval", files[2], toy.write(tmp_path, solver="Tuned"))
     assert (status, "there are records for no --solver" in err) == (2, True)
 
 
-def test_the_report_is_self_contained_and_keeps_text_as_text(cli, files, tmp_path):
+def test_the_report_is_self_contained_and_escapes_all_text(cli, files, tmp_path):
     pytest.importorskip("matplotlib")
     model = files[0].rename(tmp_path / "<b>$\\x$.hcm")
     files[2].write_text(f"{KEY}={item('<script>', 1)};{item('FwdB', 4)}\n")
@@ -102,7 +103,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(cli, files, tmp_pat
     assert cli("eval", files[2], model, "--report", files[2])[0] == 2
 
 
-def test_diff_prices_the_changes_dearest_first(cli, files):
+def test_diff_lists_the_costliest_changes_first(cli, files):
     status, out, _ = cli("diff", *files)
     lines = out.splitlines()
     assert (status, lines[0]) == (0, "2 of 2 picks change.")

@@ -67,18 +67,18 @@ def test_a_driver_line_needs_no_quotes(rank):
     assert rank("./bin/MIOpenDriver", *LINE.split(), "--forw", "1", "--json") == rank(KEY, "--json")
 
 
-def test_stdin_gives_each_problem_once_and_counts_what_nothing_serves(rank, monkeypatch):
+def test_stdin_ranks_each_problem_once_and_counts_those_with_no_candidate(rank, monkeypatch):
     log = f"noise\nMIOpenDriver {LINE}\nMIOpenDriver {LINE} -F 1\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(log.encode())))
     status, out, err = rank("--file", "-", "--json")
-    assert (status, [one["problem"][-1] for one in documents(out)]) == (0, ["F", "B"])
+    assert (status, [document["problem"][-1] for document in documents(out)]) == (0, ["F", "B"])
     assert "passed over 1 of 3 problems" in err
 
 
 def test_candidates_from_a_file(rank, tmp_path):
     (tmp_path / "names").write_bytes("# mine\r\nWino \r\n\r\nFwdA\r\n".encode("utf-8-sig"))
     (document,) = documents(rank(KEY, "--json", "--candidates", tmp_path / "names")[1])
-    assert [one["name"] for one in document["candidates"]] == ["FwdA", "Wino"]
+    assert [row["name"] for row in document["candidates"]] == ["FwdA", "Wino"]
 
 
 @pytest.mark.parametrize("problem", [["m=3,n=4"], ["m=3", "n=4"], ['{"m": 3, "n": 4}']])
@@ -90,7 +90,7 @@ def test_mappings_as_problem_and_candidates(rank, tmp_path, problem):
     given = ["--candidates", tmp_path / "configs.csv", "--candidate", "a=0, b=1"]
     (document,) = documents(rank("--solver", "mm", "--json", *given, *problem)[1])
     assert document["problem"] == {"m": 3, "n": 4}
-    ranked = [(one["name"], one["score"]) for one in document["candidates"]]
+    ranked = [(row["name"], row["score"]) for row in document["candidates"]]
     assert ranked == [({"a": 2, "b": 2}, 14), ({"a": 0, "b": 1}, 4), ({"a": 1, "b": 0}, 3)]
 
 
@@ -116,7 +116,7 @@ def test_bad_input_is_one_message_and_status_2(rank, arguments, message):
     assert err.lower().count("error:") == 1
 
 
-def test_users_text_cannot_drive_the_terminal(rank):
+def test_control_characters_in_a_name_are_escaped(rank):
     assert "\\x1b[2J[bold]" in rank(KEY, "--candidate", "\x1b[2J[bold]")[1]
 
 
@@ -159,7 +159,7 @@ def test_a_name_prints_in_an_ascii_locale(rank, monkeypatch):
 @pytest.mark.parametrize(("arch", "count"), [("MI300X", 2), ("MI250", 1)])
 def test_tf32_is_fp32_on_a_gpu_without_it(cli, arch, count):
     _, out, err = cli("rank", "--json", "--arch", arch, "conv -F 1 -M 0\nconv -F 1 -M 1")
-    endings = [one["problem"].rpartition("-")[2] for one in documents(out)]
+    endings = [document["problem"].rpartition("-")[2] for document in documents(out)]
     assert endings == ["F_cxTF32", "F"][-count:]
     assert ("gfx90a runs" in err) == (count == 1)
 
@@ -168,10 +168,9 @@ def test_batches_keep_the_order_and_count_what_has_nothing_to_rank(cli, tmp_path
     path = tmp_path / "run.log"
     path.write_text("".join(f"{LINE} -n {batch}\n" for batch in range(1, 101)))
     status, out, err = cli("rank", "--json", "--arch", "gfx942", "--solver", CK, "--file", path)
-    forward = [one for one in hc.read_problems(path) if one.direction == "forward"]
-    assert [(one["problem"], one["candidates"][0]["name"]) for one in documents(out)] == [
-        (one.key, hc.rank("gfx942", one, CK).best) for one in forward
-    ]
+    forward = [problem for problem in hc.read_problems(path) if problem.direction == "forward"]
+    picks = [(found["problem"], found["candidates"][0]["name"]) for found in documents(out)]
+    assert picks == [(problem.key, hc.rank("gfx942", problem, CK).best) for problem in forward]
     assert status == 0
     assert "passed over 200 of 300 problems" in err
 
@@ -203,6 +202,6 @@ def test_endless_candidates_are_refused_before_they_end(cli, tmp_path, monkeypat
     assert (status, "too long for a list of 100000 candidates" in err) == (2, True)
 
 
-def test_a_long_kernel_name_is_no_candidate(rank):
+def test_a_long_ck_kernel_name_gets_a_warning(rank):
     name = "void ck::kernel_grouped_conv_fwd_xdl_cshuffle<ck::GridwiseGemm<float>>()"
     assert "1 of the candidates are CK's long" in rank(KEY, "--candidate", name)[2]

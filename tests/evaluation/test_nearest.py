@@ -20,10 +20,10 @@ def test_nearness_is_by_ratio_and_within_a_type():
 def test_a_record_does_not_copy_its_own_group():
     records = [won(1, "fp16", "a"), won(2, "fp16", "a"), won(64, "fp16", "b")]
     found = judge_nearest(TABLE, records, records, ["x", "x", "y"])
-    assert [one.pick for one in found] == ["b", "b", "a"]
+    assert [result.pick for result in found] == ["b", "b", "a"]
 
 
-def test_a_model_that_loses_to_the_neighbour_is_said_to():
+def test_a_held_out_entry_says_whether_the_model_loses_to_the_neighbour():
     neighbour = Record({"m": 1}, ("a", "b", "c", "absent"), (3.0, 2.0, math.inf, 1.0))
     record = Record({"m": 2}, ("a", "b", "c"), (2.0, 1.0, 4.0))
     near = judge_nearest(TABLE, [neighbour], [record])

@@ -27,20 +27,20 @@ def test_a_layer_stays_in_one_fold_at_any_batch_size_type_and_direction():
     folds = set()
     for channels in range(1, 40):
         weight = (8, channels, 3, 3)
-        one = ConvProblem((1, channels, 9, 9), weight)
+        small = ConvProblem((1, channels, 9, 9), weight)
         other = ConvProblem((64, channels, 30, 30), weight, dtype="bf16", direction="backward_data")
-        assert fold(CONV, one) == fold(CONV, other)
-        folds.add(fold(CONV, one))
+        assert fold(CONV, small) == fold(CONV, other)
+        folds.add(fold(CONV, small))
     assert folds == set(range(5))
     assert fold(TABLE, {"m": 64, "dtype": "fp16"}) == fold(TABLE, {"dtype": "fp16", "m": 64.0})
 
 
 def test_split_holds_out_one_fold():
     records = [Record({"m": m}, ("a",), None) for m in range(100)]
-    train, test = (one.records for [one] in split([Dataset(TABLE, (), None, records)], 3))
-    assert {fold(TABLE, one.problem) for one in test} == {3}
-    assert {fold(TABLE, one.problem) for one in train} == {0, 1, 2, 4}
-    assert len(train) + len(test) == 100
+    [training], [held_out] = split([Dataset(TABLE, (), None, records)], 3)
+    assert {fold(TABLE, found.problem) for found in held_out.records} == {3}
+    assert {fold(TABLE, found.problem) for found in training.records} == {0, 1, 2, 4}
+    assert len(training.records) + len(held_out.records) == 100
 
 
 def test_figures_are_as_defined():
@@ -69,21 +69,20 @@ def test_a_failed_pick_is_the_worst():
     assert (result.speed, result.slowdown, result.speed_of_three) == (0, 2, 1)
 
 
-def test_the_order_in_the_file_gives_nothing_away():
-    assert [one.pick for one in judge(MODEL, [record(z=1.0, y=2.0), record(y=1.0, z=2.0)])] == [
-        "y"
-    ] * 2
+def test_ties_are_not_broken_by_the_order_in_the_file():
+    outcomes = judge(MODEL, [record(z=1.0, y=2.0), record(y=1.0, z=2.0)])
+    assert [result.pick for result in outcomes] == ["y", "y"]
 
 
-def test_winners_are_sought_among_the_models_own():
+def test_a_winner_is_placed_among_the_models_own_candidates():
     unserved = ConvProblem((1, 1, 1, 1), (1, 1, 1, 1), direction="backward_weights")
     records = [Record(PROBLEM, (name,), None) for name in ("FwdB", "Wino", "new")]
     outcomes = judge(MODEL, [*records, Record(unserved, ("FwdB",), None)])
-    assert [one.winner_place for one in outcomes] == [1, 3, math.inf, math.inf]
+    assert [result.winner_place for result in outcomes] == [1, 3, math.inf, math.inf]
     assert summarise(outcomes).slowdown is None
 
 
-def test_the_fixed_order_minds_cost_not_wins():
+def test_the_fixed_order_goes_by_time_lost_and_not_by_wins():
     records = [record(a=1.0, b=1.01)] * 3 + [record(a=9.0, b=1.0), record(a=2.0, c=1.0)]
     assert best_fixed_order(records) == ["c", "b", "a"]
     assert best_fixed_order([Record(PROBLEM, (name,), None) for name in "abb"]) == ["b", "a"]

@@ -29,7 +29,9 @@ def test_a_find_db_gives_a_model_that_the_cache_serves(cli, db, tmp_path):
 @pytest.mark.parametrize(
     ("arch", "name"), [("MI210", "gfx90a.hcm"), ("gfx90a@104", "gfx90a@104.hcm")]
 )
-def test_only_a_count_that_is_spelt_out_goes_into_the_name(cli, db, tmp_path, arch, name):
+def test_the_file_name_has_compute_units_only_if_the_arch_spells_them_out(
+    cli, db, tmp_path, arch, name
+):
     assert cli("train", db, "--arch", arch, "-o", tmp_path)[0] == 0
     assert [path.name for path in tmp_path.glob("*.hcm")] == [name]
 

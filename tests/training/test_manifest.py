@@ -37,7 +37,9 @@ def test_it_rebuilds_the_same_bytes_and_refuses_a_worse_model(package, tmp_path,
     first = (tmp_path / "gfx942.hcm").read_bytes()
     assert unpack(first).metadata.provenance["credit"] == "our lab"
     monkeypatch.setattr(
-        package_models, "run_tasks", lambda run, items, **_: (Done(one, run(one)) for one in items)
+        package_models,
+        "run_tasks",
+        lambda run, items, **_: (Done(item, run(item)) for item in items),
     )
     assert package("gfx94*")[0] == 0
     status, out, _ = package(steps=1)

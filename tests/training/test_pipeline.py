@@ -1,4 +1,4 @@
-"""A family and a format from outside the package go through the same code as its own."""
+"""A family and a format that are defined outside the package go through the whole pipeline."""
 
 import json
 from typing import NamedTuple
@@ -25,6 +25,8 @@ class Transform(NamedTuple):
 
 
 class Transforms(Family):
+    """A made-up family of FFTs, each spelt as "size*batch"."""
+
     name, group_noun = "fft", "size"
 
     def accept(self, given):
@@ -48,8 +50,10 @@ class Transforms(Family):
 
 
 class TransformLog:
-    def claims(self, head):
-        return head.startswith("FFT LOG")
+    """A made-up format. After its title, each line has a problem and the times of `NAMES`."""
+
+    def accepts(self, prefix):
+        return prefix.startswith("FFT LOG")
 
     def read(self, paths, options):
         records = []

@@ -1,4 +1,4 @@
-"""A made-up device whose best solver follows a simple rule, for tests alone."""
+"""A made-up device whose best solver follows a simple rule, and helpers to train on it."""
 
 import itertools
 
@@ -10,6 +10,7 @@ from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.formats.base import Dataset
 
+# Settings that train a tiny network in a moment.
 QUICK = {"hidden": (24, 15), "steps": 120, "batch": 64, "rate": 0.02}
 NAMES = {"forward": "Fwd", "backward_data": "Bwd", "backward_weights": "Wrw"}
 

@@ -13,7 +13,7 @@ from heurcache.training import pipeline
 from heurcache.training.folds import fold
 from heurcache.training.learners import config
 from heurcache.training.learners.base import TooFewRecords, TrainingJob
-from heurcache.training.learners.config.winner_table import Win, WinnerTable
+from heurcache.training.learners.config.winner_table import Win, WinGroup, WinnerTable
 from tests.training.winners import ASSEMBLY, SOLVER, TWIN, by_width, ck, conv, winners
 from tests.training.world import dataset
 
@@ -88,26 +88,25 @@ def test_it_offers_a_twins_winners_but_not_another_archs():
     assert set(model.candidates) == {r.candidates[0] for r in winners()} | {ck(64)}
 
 
-def test_a_twin_lends_no_name_that_is_spelt_otherwise():
+def test_a_name_with_another_suffix_is_not_borrowed_from_a_twin():
     twin = winners(lambda *_: ck(64) + "+4", dims=3)
     assert ck(64) + "+4" not in open_package(train(winners(), twin=twin, steps=2)).candidates
 
 
-@pytest.mark.parametrize(("other", "is_lent"), [("gfx950100", True), ("gfx90a6e", False)])
-def test_assembly_kernels_are_lent_between_archs_that_share_them(other, is_lent):
+@pytest.mark.parametrize(("other", "is_borrowed"), [("gfx950100", True), ("gfx90a6e", False)])
+def test_assembly_kernels_are_borrowed_from_archs_that_share_them(other, is_borrowed):
     solver = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
     theirs = ASSEMBLY.removesuffix("205") + "207"
-    own = [dataset(winners(lambda *_: ASSEMBLY), MINE, solver)]
-    related = [dataset(winners(lambda *_: theirs + "[1]"), f"{other}.udb.txt", solver)]
-    own, related = (
-        [one._replace(device=Arch(name)) for one in some]
-        for some, name in ((own, "gfx942"), (related, other[:6]))
-    )
+    own_dataset = dataset(winners(lambda *_: ASSEMBLY), MINE, solver)
+    other_dataset = dataset(winners(lambda *_: theirs + "[1]"), f"{other}.udb.txt", solver)
+    own = [own_dataset._replace(device=Arch("gfx942"))]
+    related = [other_dataset._replace(device=Arch(other[:6]))]
     learner = config.ConfigLearner(
         TrainingJob(Arch("gfx942"), solver, settings={"steps": 2}), own, related
     )
     known = learner.fit(own, related, lambda: None, final=True).metadata.candidates
-    assert [one.name for one in known] == [ASSEMBLY, theirs][: 1 + is_lent]
+    expected = [ASSEMBLY, theirs] if is_borrowed else [ASSEMBLY]
+    assert [candidate.name for candidate in known] == expected
 
 
 @pytest.mark.parametrize(("count", "dtypes"), [(10, ["bf16", "fp16"]), (1000, ["bf16"])])
@@ -115,8 +114,9 @@ def test_a_type_with_many_wins_is_offered_only_its_own_kernels(count, dtypes):
     device = Arch("gfx942")
     wins = [Win(conv(8, 8), ck(32), SOLVER, device)]
     wins += [Win(conv(8, 8, dtype="fp16"), ck(64), SOLVER, device)] * count
-    known = {one.name: one.seen for one in WinnerTable(wins).known["gfx942", SOLVER, False]}
-    assert known[ck(32)] == {"dtype": dtypes}
+    known = WinnerTable(wins).known[WinGroup("gfx942", SOLVER, is_guess=False)]
+    seen = {candidate.name: candidate.seen for candidate in known}
+    assert seen[ck(32)] == {"dtype": dtypes}
 
 
 def test_the_first_database_counts_where_two_differ():

@@ -93,7 +93,7 @@ def test_related_records_add_solvers_but_no_domain(quick):
     assert (ranking.best, ranking.in_domain) == ("ConvLargeBwd", False)
 
 
-def test_a_related_device_lends_its_domain_at_our_speed_and_at_a_price(quick):
+def test_a_borrowed_domain_has_our_times_and_a_higher_expected_slowdown(quick):
     def upset(record):  # Its winner is our runner-up.
         return record._replace(times_ms=tuple(reversed(record.times_ms)))
 
@@ -107,21 +107,20 @@ def test_a_related_device_lends_its_domain_at_our_speed_and_at_a_price(quick):
     assert ranking.expected_slowdown >= package.metadata.doubt.lent_loss > 0.05
 
 
-def test_a_measured_winner_that_the_network_misses_is_kept_but_never_scored(quick):
+def test_a_measured_winner_is_stored_but_does_not_improve_the_held_out_score(quick):
     found = records()
     place = [fold(CONV, record.problem) for record in found].index(0)
     problem, names, times = found[place]
     found[place] = Record(problem, names, (times[0], min(times) / 2, *times[2:]))
     package = train(found)
     ranker = Ranker(open_package(package))
-    assert [one.best for one in ranker.rank_many([r.problem for r in found])] == [
-        *map(winner_of, found)
-    ]
+    rankings = ranker.rank_many([record.problem for record in found])
+    assert [ranking.best for ranking in rankings] == list(map(winner_of, found))
     assert not ranker.rank(conv(batch=3)).measured
     assert package.metadata.held_out[0]["model"]["top1"] < 1
 
 
-def test_a_separate_offer_prefers_what_is_usually_listed(quick):
+def test_offer_apart_prefers_a_solver_that_is_usually_listed(quick):
     found = records()
     for place in range(0, len(found), 5):
         problem, names, times = found[place]
@@ -129,8 +128,9 @@ def test_a_separate_offer_prefers_what_is_usually_listed(quick):
     apart = {**QUICK, "offer_apart": True}
     ranker = Ranker(open_package(train(found, settings=apart)))
     unseen = [record.problem for record in records(channels=(40, 104))]
-    assert "Rare" not in {one.best for one in ranker.rank_many(unseen)}
-    assert {one.best for one in ranker.rank_many(unseen, ["ConvLargeFwd", "Rare"])} == {"Rare"}
+    assert "Rare" not in {ranking.best for ranking in ranker.rank_many(unseen)}
+    with_candidates = ranker.rank_many(unseen, ["ConvLargeFwd", "Rare"])
+    assert {ranking.best for ranking in with_candidates} == {"Rare"}
 
 
 def test_a_kernel_that_fails_goes_last(quick):
@@ -158,7 +158,7 @@ def test_starting_from_a_model_learns_the_new_and_keeps_the_old(quick, trained, 
     assert package.metadata.provenance["started_from"]["sha256"] == start.digest
 
 
-def test_a_model_of_another_build_is_no_starting_point(quick, tmp_path):
+def test_a_model_with_another_architecture_is_refused_as_a_start(quick, tmp_path):
     with pytest.raises(InvalidInput, match="cannot start from"):
         train(records(), start=load_model(toy.write(tmp_path)))
 

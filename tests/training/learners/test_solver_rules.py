@@ -11,13 +11,11 @@ BOTH_WAYS = ["forward", "backward_data"]
 
 
 def known(name, *problems, others=()):
+    """Return what is inferred of a solver that ran on `problems` and not on `others`."""
     records = [Record(p, (name,), (1.0,)) for p in problems]
     records += [Record(p, ("other",), (1.0,)) for p in others]
-    return next(
-        one
-        for one in known_solvers(records, Screen("gfx942", overruled=[name]))
-        if one.name == name
-    )
+    solvers = known_solvers(records, Screen("gfx942", overruled=[name]))
+    return next(solver for solver in solvers if solver.name == name)
 
 
 @pytest.mark.parametrize(
@@ -65,11 +63,11 @@ def test_a_run_that_breaks_miopens_rules_overrules_them():
     assert Screen("gfx906").runnable(records) == []
 
 
-def test_a_solver_that_hides_a_test_is_not_offered_for_a_type_that_it_never_ran():
+def test_a_solver_with_unknown_conditions_is_not_offered_for_a_type_that_it_never_ran():
     ck = "ConvHipImplicitGemmGroupFwdXdlops"
     records = [Record(conv(dtype="fp16"), (ck, GTC), (1.0, 2.0))]
     records += [Record(conv(batch=n), (NAIVE,), (1.0,)) for n in range(1, 40)]
-    seen = {one.name: one.seen for one in known_solvers(records, Screen("gfx942"))}
+    seen = {solver.name: solver.seen for solver in known_solvers(records, Screen("gfx942"))}
     assert seen == {ck: {"dtype": {"not": ["fp32"]}}, GTC: {}, NAIVE: {}}
 
 
