@@ -20,6 +20,7 @@ __all__ = ["Workload"]
 
 _log = logging.getLogger(__name__)
 
+# A file's format is told from this many characters at its start.
 _HEAD_CHARACTERS = 2**16
 _ONNX_START = "\b"  # The tag of a model's first field, its IR version.
 _TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".pkl")
@@ -29,10 +30,10 @@ Sizes = Mapping[str, int | Sequence[int]]
 
 @dataclass(frozen=True)
 class Workload:
-    """`counts` holds each problem's calls, in order of first sight.
+    """The convolutions that a network runs. Two workloads can be added with `+`.
 
-    `notes` says what was passed over or assumed in finding them; each is logged as a warning too.
-    Workloads add up with `+`.
+    `counts` holds the number of calls of each problem, in order of first appearance. `notes` says
+    what was skipped or assumed while finding them. Each note is also logged as a warning.
     """
 
     counts: dict[ConvProblem, int]
@@ -50,42 +51,44 @@ class Workload:
     def from_module(
         cls, module: Callable[..., Any], /, *inputs: Any, training: bool = False, **keywords: Any
     ) -> Workload:
-        """Find what `module(*inputs, **keywords)` would run, and with `training` its backward pass.
+        """Find the convolutions that `module(*inputs, **keywords)` would run.
 
-        Nothing is computed, so weights and inputs may be on the meta device. The module keeps its
-        mode and state, but no other thread may use it meanwhile. Raises `InvalidInput`.
+        With `training`, those of its backward pass are included. Nothing is computed, so the
+        weights and inputs may be on the meta device. The module keeps its mode and state, but no
+        other thread may use it meanwhile. Raises `InvalidInput`.
         """
         try:
             from heurcache.workload.module import trace_module
         except ImportError as error:
             raise InvalidInput(f"Workload.from_module needs PyTorch: {error}") from error
-        return cls._told(*trace_module(module, inputs, keywords, training))
+        return cls._logging_notes(*trace_module(module, inputs, keywords, training))
 
     @classmethod
     def read(cls, path: StrPath, *, sizes: Sizes | None = None) -> Workload:
-        """Read a log, a list, an ONNX file or a PyTorch profiler trace. Its content tells which.
+        """Read a log, a list of problems, an ONNX file or a PyTorch profiler trace.
 
-        `sizes` gives an ONNX file's dynamic sizes, by their names (`{"batch": 8}`) or as an input's
-        whole shape (`{"image": (8, 3, 224, 224)}`). Raises `InvalidInput`.
+        The format is told from the file's content. `sizes` gives an ONNX file's dynamic sizes,
+        either by their names, as in `{"batch": 8}`, or as an input's whole shape, as in
+        `{"image": (8, 3, 224, 224)}`. Raises `InvalidInput`.
         """
-        head = _head(path)
+        head = _read_head(path)
         if head.startswith(_ONNX_START):
             from heurcache.workload.onnx_file import read_onnx
 
-            return cls._told(*read_onnx(path, sizes or {}))
+            return cls._logging_notes(*read_onnx(path, sizes or {}))
         if sizes:
             raise InvalidInput(f"{label(path)} is no ONNX file, so it has no sizes to set")
         if is_trace(head):
-            return cls._told(*read_trace(path))
+            return cls._logging_notes(*read_trace(path))
         if head and Path(path).suffix.lower() in _TORCH_SUFFIXES:
             raise InvalidInput(
                 f"{label(path)}: a saved PyTorch model is not opened. Load it yourself, and give "
                 "the file that Workload.from_module(model, example).save(path) writes."
             )
-        return cls._told(*read_log(path))
+        return cls._logging_notes(*read_log(path))
 
     def save(self, path: StrPath) -> None:
-        """Write a MIOpenDriver line for each problem, with its calls in a comment."""
+        """Write a MIOpenDriver line for each problem, with its number of calls in a comment."""
         lines = [
             command_or_key(problem) + (f"  # {calls} calls\n" if calls > 1 else "\n")
             for problem, calls in self.counts.items()
@@ -100,7 +103,7 @@ class Workload:
         return Workload(dict(counts), self.notes + other.notes)
 
     @classmethod
-    def _told(cls, counts: Mapping[ConvProblem, int], notes: Iterable[str]) -> Workload:
+    def _logging_notes(cls, counts: Mapping[ConvProblem, int], notes: Iterable[str]) -> Workload:
         workload = cls(dict(counts), tuple(notes))
         for note in workload.notes:
             _log.warning("%s", note)
@@ -116,11 +119,15 @@ def command_or_key(problem: ConvProblem) -> str:
 
 
 def is_onnx(path: StrPath) -> bool:
-    return _head(path).startswith(_ONNX_START)
+    """Say whether a file starts as an ONNX model does."""
+    return _read_head(path).startswith(_ONNX_START)
 
 
-def _head(path: StrPath) -> str:
-    """A pipe can be read only once, so it is taken for a log."""
+def _read_head(path: StrPath) -> str:
+    """Return the start of a regular file, or the empty string for any other path.
+
+    A pipe can be read only once, so we do not look into it, and it is assumed to be a log.
+    """
     if not (isinstance(path, (str, os.PathLike)) and os.path.isfile(path)):
         return ""
     with open_text(path) as stream:

@@ -1,4 +1,4 @@
-"""Where a workload's time is predicted to go, and what would change it."""
+"""Where a workload's time is predicted to go, and how other layouts or types would do."""
 
 import math
 from collections import Counter
@@ -13,6 +13,7 @@ from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload import Workload
 from heurcache.workload.calls import changed
 
+# The changes that a plan considers: the name of each, with its data type and its layout.
 _CHANGES = {
     "channels-last": (None, "NHWC"),
     "channels-first": (None, "NCHW"),
@@ -21,19 +22,18 @@ _CHANGES = {
 
 
 class Step(NamedTuple):
-    """One problem and its first pick. `time_ms` is of one call.
-
-    Where the model cannot score the pick, the time `is_upper_bound`: it is the next solver's.
-    """
+    """One problem of a workload, and the solver that is ranked first for it."""
 
     problem: ConvProblem
     calls: int
     pick: str
+    # The predicted time of one call.
     time_ms: float
     workspace_bytes: int | None
     expected_slowdown: float | None
     measured: bool
     caveats: list[str]
+    # True if the model cannot score the pick. `time_ms` is then the next solver's time.
     is_upper_bound: bool
 
     @property
@@ -42,13 +42,19 @@ class Step(NamedTuple):
 
     @property
     def saving_ms(self) -> float:
-        """What tuning is expected to save. Where the model cannot say, all is at stake."""
+        """The time that tuning is expected to save, or all of it if the model cannot say."""
         slowdown = self.expected_slowdown
-        return self.total_ms * (1 if slowdown is None else slowdown / (1 + slowdown))
+        if slowdown is None:
+            return self.total_ms
+        return self.total_ms * (slowdown / (1 + slowdown))
 
 
 class Change(NamedTuple):
-    """Of the `affected` problems, `known` are in domain both ways; the times are theirs."""
+    """The predicted effect of running a workload in another layout or data type.
+
+    The change alters `affected` problems. Of these, `known` are in the model's domain both before
+    and after the change, and the two times are the totals of just those.
+    """
 
     name: str
     affected: int
@@ -58,7 +64,11 @@ class Change(NamedTuple):
 
 
 class Plan:
-    """`steps` go from the largest share of the time down. `unranked` says why others have none."""
+    """The pick and the predicted time for each problem of a workload.
+
+    `steps` are sorted by their total time, longest first. `unranked` gives the reason for each
+    problem that has no step.
+    """
 
     def __init__(
         self, workload: Workload, cache: ModelCache, arch: str, borrow: str | None = None
@@ -81,24 +91,28 @@ class Plan:
         self.total_ms = math.fsum(step.total_ms for step in self.steps)
 
     def worth_tuning(self, budget: int) -> list[Step]:
-        """Return the problems whose real tuning is expected to save most, the first foremost."""
+        """Return up to `budget` problems, in order of the time that tuning is expected to save."""
         return sorted(self.steps, key=lambda step: -step.saving_ms)[:budget]
 
     def changes(self) -> Iterator[Change]:
         """Yield what each other layout and type would do to the problems that it changes."""
         for name, (dtype, layout) in _CHANGES.items():
-            affected, pairs = 0, []
+            affected = 0
+            before_ms, after_ms = [], []
             for step in self.steps:
-                other = changed(step.problem, dtype=dtype, layout=layout)
-                if other != step.problem:
-                    affected += 1
-                    if not step.caveats and (after_ms := self._known_ms(other, step.calls)):
-                        pairs.append((step.total_ms, after_ms))
+                altered = changed(step.problem, dtype=dtype, layout=layout)
+                if altered == step.problem:
+                    continue
+                affected += 1
+                if not step.caveats and (total_ms := self._total_ms_in_domain(altered, step.calls)):
+                    before_ms.append(step.total_ms)
+                    after_ms.append(total_ms)
             if affected:
-                before_ms, after_ms = (math.fsum(pair[i] for pair in pairs) for i in (0, 1))
-                yield Change(name, affected, len(pairs), before_ms, after_ms)
+                known = len(before_ms)
+                yield Change(name, affected, known, math.fsum(before_ms), math.fsum(after_ms))
 
-    def _known_ms(self, problem: ConvProblem, calls: int) -> float | None:
+    def _total_ms_in_domain(self, problem: ConvProblem, calls: int) -> float | None:
+        """Return the total time of these calls, or `None` if they are outside the domain."""
         try:
             step = self._step(problem, calls)
         except NothingToRank:

@@ -1,4 +1,7 @@
-"""Which tensors each version of PyTorch gives to MIOpen as channels-last (its `ConvUtils.h`)."""
+"""Which layers each version of PyTorch gives to MIOpen as channels-last.
+
+The rules are those of PyTorch's `ConvUtils.h`.
+"""
 
 import importlib.metadata
 import os
@@ -7,13 +10,14 @@ import sys
 
 from heurcache.families.conv.solvers.versions import NEWEST_MEASURED, Version
 
+# The environment variable that overrides the default of PyTorch.
 NHWC_SWITCH = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 
 
 def sends_channels_last(spatial_dim: int, miopen_version: Version = NEWEST_MEASURED) -> bool:
-    """Say whether this machine's PyTorch, in this environment, keeps such a layer channels-last.
+    """Say whether this machine's PyTorch, in this environment, keeps a layer channels-last.
 
-    Where it does not, it gives MIOpen a channels-first copy of each tensor.
+    If it does not, it gives MIOpen a channels-first copy of each tensor.
     """
     version, switch = torch_version(), os.environ.get(NHWC_SWITCH)
     if version is not None and version < (2, 9) and spatial_dim == 3:

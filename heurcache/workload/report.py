@@ -1,4 +1,4 @@
-"""A plan in words, in tables and as a page."""
+"""Presenting a plan as sentences, as tables and as an HTML page."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +11,8 @@ from heurcache.families.conv.form import DIRECTIONS
 from heurcache.workload import command_or_key
 from heurcache.workload.plan import Plan, Step
 
-# Unlike SEARCH, this tunes a solver that has a line in the perf-db too, as an export leaves one.
+# Unlike SEARCH, this setting also tunes a solver that already has a record in the perf-db. That
+# matters because `export miopen` writes such records.
 TUNING_SETTING = "MIOPEN_FIND_ENFORCE=SEARCH_DB_UPDATE"
 HOW_TO_TUNE = (
     "Run them on the GPU, with the driver of the same MIOpen build and the same "
@@ -26,14 +27,14 @@ _CHANGES_LEGEND = (
     "Each counts the problems that are in the model's domain both ways, and leaves the others as "
     "they are. Converting tensors, and all other layers, are not counted."
 )
-_BARS = 20
+_MAX_BARS = 20
 
 
 def summary(plan: Plan) -> list[str]:
-    """Return the total, and what it rests on."""
+    """Return lines that give the total time, and say which problems make it uncertain."""
     calls = sum(step.calls for step in plan.steps)
     lines = [
-        f"Total: {_ms(plan.total_ms)} ms predicted by {plan.model.path.name}, "
+        f"Total: {_format_ms(plan.total_ms)} ms predicted by {plan.model.path.name}, "
         f"for {calls:,} calls of {len(plan.steps):,} problems."
     ]
     if outside := [step for step in plan.steps if step.caveats]:
@@ -42,55 +43,64 @@ def summary(plan: Plan) -> list[str]:
             f"Out of the model's domain: {len(outside):,} problems with {share:.0%} of that time, "
             f"as: {outside[0].caveats[0]}."
         )
-    return lines + [f"Not in the total: {one}: {why}" for one, why in plan.unranked.items()]
+    lines += [f"Not in the total: {problem}: {why}" for problem, why in plan.unranked.items()]
+    return lines
 
 
 def step_table(plan: Plan, top: int | None = None) -> TextTable:
-    header = ["share", "calls", "ms a call", "workspace", "doubt", "problem", "pick"]
+    """Return a table of the plan's steps, or of the `top` ones that take the most time."""
+    numeric_columns = ["share", "calls", "ms a call", "workspace", "doubt"]
     rows = [
         [
             f"{step.total_ms / plan.total_ms:.1%}",
             f"{step.calls:,}",
-            ("under " if step.is_upper_bound else "") + _ms(step.time_ms),
+            ("under " if step.is_upper_bound else "") + _format_ms(step.time_ms),
             mebibytes(step.workspace_bytes),
-            _doubt(step),
+            _format_expected_slowdown(step),
             step.problem.key,
             step.pick,
         ]
         for step in plan.steps[:top]
     ]
-    return TextTable(header, rows, header[:5])
+    return TextTable([*numeric_columns, "problem", "pick"], rows, numeric_columns)
 
 
 def change_table(plan: Plan) -> TextTable:
-    header = ["with", "problems known", "total ms", "change"]
+    """Return a table of the workload's total time in each other layout and data type."""
+    numeric_columns = ["problems known", "total ms", "change"]
     rows = []
     for change in plan.changes():
-        more_ms = change.after_ms - change.before_ms
-        figures = [_ms(plan.total_ms + more_ms), f"{more_ms / plan.total_ms:+.0%}"]
-        known = f"{change.known:,} of {change.affected:,}"
-        rows.append([change.name, known, *(figures if change.known else ["-", "-"])])
-    return TextTable(header, rows, header[1:])
+        row = [change.name, f"{change.known:,} of {change.affected:,}"]
+        if change.known:
+            added_ms = change.after_ms - change.before_ms
+            row += [_format_ms(plan.total_ms + added_ms), f"{added_ms / plan.total_ms:+.0%}"]
+        else:
+            row += ["-", "-"]
+        rows.append(row)
+    return TextTable(["with", *numeric_columns], rows, numeric_columns)
 
 
 def tuning_summary(plan: Plan, chosen: Sequence[Step]) -> str:
+    """Say how much time tuning the `chosen` steps is expected to save."""
     start = f"{len(chosen):,} of {len(plan.steps):,} problems"
     if any(step.expected_slowdown is None for step in plan.steps):
         return f"{start}. Where the model cannot say how sure it is, they are chosen by time."
-    saved_ms, possible_ms = (sum(step.saving_ms for step in some) for some in (chosen, plan.steps))
+    saved_ms = sum(step.saving_ms for step in chosen)
+    possible_ms = sum(step.saving_ms for step in plan.steps)
     return (
-        f"{start}. Timing their solvers is expected to save {_ms(saved_ms)} of "
-        f"{_ms(plan.total_ms)} ms, where timing all would save {_ms(possible_ms)} ms."
+        f"{start}. Timing their solvers is expected to save {_format_ms(saved_ms)} of "
+        f"{_format_ms(plan.total_ms)} ms, where timing all would save {_format_ms(possible_ms)} ms."
     )
 
 
 def render_report(plan: Plan, title: str, notes: Sequence[str], chosen: Sequence[Step]) -> str:
-    """Return the page. It needs matplotlib."""
-    shown = plan.steps[:_BARS]
+    """Return the plan as an HTML page. This needs matplotlib."""
+    shown = plan.steps[:_MAX_BARS]
     share = sum(step.total_ms for step in shown) / plan.total_ms
     caption = f"{len(shown)} of {len(plan.steps):,} problems take {share:.0%} of the time"
+    size_inches = (10, 1.4 + 0.22 * len(shown))
     parts = [
-        page.plot(caption, partial(_shares, plan=plan), (10, 1.4 + 0.22 * len(shown))),
+        page.plot(caption, partial(_plot_shares, plan=plan), size_inches),
         page.section("Another layout or type", change_table(plan), _CHANGES_LEGEND),
     ]
     if chosen:
@@ -101,23 +111,28 @@ def render_report(plan: Plan, title: str, notes: Sequence[str], chosen: Sequence
     return page.render(title, [*summary(plan), *notes], *parts)
 
 
-def _shares(axes: Any, plan: Plan) -> None:
-    shown = plan.steps[:_BARS]
+def _plot_shares(axes: Any, plan: Plan) -> None:
+    """Draw a bar for each of the longest steps, coloured by its direction."""
+    shown = plan.steps[:_MAX_BARS]
     for number, direction in enumerate(DIRECTIONS):
-        if places := [i for i, step in enumerate(shown) if step.problem.direction == direction]:
-            shares = [100 * shown[i].total_ms / plan.total_ms for i in places]
-            axes.barh(places, shares, label=direction.replace("_", " "), color=f"C{number}")
+        if positions := [i for i, step in enumerate(shown) if step.problem.direction == direction]:
+            shares = [100 * shown[i].total_ms / plan.total_ms for i in positions]
+            axes.barh(positions, shares, label=direction.replace("_", " "), color=f"C{number}")
     names = [f"{step.calls:,} \N{MULTIPLICATION SIGN} {step.problem.key}" for step in shown]
     axes.set_yticks(range(len(shown)), names, fontsize=8)
     axes.set(xlabel="% of the predicted time", ylim=(len(shown) - 0.4, -0.6), axisbelow=True)
     axes.grid(False, axis="y")
 
 
-def _ms(time_ms: float) -> str:
-    return f"{time_ms:,.{4 if time_ms < 1 else 2 if time_ms < 100 else 0}f}"
+def _format_ms(time_ms: float) -> str:
+    if time_ms < 1:
+        return f"{time_ms:.4f}"
+    if time_ms < 100:
+        return f"{time_ms:.2f}"
+    return f"{time_ms:,.0f}"
 
 
-def _doubt(step: Step) -> str:
+def _format_expected_slowdown(step: Step) -> str:
     if step.caveats:
         return "out of domain"
     if step.measured:

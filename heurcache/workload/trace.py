@@ -1,4 +1,4 @@
-"""The convolutions in a PyTorch profiler's trace, read an event at a time."""
+"""Finding the convolutions in a PyTorch profiler's trace, which is read one event at a time."""
 
 import json
 import math
@@ -11,23 +11,35 @@ from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload.calls import Call, Tally, is_channels_last
 
-# An event takes some hundreds of characters, and all that precedes the first some thousands.
-MAX_EVENT = 2**22
+# This limits the characters in one event, and those before the first event. Real events take some
+# hundreds, and real headers some thousands.
+MAX_EVENT_LENGTH = 2**22
+_BLOCK_LENGTH = 2**18
 
-_BLOCK = 2**18
-_START = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
-_BETWEEN = re.compile(r"[\s,]*")
+# A trace is either an array of events, or an object that holds such an array.
+_START_OF_EVENTS = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
+_SEPARATOR = re.compile(r"[\s,]*")
+
 _BACKWARD = "aten::convolution_backward"
-_READ = {"aten::convolution": 9, "aten::_convolution": 13, _BACKWARD: 11}  # By their arguments.
-# Backends' own operators. Within one that is read, they are the same call.
-_OTHERS = re.compile(r"(aten::(miopen|cudnn|mkldnn)_|mkldnn::|onednn::|quantized::)\w{0,20}conv\w*")
+# The operators whose events we read, with the number of arguments that each takes.
+_ARGUMENT_COUNTS = {"aten::convolution": 9, "aten::_convolution": 13, _BACKWARD: 11}
+# The backends' own operators. One that runs inside an operator that we read is the same call.
+_BACKEND_OPERATOR = re.compile(
+    r"(aten::(miopen|cudnn|mkldnn)_|mkldnn::|onednn::|quantized::)\w{0,20}conv\w*"
+)
+# The profiler names data types as C++ does.
 _DTYPES = {
     "float": "float32",
     "double": "float64",
     "c10::Half": "float16",
     "c10::BFloat16": "bfloat16",
 }
-_RECORD = "Record it with torch.profiler.profile(record_shapes=True), in PyTorch 2.1 or later"
+_MAX_DTYPE_LENGTH = 40
+# What reading an event may raise if its fields are missing or are not as we expect.
+_SIGNS_OF_BAD_EVENT = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
+_HOW_TO_RECORD = (
+    "Record it with torch.profiler.profile(record_shapes=True), in PyTorch 2.1 or later"
+)
 
 
 class _Event(NamedTuple):
@@ -35,33 +47,26 @@ class _Event(NamedTuple):
     end: float
     thread: str
     name: str
-    call: Call | None
-    gradients: list[bool] | None
-    has_strides: bool
+    # `None` for a backend's own operator, whose arguments we do not read.
+    call: Call | None = None
+    # For a backward call, whether it computes the gradients of the input and of the weights.
+    gradients: list[bool] | None = None
+    has_strides: bool = True
 
 
 def is_trace(head: str) -> bool:
     """Say whether a file that starts with this text is a trace in Chrome's format."""
-    marks = '"traceEvents"|"schemaVersion"|"ph"'
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"', head) and re.search(marks, head))
+    starts_as_json = re.match(r'\s*(\[\s*)?\{\s*"', head)
+    return bool(starts_as_json and re.search('"traceEvents"|"schemaVersion"|"ph"', head))
 
 
 def read_trace(path: StrPath) -> tuple[Mapping[ConvProblem, int], list[str]]:
-    """Return the calls, and notes on them. Raises `InvalidInput`."""
-    source, found = label(path), []
+    """Return the number of calls of each problem, and notes on them. Raises `InvalidInput`."""
+    source = label(path)
     with open_text(path) as stream:
-        for number, event in enumerate(_events(stream, source), 1):
-            name = event.get("name") if isinstance(event, dict) else None
-            if isinstance(name, str) and (name in _READ or _OTHERS.fullmatch(name)):
-                try:
-                    found.append(_read_event(name, event))
-                except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as e:
-                    raise InvalidInput(
-                        f"{source}: event {number:,}, {name}, lacks the shapes and arguments of "
-                        f"its call. {_RECORD}."
-                    ) from e
-    tally, calls = Tally(), _innermost(found)
-    for event in calls:
+        events = list(_convolution_events(stream, source))
+    tally = Tally()
+    for event in _one_event_per_call(events):
         if event.call is None:
             tally.remark(f"of {event.name} passed over")
             continue
@@ -70,83 +75,124 @@ def read_trace(path: StrPath) -> tuple[Mapping[ConvProblem, int], list[str]]:
             tally.remark("taken for channels-first, since the trace has no strides")
     counts, notes = tally.result(source)
     if not counts:
-        advice = f"{source}: no convolution in this trace. {_RECORD}, with CPU activity."
+        advice = f"{source}: no convolution in this trace. {_HOW_TO_RECORD}, with CPU activity."
         raise InvalidInput("\n".join([advice, *notes]))
     return counts, notes
 
 
-def _events(stream: TextIO, source: str) -> Iterator[Any]:
-    text = stream.read(MAX_EVENT)
-    if not (start := _START.search(text)):
-        raise InvalidInput(f"{source}: JSON, but with no traceEvents. {_RECORD}.")
+def _convolution_events(stream: TextIO, source: str) -> Iterator[_Event]:
+    for number, record in enumerate(_decode_events(stream, source), 1):
+        name = record.get("name") if isinstance(record, dict) else None
+        if not isinstance(name, str):
+            continue
+        if name in _ARGUMENT_COUNTS or _BACKEND_OPERATOR.fullmatch(name):
+            try:
+                yield _read_event(name, record)
+            except _SIGNS_OF_BAD_EVENT as error:
+                raise InvalidInput(
+                    f"{source}: event {number:,}, {name}, lacks the shapes and arguments of "
+                    f"its call. {_HOW_TO_RECORD}."
+                ) from error
+
+
+def _decode_events(stream: TextIO, source: str) -> Iterator[Any]:
+    """Yield each element of the trace's array of events, holding only a little of the file."""
+    text = stream.read(MAX_EVENT_LENGTH)
+    start = _START_OF_EVENTS.search(text)
+    if start is None:
+        raise InvalidInput(f"{source}: JSON, but with no traceEvents. {_HOW_TO_RECORD}.")
     decode = json.JSONDecoder(strict=False).raw_decode  # Names may hold control characters.
-    at, count = start.end(), 0
+    position, count = start.end(), 0
     while True:
-        at = between.end() if (between := _BETWEEN.match(text, at)) else at
-        if text.startswith("]", at):
+        if separator := _SEPARATOR.match(text, position):
+            position = separator.end()
+        if text.startswith("]", position):
             return
         try:
-            event, at = decode(text, at)
+            record, position = decode(text, position)
         except (RecursionError, ValueError) as error:
-            more = stream.read(_BLOCK)
-            if not more or len(text) - at > MAX_EVENT:
-                fault = "damaged" if more else "cut short or damaged"
+            # Usually the event just goes on in the next block.
+            block = stream.read(_BLOCK_LENGTH)
+            if not block or len(text) - position > MAX_EVENT_LENGTH:
+                fault = "damaged" if block else "cut short or damaged"
                 raise InvalidInput(
                     f"{source}: the trace is {fault} after {count:,} events. Export it again."
                 ) from error
-            text, at = text[at:] + more, 0
+            text, position = text[position:] + block, 0
         else:
             count += 1
-            yield event
+            yield record
 
 
-def _read_event(name: str, event: Mapping[str, Any]) -> _Event:
-    start = float(event.get("ts", 0))
-    place = start, start + float(event.get("dur", 0)), f"{event.get('pid')} {event.get('tid')}"
-    if not math.isfinite(place[1]):
+def _read_event(name: str, record: Mapping[str, Any]) -> _Event:
+    start = float(record.get("ts", 0))
+    end = start + float(record.get("dur", 0))
+    if not math.isfinite(end):
         raise ValueError("it has no time")
-    if name not in _READ:
-        return _Event(*place, name, None, None, True)
-    details, backward = event["args"], name == _BACKWARD
-    # Before the input come a backward call's gradient, and all else on TorchScript's stack.
-    first = backward + max(0, len(details["Input Dims"]) - _READ[name])
-    shapes = [_integers(one) for one in details["Input Dims"][first : first + 2]]
-    strides = [_integers(one) for one in details.get("Input Strides", [])[first : first + 2]]
-    values = [json.loads(str(one).lower()) for one in details["Concrete Inputs"][first + 3 :][:7]]
-    stride, padding, dilation, transposed, extra, groups = values[:6]
-    dtype = str(details["Input type"][first])
+    thread = f"{record.get('pid')} {record.get('tid')}"
+    if name not in _ARGUMENT_COUNTS:
+        return _Event(start, end, thread, name)
+
+    # Each of these lists has an entry for each argument. The arguments that we need are the input,
+    # the weights, the bias, six for the geometry, and for a backward call the wanted gradients.
+    details = record["args"]
+    all_shapes, all_strides = details["Input Dims"], details.get("Input Strides", [])
+    # Under TorchScript, everything else that was on its stack is listed before the arguments.
+    input_index = max(0, len(all_shapes) - _ARGUMENT_COUNTS[name])
+    if name == _BACKWARD:
+        input_index += 1  # The output's gradient comes first.
+    operands = slice(input_index, input_index + 2)
+    after_bias = slice(input_index + 3, input_index + 10)
+
+    input_shape, weight_shape = map(_integers, all_shapes[operands])
+    strides = [_integers(values) for values in all_strides[operands]]
+    # The values are written as in Python, which lower case turns into JSON.
+    values = [json.loads(str(text).lower()) for text in details["Concrete Inputs"][after_bias]]
+    stride, padding, dilation, transposed, output_padding, groups, *later = values
+    dtype = str(details["Input type"][input_index])
     call = Call(
-        shapes[0],
-        shapes[1],
-        _DTYPES.get(dtype, dtype[:40]),
-        list(map(is_channels_last, shapes, strides)),
-        _integers(stride),
-        _integers(padding),
-        _integers(dilation),
-        bool(transposed),
-        _integers(extra),
-        int(groups),
+        input_shape=input_shape,
+        weight_shape=weight_shape,
+        dtype=_DTYPES.get(dtype, dtype[:_MAX_DTYPE_LENGTH]),
+        channels_last=list(map(is_channels_last, (input_shape, weight_shape), strides)),
+        stride=_integers(stride),
+        padding=_integers(padding),
+        dilation=_integers(dilation),
+        transposed=bool(transposed),
+        output_padding=_integers(output_padding),
+        groups=int(groups),
     )
-    if len(shapes[0]) < 3 or {*map(len, (*call[4:7], extra))} - {1, len(shapes[0]) - 2}:
+    spatial_dim = len(input_shape) - 2
+    per_axis = (call.stride, call.padding, call.dilation, call.output_padding)
+    if spatial_dim < 1 or any(len(numbers) not in (1, spatial_dim) for numbers in per_axis):
         raise ValueError("its arguments have different numbers of axes")
-    gradients = [bool(values[6][0]), bool(values[6][1])] if backward else None
-    return _Event(*place, name, call, gradients, bool(strides))
+    gradients = None
+    if name == _BACKWARD:
+        output_mask = later[0]
+        gradients = [bool(output_mask[0]), bool(output_mask[1])]
+    return _Event(start, end, thread, name, call, gradients, has_strides=bool(strides))
 
 
 def _integers(values: Any) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
-def _innermost(events: list[_Event]) -> list[_Event]:
-    """Return one event a call, in order. Of nested ones, the innermost has autocast's types."""
+def _one_event_per_call(events: list[_Event]) -> list[_Event]:
+    """Return one event for each call, in order of time.
+
+    One call appears as several nested events. We keep the innermost one that we can read, because
+    it has the data types that autocast chose.
+    """
     calls: list[_Event] = []
-    latest: dict[str, int] = {}
-    for event in sorted(events, key=lambda one: (one.start, -one.end)):
-        at = latest.get(event.thread)
-        # By its middle, since times are rounded and one call may start as the last ends.
-        if at is None or (event.start + event.end) / 2 >= calls[at].end:
-            latest[event.thread] = len(calls)
+    latest_by_thread: dict[str, int] = {}  # An index into `calls`.
+    for event in sorted(events, key=lambda event: (event.start, -event.end)):
+        latest = latest_by_thread.get(event.thread)
+        # Nesting is judged by the event's middle, because times are rounded, and one call may
+        # start just as the previous one ends.
+        middle = (event.start + event.end) / 2
+        if latest is None or middle >= calls[latest].end:
+            latest_by_thread[event.thread] = len(calls)
             calls.append(event)
         elif event.call is not None:
-            calls[at] = event._replace(end=calls[at].end)
+            calls[latest] = event._replace(end=calls[latest].end)
     return calls

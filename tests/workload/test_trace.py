@@ -46,8 +46,8 @@ def test_a_torchscript_run(tmp_path):
 
 
 def test_other_spellings_read_alike_across_block_ends(recorded, tmp_path, monkeypatch):
-    monkeypatch.setattr(trace, "MAX_EVENT", 3000)
-    monkeypatch.setattr(trace, "_BLOCK", 701)
+    monkeypatch.setattr(trace, "MAX_EVENT_LENGTH", 3000)
+    monkeypatch.setattr(trace, "_BLOCK_LENGTH", 701)
     events = json.loads(recorded.read_text())["traceEvents"]
     for content in [
         gzip.compress(recorded.read_bytes()),
