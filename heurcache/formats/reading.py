@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from heurcache._runtime.files import StrPath, label, open_text
 from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
-from heurcache.families.base import Family, Problem, candidate_key
+from heurcache.families.base import candidate_key
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions, with_old_provenance
 from heurcache.formats.miopen.databases import DATABASES, is_database
 from heurcache.formats.serving.pipeweave import SWEEPS
 from heurcache.formats.serving.tuned import TUNED_FILES
 from heurcache.formats.tables.measurements import TABLES, has_named_columns, has_table_suffix
-from heurcache.formats.tables.table import read_mappings
 from heurcache.formats.timings import TIMINGS
 from heurcache.formats.tuners.datasets import TUNERS_FILES
 from heurcache.formats.tuners.detection import detect_tuner
@@ -183,11 +182,6 @@ def fitted_to(model: Model, datasets: Sequence[Dataset]) -> list[Dataset]:
     Raises `InvalidInput` if a dataset's problems are of another family than the model's.
     """
     return _match_to_network(datasets, network_of(model), model.path.name)
-
-
-def read_workload(path: StrPath, family: Family) -> tuple[Sequence[Problem], Sequence[str]]:
-    """Return the problems in a file, and notes on the parts of the file that were skipped."""
-    return family.scan(path) or ([family.accept(row) for row in read_mappings(path)], ())
 
 
 def _with_columns_of(network: Network, model_path: str, options: ReadOptions) -> ReadOptions:

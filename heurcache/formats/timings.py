@@ -21,6 +21,7 @@ from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem, from_key
 from heurcache.formats.appending import LineFile, open_line_file
 from heurcache.formats.base import Dataset, Format, ReadOptions, with_old_provenance
+from heurcache.formats.device_choice import matching_devices
 
 FORMAT_KEY = "heurcache_timings"  # Every line starts with this key. Its value is the version.
 FORMAT_VERSION = 1
@@ -154,12 +155,10 @@ def read_timings(path: StrPath, device: str | None = None) -> Dataset:
 
 
 def _choose_device(devices: list[Device], wanted: str | None, path: StrPath) -> Device:
-    """Return the one device that `wanted` names. An exact name wins over part of a name."""
+    """Return the device that `wanted` names, or the only device. Raises `InvalidInput`."""
     matches = devices
     if wanted is not None:
-        matches = [device for device in devices if wanted in (device.name, str(device))]
-        if not matches:
-            matches = [device for device in devices if wanted.lower() in str(device).lower()]
+        matches = matching_devices(wanted, devices, short_name=lambda device: device.name)
     if len(matches) != 1:
         cause = "timings from unlike devices are never mixed" if matches else "no such device"
         raise InvalidInput(

@@ -1,6 +1,5 @@
 """Turning tuners' runs into datasets, each of one device and of the kernels for one model."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from heurcache.families.base import Record
 from heurcache.families.serving import SERVING
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
+from heurcache.formats.records import is_usable
 from heurcache.formats.serving.tuned import device_among
 from heurcache.formats.tables.columns import MAX_NAMED_COLUMNS
 from heurcache.formats.tables.combining import combine_runs, describe_counts
@@ -64,10 +64,6 @@ class _TunersFormat:
 
 
 TUNERS_FILES: Format = _TunersFormat()
-
-
-def is_usable(record: Record) -> bool:  # TEMPORARY
-    return record.times_ms is None or (len(record.times_ms) > 1 and min(record.times_ms) < math.inf)
 
 
 def _runs_by_solver(gathered: GatheredRuns, options: ReadOptions) -> dict[str, list[Run]]:

@@ -6,6 +6,7 @@ from typing import Any
 from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
 from heurcache.formats.base import ReadOptions
+from heurcache.formats.device_choice import matching_devices
 from heurcache.formats.tables.rows import Rows
 from heurcache.formats.tables.table import Table
 from heurcache.formats.tables.where import Filter, parse_filter
@@ -63,10 +64,7 @@ def match_columns(
 def _runs_on_device(runs: Sequence[Run], wanted: str) -> list[Run]:
     """Return the runs of the device named `wanted`, or else of all whose names contain it."""
     devices = device_names(runs)
-    if wanted in devices:
-        matches = [wanted]
-    else:
-        matches = [device for device in devices if wanted.lower() in device.lower()]
+    matches = matching_devices(wanted, devices)
     if not matches:
         choices = f"Choose among: {'; '.join(devices)}" if devices else "The files name none"
         raise InvalidInput(f"--device: no device {brief(wanted)}. {choices}")
