@@ -1,3 +1,5 @@
+"""Reading and appending to the table of timings that `heurcache tune` writes."""
+
 import gzip
 import math
 from pathlib import Path
@@ -9,7 +11,7 @@ from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Record
 from heurcache.formats.base import ReadOptions
-from heurcache.formats.reading import claimant, read_datasets
+from heurcache.formats.reading import detect_format, read_datasets
 from heurcache.formats.timings import (
     TIMINGS,
     Device,
@@ -30,9 +32,9 @@ def path(tmp_path):
     return tmp_path / "table"
 
 
-def test_format_1():
+def test_format_1_still_opens():
     timings = read_timings(FIXTURE)
-    assert (timings.device, timings.provenance["device"]) == (Arch("cpu"), "Toy CPU, 2 threads")
+    assert (timings.device, timings.device_name) == (Arch("cpu"), "Toy CPU, 2 threads")
     assert timings.records == RECORDS
     assert timings.summary.endswith(": 1 problems, 5 results from Toy CPU, 2 threads, 4 failed")
 
@@ -46,17 +48,17 @@ def test_format_1():
         lambda data: b"My timings\n" + data * 2,
     ],
 )
-def test_reads_as_saved(path, save):
+def test_a_table_reads_the_same_however_it_was_saved(path, save):
     path.write_bytes(save(FIXTURE.read_bytes()))
-    assert claimant(path) is TIMINGS and read_timings(path).records == RECORDS
+    assert detect_format(path) is TIMINGS and read_timings(path).records == RECORDS
 
 
-def test_a_table_torn_at_any_byte_takes_more(path):
+def test_a_table_torn_at_any_byte_can_be_appended_to(path):
     line = FIXTURE.read_bytes().splitlines(keepends=True)[0]
     for length in range(0, 2 * len(line) + 1, 3):
         path.write_bytes((line * 2)[:length])
-        with appending(path) as out:
-            out.append(RESULT)
+        with appending(path) as writer:
+            writer.append(RESULT)
         (record,) = read_timings(path).records
         assert record.candidates == (("a", "z") if length >= len(line) - 1 else ("z",))
 
@@ -72,17 +74,17 @@ def test_an_impossible_time_is_skipped(path, time):
 @pytest.mark.parametrize(
     ("times", "kept"), [([3, 1, 2], 1), ([1, math.inf], math.inf), ([1, math.inf, 2], 2)]
 )
-def test_repeats(path, times, kept):
-    with appending(path) as out:
+def test_the_later_result_counts_but_of_two_times_the_shorter(path, times, kept):
+    with appending(path) as writer:
         for time in times:
-            out.append(RESULT._replace(time_ms=time, status="ok" if time < 9 else "wrong"))
+            writer.append(RESULT._replace(time_ms=time, status="ok" if time < 9 else "wrong"))
     assert read_timings(path).records[0].times_ms == (kept,)
 
 
 def test_unlike_devices_are_never_mixed(path):
     path.write_bytes(FIXTURE.read_bytes())
-    with appending(path) as out:
-        out.append(RESULT._replace(device=Device("cpu", "Other")))
+    with appending(path) as writer:
+        writer.append(RESULT._replace(device=Device("cpu", "Other")))
     with pytest.raises(InvalidInput, match=r"never mixed.*Toy CPU.*Other"):
         read_timings(path)
     with pytest.raises(InvalidInput, match="no such device"):
@@ -90,8 +92,8 @@ def test_unlike_devices_are_never_mixed(path):
     toy, other = read_timings(path, "toy"), read_timings(path, "Other")
     assert toy.records == RECORDS and other.records == [Record(PROBLEM, ("z",), (2.0,))]
     assert len(read_datasets([path, FIXTURE], ReadOptions(device="toy"))) == 2
-    with appending(alone := path.with_name("alone")) as out:
-        out.append(RESULT._replace(device=Device("cpu", "Other")))
+    with appending(alone := path.with_name("alone")) as writer:
+        writer.append(RESULT._replace(device=Device("cpu", "Other")))
     with pytest.raises(InvalidInput, match="never mixed"):
         read_datasets([alone, FIXTURE])
 
@@ -104,14 +106,15 @@ def test_a_newer_format_is_neither_read_nor_added_to(path):
 
 def test_other_files_are_not_timings(path):
     path.write_text('{"m": 1, "time_ms": 2}\n')
-    assert not (claimant(path) or claimant(path.parent) or claimant("-"))
+    assert not (detect_format(path) or detect_format(path.parent) or detect_format("-"))
     with pytest.raises(InvalidInput, match="no result"):
         read_timings(path)
 
 
-def test_a_result_after_a_failed_write_does_not_join_the_torn_line(path):
+def test_a_failed_write_leaves_nothing_for_the_next_result_to_join(path):
     with appending(path) as writer:
         with pytest.raises(InvalidInput, match="cannot write it"), disk_full_at(40):
             writer.append(RESULT._replace(kernel="torn"))
+        assert path.read_bytes() == b""
         writer.append(RESULT)
     assert read_timings(path).records == [Record(PROBLEM, ("z",), (2.0,))]

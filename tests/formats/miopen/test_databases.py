@@ -1,3 +1,5 @@
+"""Reading MIOpen's find-dbs and perf-dbs, and writing the lines of a perf-db."""
+
 import bz2
 import gzip
 import sqlite3
@@ -27,7 +29,7 @@ RECORDS = [
     Record(ConvProblem.parse(OTHER), ("Old",), (164.925,)),
 ]
 WINNERS = {"Winograd": "303", "Ck": "Kernel<256, Version: v3>+2"}
-TUNED = {solver: [Record(PROBLEM, (one,), None)] for solver, one in WINNERS.items()}
+TUNED = {solver: [Record(PROBLEM, (config,), None)] for solver, config in WINNERS.items()}
 
 
 def read(folder, content, name="gfx942130.HIP.fdb.txt"):
@@ -36,11 +38,12 @@ def read(folder, content, name="gfx942130.HIP.fdb.txt"):
 
 
 def read_whole(path):
-    """A perf-db's datasets come as one, with its records by solver."""
-    first, *_ = datasets = read_database(path)
-    return (
-        first._replace(records={d.solver: d.records for d in datasets}) if first.solver else first
-    )
+    """Return a find-db's dataset, or a perf-db's first dataset with all records by solver."""
+    datasets = read_database(path)
+    first = datasets[0]
+    if first.solver is None:
+        return first
+    return first._replace(records={dataset.solver: dataset.records for dataset in datasets})
 
 
 @pytest.mark.parametrize(
@@ -81,14 +84,14 @@ def test_what_is_unusable_is_skipped_and_counted(tmp_path):
 
 
 def test_a_text_perf_db(tmp_path):
-    items = ";".join(f"{solver}:{one}" for solver, one in WINNERS.items())
+    items = ";".join(f"{solver}:{config}" for solver, config in WINNERS.items())
     database = read(tmp_path, f"{PERF_KEY}={items};Ck:Later<1>;Cut:Kernel<25")
     assert database.records == TUNED
     assert database.skipped == {"repeated solver": 1, "damaged item": 1}
 
 
-def fill(connection):
-    """As in MIOpen, the three text columns come first."""
+def create_perf_db(connection):
+    """Create a perf-db's tables. As in MIOpen, the three text columns come first."""
     columns = (*PERF_FIELDS[-3:], *PERF_FIELDS[:-3])
     row = dict(zip(PERF_FIELDS, PERF_KEY.split("x"), strict=True))
     connection.execute("PRAGMA journal_mode = WAL")
@@ -103,7 +106,7 @@ def fill(connection):
 def test_a_sqlite_perf_db_open_closed_and_compressed(tmp_path):
     path = tmp_path / "gfx90a68_1.1.0.udb"
     with closing(sqlite3.connect(path)) as connection:
-        fill(connection)
+        create_perf_db(connection)
         assert read_whole(path).records == TUNED
     database = read_whole(path)
     assert (database.records, database.skipped) == (TUNED, {"damaged line": 1})
@@ -148,6 +151,6 @@ def test_a_solver_of_another_direction_is_not_exported(caplog):
 
 
 @pytest.mark.parametrize("pick", [("A:B", "1"), ("A", "1;B:2"), ("A", "1\n"), ("A", "")])
-def test_a_pick_cannot_forge_another_item(pick):
+def test_a_pick_that_would_break_the_line_format_is_refused(pick):
     with pytest.raises(InvalidInput, match="cannot be written"):
         perf_db_lines([(PROBLEM, *pick)])

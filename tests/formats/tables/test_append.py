@@ -1,3 +1,5 @@
+"""Appending rows to a table, also with many writers, a full disk or a torn last row."""
+
 import resource
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -7,7 +9,7 @@ import pytest
 
 from heurcache import InvalidInput
 from heurcache.formats.tables.append import Appender
-from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "table-1"
@@ -46,7 +48,7 @@ def test_an_existing_header_decides_the_order(tmp_path):
     assert path.read_bytes() == before
 
 
-def test_a_path_that_cannot_serve_is_named(tmp_path):
+def test_a_path_that_cannot_be_written_as_a_table_is_refused(tmp_path):
     with pytest.raises(InvalidInput, match=r"must end in \.csv"):
         Appender(tmp_path / "t.csv.gz")
     (tmp_path / "t.csv").mkdir()
@@ -59,22 +61,22 @@ def test_timings_from_unlike_devices_are_not_mixed(tmp_path):
     for device, time in (("H100 PCIe", 3), ("H100 SXM", 2)):
         Appender(path).append({"device": device, "m": 1, "tile": 2, "ms": time})
     with pytest.raises(InvalidInput, match="unlike devices"):
-        read_measurements([path], ["m"], ["tile"], "ms")
-    chosen = read_measurements([path], ["m"], ["tile"], "ms", where=["device~sxm"])
-    assert chosen.times_ms.tolist() == [2]
+        read_records([path], ["m"], ["tile"], "ms")
+    (record,) = read_records([path], ["m"], ["tile"], "ms", where=["device~sxm"])
+    assert record.times_ms == (2,)
 
 
 @pytest.mark.parametrize("name", ["recorded.csv", "recorded.jsonl"])
 def test_format_1_still_opens(name):
-    data = read_measurements([FIXTURES / name], ["N", "dtype"], ["BLOCK", "maxnreg"], "time_ms")
-    assert data.problems == [{"N": 1000, "dtype": "torch.float16"}]
-    assert data.configs == [{"BLOCK": 64, "maxnreg": None}, {"BLOCK": 128, "maxnreg": 96}]
-    assert data.times_ms.tolist() == [0.25, float("inf")]
+    (record,) = read_records([FIXTURES / name], ["N", "dtype"], ["BLOCK", "maxnreg"], "time_ms")
+    assert record.problem == {"N": 1000, "dtype": "torch.float16"}
+    assert record.candidates == ({"BLOCK": 64, "maxnreg": None}, {"BLOCK": 128, "maxnreg": 96})
+    assert record.times_ms == (0.25, float("inf"))
 
 
 @contextmanager
 def disk_full_at(size):
-    """Python ignores SIGXFSZ, so a write past the limit is cut short and then fails."""
+    """Limit the size of files. Python ignores SIGXFSZ, so a longer write is cut short and fails."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:

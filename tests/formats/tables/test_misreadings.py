@@ -1,9 +1,9 @@
-"""Tables that could be misread in silence: each gives the right value, or says what it did."""
+"""Tables that could silently be misread. Each must give the right values, or a warning."""
 
 import pytest
 
 from heurcache import InvalidInput
-from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
 
 HEADER, BODY = "m,tile,us\n", "8,64,500\n8,128,250\n16,64,750\n"
@@ -22,7 +22,7 @@ def saved(tmp_path):
 @pytest.fixture
 def read(saved):
     def run(text, time="us"):
-        records = read_measurements([saved(text)], ["m"], ["tile"], time).records()
+        records = read_records([saved(text)], ["m"], ["tile"], time)
         return {
             (record.problem["m"], config["tile"]): pytest.approx(time_ms)
             for record in records
@@ -39,7 +39,7 @@ RATES = (
 
 
 @pytest.mark.parametrize("name", RATES.split("|"))
-def test_a_rate_is_no_time(read, name):
+def test_a_column_of_rates_is_refused_as_times(read, name):
     with pytest.raises(InvalidInput, match="sounds like a rate"):
         read(f"m,tile,{name}\n{BODY}", name)
 
@@ -48,19 +48,19 @@ def test_a_rate_is_no_time(read, name):
     ("name", "factor"),
     {"s/it": 1e3, "ms_per_step": 1, "us per sample": 1e-3, "time/ms": 1, "step_s": 1e3}.items(),
 )
-def test_a_time_for_each_thing_is_a_time(read, caplog, name, factor):
+def test_a_time_per_step_or_sample_is_not_taken_for_a_rate(read, caplog, name, factor):
     assert read(f"m,tile,{name}\n{BODY}", name)[8, 64] == 500 * factor
     assert not caplog.records
 
 
-def test_a_guessed_unit_comes_with_what_to_type(read, caplog):
+def test_the_warning_about_a_guessed_unit_names_the_option_to_give(read, caplog):
     read("m,tile,t\n" + BODY, "t")
     assert "`--time-unit ms` if that is right" in caplog.text
     assert "`--time-unit us`" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("rows", "said"),
+    ("rows", "warning"),
     [
         ("#4096,64,1\n#4096,128,2\n", "line 5: skipped a row that is commented out"),
         (" //4096,64,1\n#4096,128,2,was slow\n", "line 6: skipped a row that is commented out"),
@@ -69,13 +69,13 @@ def test_a_guessed_unit_comes_with_what_to_type(read, caplog):
         (",TOTAL:,1500\nMean,85,500\n", "line 6: skipped the row 'Mean'"),
     ],
 )
-def test_rows_that_are_not_data_leave_the_numbers_numbers(read, caplog, rows, said):
+def test_comments_totals_and_repeated_headers_are_skipped(read, caplog, rows, warning):
     assert read(HEADER + BODY + rows) == EXPECTED
-    assert said in caplog.text if said else not caplog.text
+    assert warning in caplog.text if warning else not caplog.text
     assert read(HEADER + rows + BODY) == EXPECTED
 
 
-def test_data_that_only_looks_like_such_rows_is_kept(saved):
+def test_data_that_only_looks_like_a_comment_or_a_total_is_kept(saved):
     rows = read_mappings(saved("id,m,us\n#1,8,1\n#2,8,2\n"))
     assert [row["id"] for row in rows] == ["#1", "#2"]
     rows = read_mappings(saved("op,m,us\nmax,8,1\nsum,8,\n#N/A,8,2\ntotal,,3\n"))
@@ -115,17 +115,17 @@ def test_a_row_of_units_gives_the_unit(read, caplog, units):
     ],
 )
 @pytest.mark.parametrize("table", ["a,b\n1,2\n3,4\n", "a;b\n1;2,5\n3;4,5\n", "a\n1\n3\n"])
-def test_a_title_with_a_comma_is_no_header(saved, title, table):
+def test_a_title_with_a_comma_is_not_taken_for_the_header(saved, title, table):
     assert [row["a"] for row in read_mappings(saved(f"{title}\n{table}"))] == [1, 3]
 
 
-def test_a_first_row_of_text_is_no_header(saved):
+def test_a_first_row_of_text_is_not_taken_for_the_header(saved):
     rows = read_mappings(saved("kernel name,tile\nfoo,auto\nbar,128\n"))
     assert rows == [{"kernel name": "foo", "tile": "auto"}, {"kernel name": "bar", "tile": 128}]
 
 
 @pytest.mark.parametrize(
-    ("rows", "doubt"),
+    ("rows", "warning"),
     [
         ("4.096;128;1.200\n", "line 2: m is '4.096', which may mean decimals or thousands"),
         ("4096\t128\t1.200\n", "line 2: us is '1.200', which may mean decimals or thousands"),
@@ -136,9 +136,9 @@ def test_a_first_row_of_text_is_no_header(saved):
         ("4.096;128;1,25\n", ""),
     ],
 )
-def test_a_cell_that_reads_two_ways_is_pointed_out(read, caplog, rows, doubt):
-    read(HEADER.replace(",", next(one for one in ";\t," if one in rows)) + rows)
-    assert doubt in caplog.text if doubt else not caplog.text
+def test_an_ambiguous_number_gets_a_warning(read, caplog, rows, warning):
+    read(HEADER.replace(",", next(mark for mark in ";\t," if mark in rows)) + rows)
+    assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -147,14 +147,14 @@ def test_a_cell_that_reads_two_ways_is_pointed_out(read, caplog, rows, doubt):
 @pytest.mark.parametrize(
     ("separator", "time"), [(",", "1.250"), (",", "0.5"), (",", "2"), (";", "0,5"), ("\t", "0.5")]
 )
-def test_a_tile_with_a_comma_is_two_numbers(read, saved, tiles, separator, time):
+def test_a_tile_with_a_comma_is_not_read_as_one_number(read, saved, tiles, separator, time):
     rows = [("m", "tile", "ms"), *(("8", f'"{tile}"', time) for tile in tiles)]
     text = "".join(separator.join(row) + "\n" for row in rows)
     assert read(text, "ms") == {(8, tile): float(time.replace(",", ".")) for tile in tiles}
     assert [row["tile"] for row in read_mappings(saved(text))] == tiles
 
 
-def test_a_small_pair_is_no_fraction(saved, caplog):
+def test_a_cluster_shape_is_not_read_as_a_fraction(saved, caplog):
     assert read_mappings(saved('m,cluster\n8,"2,1"\n')) == [{"m": 8, "cluster": "2,1"}]
     assert "taken for a tile's sizes" in caplog.text
 
@@ -162,6 +162,6 @@ def test_a_small_pair_is_no_fraction(saved, caplog):
 @pytest.mark.parametrize(
     "sizes", [[4096, 128256], [8192, 16384, 32768], [1280, 14336]], ids=lambda sizes: str(sizes[0])
 )
-def test_thousands_are_no_tile(read, sizes):
+def test_grouped_thousands_are_not_read_as_a_tile(read, sizes):
     text = HEADER + "".join(f'"{size:,}",64,0.5\n' for size in sizes)
     assert [m for m, _ in read(text)] == sizes

@@ -1,3 +1,5 @@
+"""Reading tables in the many forms that people and programs save them in."""
+
 import bz2
 import gzip
 import json
@@ -8,7 +10,7 @@ import pytest
 
 from heurcache import InvalidInput
 from heurcache.formats.tables import rows, table
-from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
 
 CLEAN = """\
@@ -31,21 +33,23 @@ OBJECTS = [
     dict(zip(HEADER.strip().split(","), (*key, None if time == math.inf else time), strict=True))
     for key, time in EXPECTED.items()
 ]
-JSON_LINES = "".join(json.dumps(one) + "\n" for one in OBJECTS)
+JSON_LINES = "".join(json.dumps(row) + "\n" for row in OBJECTS)
 
 
 @pytest.fixture
 def read(tmp_path):
+    """Save each content as a table, and read them all as `{(*problem, *config): time_ms}`."""
+
     def run(*contents, problem="m,dtype", config="tile,fast", time="time_ms", **options):
         paths = [tmp_path / f"t{number}.csv" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        data = read_measurements(paths, problem.split(","), config.split(","), time, **options)
-        times = [None] * len(data.config_of) if data.times_ms is None else data.times_ms.tolist()
-        return {
-            (*data.problems[p].values(), *data.configs[c].values()): time
-            for p, c, time in zip(data.problem_of, data.config_of, times, strict=True)
-        }
+        times_ms = {}
+        for record in read_records(paths, problem.split(","), config.split(","), time, **options):
+            for index, candidate in enumerate(record.candidates):
+                key = (*record.problem.values(), *candidate.values())
+                times_ms[key] = None if record.times_ms is None else record.times_ms[index]
+        return times_ms
 
     return run
 
@@ -121,7 +125,7 @@ def test_mappings_have_typed_values(tmp_path, how):
         ('a,b\n"x;y\nz",1\n', [{"a": "x;y\nz", "b": 1}]),
     ],
 )
-def test_small_mappings(tmp_path, text, expected):
+def test_small_tables_are_read_as_mappings(tmp_path, text, expected):
     (tmp_path / "t").write_text(text)
     assert read_mappings(tmp_path / "t") == expected
 
@@ -190,7 +194,7 @@ def test_without_times_the_rows_are_winners(read):
         (["dtype!~fp"], [2]),
     ],
 )
-def test_where(read, where, kept):
+def test_where_keeps_the_rows_that_pass(read, where, kept):
     text = "m;dtype;err;ratio\n1;fp16;0,0%;0\n2;bf16;3,1 %;0,031\n3;fp32;97,8%;0,978\n4;fp16;;\n"
     found = read(text, problem="m", config="dtype", time=None, where=where)
     assert [m for m, _ in found] == kept
@@ -241,7 +245,7 @@ def test_where(read, where, kept):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_a_fault_is_named(read, content, options, message):
+def test_the_error_names_the_fault(read, content, options, message):
     with pytest.raises(InvalidInput, match=message):
         read(content, **options)
 
@@ -255,6 +259,7 @@ def test_too_many_rows_are_refused(read, monkeypatch):
 def test_the_real_mixture_of_experts_table(data):
     path = data / "tables" / "profile_fmoe.csv.bz2"
     columns = ["stage", "token", "inter_dim"], ["block_m", "ksplit", "kernelName"], "us"
-    whole = read_measurements([path], *columns)
-    assert (len(whole.problems), len(whole.times_ms)) == (64, 8784)
-    assert len(read_measurements([path], *columns, where=["err<5%"]).times_ms) == 8784 - 416 // 2
+    whole = read_records([path], *columns)
+    assert (len(whole), sum(len(record.times_ms) for record in whole)) == (64, 8784)
+    accurate = read_records([path], *columns, where=["err<5%"])
+    assert sum(len(record.times_ms) for record in accurate) == 8784 - 416 // 2

@@ -19,7 +19,8 @@ FIXTURES = Path(__file__).parents[2] / "fixtures" / "tuners"
 WITH_RUNS = sorted(path.name for path in FIXTURES.iterdir() if path.name != "triton.log")
 
 
-def one(*paths, solver="s", **options):
+def read_dataset(*paths, solver="s", **options):
+    """Read files that give a single dataset. A relative path names a fixture."""
     (dataset,) = read_datasets([FIXTURES / path for path in paths], ReadOptions(solver, **options))
     return dataset
 
@@ -54,16 +55,20 @@ def cache(tmp_path):
 @pytest.mark.parametrize("name", WITH_RUNS)
 def test_the_converted_table_reads_as_its_source_does(cli, tmp_path, name):
     assert cli("convert", FIXTURES / name, "-o", tmp_path / "t.csv")[0] == 0
-    direct, converted = one(name), one(tmp_path / "t.csv")
+    direct, converted = read_dataset(name), read_dataset(tmp_path / "t.csv")
     assert converted.records == direct.records
-    assert (converted.device, converted.provenance) == (direct.device, direct.provenance)
+    assert converted.device == direct.device
+    assert converted.to_provenance() == direct.to_provenance()
 
 
-def test_convert_writes_a_row_a_run_and_no_time_for_a_failure(cli, tmp_path):
+def test_convert_writes_a_row_for_each_run_and_no_time_for_a_failure(cli, tmp_path):
     status, out, err = cli("convert", FIXTURES / "autoheuristic.txt", "-o", tmp_path / "t.csv")
     assert (status, out) == (0, f"wrote {tmp_path / 't.csv'} (3 rows)\n")
     assert "(AutoHeuristic log): 1 problem, 2 timings, 1 failed or wrong run" in err
-    found = [(r["m"], r["choice"], r["BLOCK_K"], r["time_ms"]) for r in rows_of(tmp_path / "t.csv")]
+    found = [
+        (row["m"], row["choice"], row["BLOCK_K"], row["time_ms"])
+        for row in rows_of(tmp_path / "t.csv")
+    ]
     assert found == [
         ("8", "extern_mm", "", "0.5"),
         ("8", "triton", "32", ""),
@@ -71,7 +76,7 @@ def test_convert_writes_a_row_a_run_and_no_time_for_a_failure(cli, tmp_path):
     ]
 
 
-def test_convert_writes_format_1_and_keeps_a_formula_text(cli, tmp_path):
+def test_convert_writes_format_1_and_escapes_text_that_looks_like_a_formula(cli, tmp_path):
     cli("convert", FIXTURES / "converted-1.csv", "-o", tmp_path / "t.csv")
     assert (tmp_path / "t.csv").read_text() == (FIXTURES / "converted-1.csv").read_text()
 
@@ -79,7 +84,7 @@ def test_convert_writes_format_1_and_keeps_a_formula_text(cli, tmp_path):
 def test_convert_takes_any_measurements(cli, tmp_path):
     assert cli("convert", FIXTURES.parent / "timings-1.jsonl", "-o", tmp_path / "t.csv")[0] == 0
     (source,) = read_datasets([FIXTURES.parent / "timings-1.jsonl"])
-    times = [sorted(record.times_ms) for record in one(tmp_path / "t.csv").records]
+    times = [sorted(record.times_ms) for record in read_dataset(tmp_path / "t.csv").records]
     assert times == [sorted(record.times_ms) for record in source.records]
 
 
@@ -102,17 +107,17 @@ def test_convert_neither_reads_its_own_output_nor_replaces_an_input(cli, tmp_pat
         ("-", "Save it to a file"),
     ],
 )
-def test_convert_says_why_not(cli, tmp_path, given, message):
+def test_convert_explains_why_it_refuses_an_input(cli, tmp_path, given, message):
     status, _, err = cli("convert", given, "-o", tmp_path / "t.csv")
     assert (status, message in err, list(tmp_path.iterdir())) == (2, True, [])
 
 
-def test_repeats_give_their_median_and_a_failed_winner_is_none():
-    dataset = one("autoheuristic.txt")
+def test_repeats_give_their_median_and_a_failed_winner_is_dropped():
+    dataset = read_dataset("autoheuristic.txt")
     assert [record.times_ms for record in dataset.records] == [(63, inf)]
     assert "1 runs repeat" in dataset.summary
-    winners = one("tunableop.csv")
-    assert [(r.candidates[0]["solution"], r.times_ms) for r in winners.records] == [
+    winners = read_dataset("tunableop.csv")
+    assert [(record.candidates[0]["solution"], record.times_ms) for record in winners.records] == [
         ("Default", None),
         ("Gemm_Rocblas_-77", None),
         ("Gemm_Hipblaslt_TN_9", None),
@@ -121,14 +126,17 @@ def test_repeats_give_their_median_and_a_failed_winner_is_none():
 
 
 def test_the_solver_chooses_among_kernels_or_else_takes_them_all():
-    assert [d.solver for d in read_datasets([FIXTURES / "inductor.log"])] == ["addmm", "bmm"]
-    chosen = one("inductor.log", solver="bmm")
+    assert [dataset.solver for dataset in read_datasets([FIXTURES / "inductor.log"])] == [
+        "addmm",
+        "bmm",
+    ]
+    chosen = read_dataset("inductor.log", solver="bmm")
     assert [record.problem for record in chosen.records] == [
         {"m": 10, "n": 30, "k": 20, "batch": 6}
     ]
     assert "left other kernels: addmm" in chosen.summary
-    assert one("inductor.log", where=["KERNEL=bmm"]).records == chosen.records
-    both = one("inductor.log")
+    assert read_dataset("inductor.log", where=["KERNEL=bmm"]).records == chosen.records
+    both = read_dataset("inductor.log")
     assert [record.problem["kernel"] for record in both.records] == ["addmm", "bmm"]
     assert "so all are taken" in both.summary
 
@@ -136,17 +144,17 @@ def test_the_solver_chooses_among_kernels_or_else_takes_them_all():
 def test_a_kernel_with_nothing_to_rank_is_named(tmp_path):
     (tmp_path / "log").write_text("AUTOTUNE mm(2x3, 3x4)\n  mm 1.0 ms 100.0%\n")
     with pytest.raises(InvalidInput, match="No problem has two configurations"):
-        one(tmp_path / "log")
+        read_dataset(tmp_path / "log")
     (tmp_path / "lost").write_text("GemmTunableOp_Half_TN,tn_1_2_3,Default,inf\n")
     with pytest.raises(InvalidInput, match="1 failed or wrong run\nNo problem"):
-        one(tmp_path / "lost")
+        read_dataset(tmp_path / "lost")
     datasets = read_datasets([FIXTURES / "inductor.log", tmp_path / "log"])
     assert [dataset.solver for dataset in datasets] == ["addmm", "bmm"]
     assert datasets[0].summary.endswith("two configurations: mm")
 
 
 @pytest.mark.parametrize(
-    ("line", "held"),
+    ("line", "hold_out_by"),
     [
         ("GemmTunableOp_Half_TN,tn_{layer}_{batch}_64,Default,1\n", ("m", "k")),
         ("AUTOTUNE mm({batch}x64, 64x{layer})\n a 1 ms 100%\n b 2 ms 50%\n", ("n", "k")),
@@ -154,10 +162,10 @@ def test_a_kernel_with_nothing_to_rank_is_named(tmp_path):
         ("AUTOTUNE mm({batch}x64, 64x64)\n a 1 ms 100%\n b 2 ms 50%\n", ()),
     ],
 )
-def test_the_batch_sizes_of_a_layer_are_held_out_together(tmp_path, line, held):
+def test_the_batch_sizes_of_a_layer_are_held_out_together(tmp_path, line, hold_out_by):
     lines = [line.format(layer=8 * i, batch=j) for i in range(1, 7) for j in range(1, 10)]
     (tmp_path / "log").write_text("".join(lines))
-    assert one(tmp_path / "log").hold_out_by == held
+    assert read_dataset(tmp_path / "log").hold_out_by == hold_out_by
 
 
 def test_a_folder_of_the_engines_files_converts_and_reads_back_as_it_was(cli, tmp_path):
@@ -165,56 +173,58 @@ def test_a_folder_of_the_engines_files_converts_and_reads_back_as_it_was(cli, tm
     for device, more in (("NVIDIA_H200", {}), ("AMD_Instinct_MI300X", {"waves_per_eu": 2})):
         rows = {m: tile | {"num_warps": m * (2 + 2 * len(more))} | more for m in (1, 2)}
         (tmp_path / f"E=8,N=512,device_name={device}.json").write_text(json.dumps(rows))
-    direct = one(tmp_path)
+    direct = read_dataset(tmp_path)
     assert "(4 rows)" in cli("convert", tmp_path, "-o", tmp_path / "t.csv")[1]
-    converted = one(tmp_path / "t.csv")
+    converted = read_dataset(tmp_path / "t.csv")
     assert (converted.family, converted.device) == (direct.family, direct.device)
     assert converted.records == direct.records
 
 
-def test_devices_and_kinds_are_not_mixed():
+def test_devices_are_not_mixed_and_nor_are_winners_with_timings():
     files = "kernel-tuner.json", "hipblaslt.log"
     with pytest.raises(InvalidInput, match="--device among: AMD Instinct MI210 gfx90a; NVIDIA"):
-        one(*files)
-    assert one(*files, device="a100").records == one(files[0]).records
+        read_dataset(*files)
+    assert read_dataset(*files, device="a100").records == read_dataset(files[0]).records
     with pytest.raises(InvalidInput, match="winners alone"):
-        one("tunableop.csv", "cutlass.csv")
+        read_dataset("tunableop.csv", "cutlass.csv")
 
 
 def test_files_that_name_no_problem_are_a_problem_each(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
         shutil.copy(FIXTURES / "t4.json", tmp_path / folder)
-    assert [r.problem for r in one(tmp_path).records] == [{"file": f"{f}/t4.json"} for f in "ab"]
+    assert [record.problem for record in read_dataset(tmp_path).records] == [
+        {"file": f"{f}/t4.json"} for f in "ab"
+    ]
 
 
-@pytest.mark.parametrize("filler", [0, 200], ids=["as a table", "late in a log"])
-def test_a_wrong_result_is_no_timing_under_column_flags_either(tmp_path, filler):
-    (tmp_path / "log").write_text("=====\n" * filler + (FIXTURES / "cutlass.csv").read_text())
+@pytest.mark.parametrize("lines_before", [0, 200], ids=["as a table", "late in a log"])
+def test_a_wrong_result_counts_as_a_failure_even_with_column_flags(tmp_path, lines_before):
+    (tmp_path / "log").write_text("=====\n" * lines_before + (FIXTURES / "cutlass.csv").read_text())
     options = {"problem": ["m", "a"], "config": ["cta_m"], "time": "Runtime", "where": ["run=a"]}
-    assert [r.times_ms for r in one(tmp_path / "log", **options).records] == [
+    assert [record.times_ms for record in read_dataset(tmp_path / "log", **options).records] == [
         (0.5, inf, 0.75),
         (inf,),
     ]
-    winners = one("cutlass.csv", problem=["m"], config=["cta_m"]).records
-    assert [one for record in winners for one in record.candidates] == [
+    winners = read_dataset("cutlass.csv", problem=["m"], config=["cta_m"]).records
+    assert [config for record in winners for config in record.candidates] == [
         {"cta_m": 32},
         {"cta_m": 96},
     ]
 
 
-def test_a_table_of_one_s_own_is_read_by_its_flags_whatever_its_cells_hold(tmp_path):
+def test_a_table_is_read_by_its_column_flags_even_if_it_looks_like_a_tuners_file(tmp_path):
     (tmp_path / "t").write_text("op,sizes,pick\nGemmTunableOp_Half_TN,tn_1_2_3,Default\n")
-    (record,) = one(tmp_path / "t", problem=["op", "sizes"], config=["pick"]).records
+    (record,) = read_dataset(tmp_path / "t", problem=["op", "sizes"], config=["pick"]).records
     assert record.problem == {"op": "GemmTunableOp_Half_TN", "sizes": "tn_1_2_3"}
 
 
 def test_a_folder_of_tables_needs_their_columns(tmp_path):
     for size in (1, 2):
         (tmp_path / f"{size}.csv").write_text(f"m,tile\n{size},8\n")
-    assert len(one(tmp_path, problem=["m"], config=["tile"]).records) == 2
+    assert len(read_dataset(tmp_path, problem=["m"], config=["tile"]).records) == 2
     with pytest.raises(InvalidInput, match="a table needs --problem"):
-        one(tmp_path)
+        read_dataset(tmp_path)
 
 
 def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
@@ -233,7 +243,7 @@ def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
     cli("convert", cache, "-o", table)
     for given in (cache, table):
         (dataset,) = read_for(load_model(model), [given], ReadOptions())
-        assert len(dataset.records) == 30  # Those of the kernel that it learnt.
+        assert len(dataset.records) == 30  # Only the kernel that it was trained on.
         assert cli("eval", model, given, "--max-slowdown", "1%")[0] == 0
         assert cli("diff", model, model, given)[1] == "0 of 30 picks change.\n"
     assert "no column 'BLOCK'" in cli("eval", model, FIXTURES / "cutlass.csv")[2]
@@ -242,12 +252,10 @@ def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
         assert (status, "holds no times" in err) == (2, True)
 
 
-def test_a_weights_batch_sizes_are_held_out_together(tmp_path):
+def test_the_batch_sizes_of_one_weight_matrix_form_one_group(tmp_path):
     sizes = [(64 * weight, tokens) for weight in range(1, 6) for tokens in range(1, 8)]
     rows = "".join(f"GemmTunableOp_Half_TN,tn_{m}_{n}_32,Default,0.1\n" for m, n in sizes)
     (path := tmp_path / "results.csv").write_text(f"Validator,PT_VERSION,2.4.0\n{rows}")
     [dataset] = read_datasets([path])
-    assert (len(dataset.records), len({dataset.group(r.problem) for r in dataset.records})) == (
-        35,
-        5,
-    )
+    assert len(dataset.records) == 35
+    assert len({dataset.group(record.problem) for record in dataset.records}) == 5

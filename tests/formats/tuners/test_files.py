@@ -1,4 +1,4 @@
-"""Each tuner's file, from made-up fixtures that hold its traps."""
+"""The reader of each tuner's file, on made-up fixtures that contain that format's pitfalls."""
 
 import gzip
 import json
@@ -100,8 +100,8 @@ def read(tmp_path):
     return run
 
 
-def listed(found):
-    return [(run.problem, run.config, run.time_ms) for run in found.runs]
+def run_tuples(gathered):
+    return [(run.problem, run.config, run.time_ms) for run in gathered.runs]
 
 
 def prefixed(text, prefix):
@@ -120,7 +120,7 @@ def prefixed(text, prefix):
     ids=["plain", "no last line end", "windows", "gzip"],
 )
 def test_every_run_is_read(read, name, save):
-    assert listed(read(name, save(text_of(name)))) == EXPECTED[name]
+    assert run_tuples(read(name, save(text_of(name)))) == EXPECTED[name]
 
 
 @pytest.mark.parametrize(
@@ -144,92 +144,97 @@ def test_lines_are_found_late_in_a_log_and_behind_a_prefix(read, name, monkeypat
     monkeypatch.setattr(detection, "_CHUNK_CHARS", 300)
     before = text_of("triton.log") + "loss 0.5, lr 0.1\n" * 300
     log = prefixed(before + text_of(name), "\x1b[36m(Worker pid=7)\x1b[0m 12:00:01 INFO ")
-    assert listed(read("job.out", log)) == EXPECTED[name]
+    assert run_tuples(read("job.out", log)) == EXPECTED[name]
 
 
 @pytest.mark.parametrize("name", ["cutlass.csv", "converted-1.csv"])
-def test_a_spreadsheet_may_have_saved_it_again(read, name):
-    assert listed(read(name, text_of(name).replace(",", ";").replace(".", ","))) == EXPECTED[name]
+def test_a_file_that_a_spreadsheet_saved_with_decimal_commas_is_read(read, name):
+    assert (
+        run_tuples(read(name, text_of(name).replace(",", ";").replace(".", ","))) == EXPECTED[name]
+    )
 
 
 @pytest.mark.parametrize("name", ["kernel-tuner.json", "tunableop.csv", "cutlass.csv"])
-def test_a_file_cut_anywhere_gives_only_true_runs(read, name):
+def test_a_file_cut_anywhere_gives_only_runs_that_were_in_it(read, name):
     text, counts = text_of(name), set()
     for length in range(len(text) // 2, len(text)):
         try:
-            runs = listed(read(name, text[:length]))
+            runs = run_tuples(read(name, text[:length]))
         except InvalidInput:
             continue
-        fields = 2 if name == "tunableop.csv" else 3  # Only a winner's name is learnt.
-        assert [one[:fields] for one in runs] == [
-            one[:fields] for one in EXPECTED[name][: len(runs)]
+        fields = 2 if name == "tunableop.csv" else 3  # A winner's time is never used.
+        assert [run[:fields] for run in runs] == [
+            run[:fields] for run in EXPECTED[name][: len(runs)]
         ]
         counts.add(len(runs))
     assert len(counts) >= 3
 
 
 @pytest.mark.parametrize("name", ["autoheuristic.txt", "hipblaslt.log"])
-def test_a_torn_time_is_not_a_fast_run(read, name):
-    found = read(name, text_of(name).partition("125.5")[0] + "1")
-    assert listed(found) == EXPECTED[name][:2]
-    assert found.skipped == {base.DAMAGED: 1}
+def test_a_time_that_was_cut_short_is_not_read_as_a_fast_run(read, name):
+    gathered = read(name, text_of(name).partition("125.5")[0] + "1")
+    assert run_tuples(gathered) == EXPECTED[name][:2]
+    assert gathered.skipped == {base.DAMAGED: 1}
 
 
 def test_a_cache_that_was_resumed_after_a_torn_record(read):
     text = text_of("kernel-tuner.json").replace('"times": [12, 13], "compile_time": 0.1},', '"ti')
-    found = read("cache", text.replace("}}\n}", "},"))
-    assert listed(found) == EXPECTED["kernel-tuner.json"][1:]
-    assert "skipped 1 torn or damaged" in found.describe()
+    gathered = read("cache", text.replace("}}\n}", "},"))
+    assert run_tuples(gathered) == EXPECTED["kernel-tuner.json"][1:]
+    assert "skipped 1 torn or damaged" in gathered.describe()
 
 
 def test_a_cache_with_sorted_keys_and_another_objective(read):
     cache = json.loads(text_of("kernel-tuner.json")) | {"objective": "GFLOP/s", "problem_size": "n"}
     cache["cache"]["32,row"]["GFLOP/s"] = "RuntimeFailedConfig"
-    found = read("a.json", json.dumps(cache, sort_keys=True, indent=4))
-    assert [(r.problem, r.time_ms) for r in found.runs if r.time_ms < inf] == [
+    gathered = read("a.json", json.dumps(cache, sort_keys=True, indent=4))
+    assert [(run.problem, run.time_ms) for run in gathered.runs if run.time_ms < inf] == [
         ({"file": "a"}, 2.25)
     ]
-    assert "tuned for 'GFLOP/s'" in found.notes[0]
+    assert "tuned for 'GFLOP/s'" in gathered.notes[0]
 
 
 def test_the_blocks_of_several_processes_are_kept_apart(read):
     lines = text_of("inductor.log").splitlines(keepends=True)[1:]
     first, second = lines[:7], lines[7:]
 
-    def mixed(one, other):
+    def interleaved(first_tag, second_tag):
         pairs = zip(first, ["\n", "\n", *second], strict=True)
-        return "".join(one + mine + other + theirs for mine, theirs in pairs)
+        return "".join(first_tag + line + second_tag + other_line for line, other_line in pairs)
 
-    assert listed(read("log", mixed("[rank0]:", "[rank1]:"))) == EXPECTED["inductor.log"]
+    assert run_tuples(read("log", interleaved("[rank0]:", "[rank1]:"))) == EXPECTED["inductor.log"]
     with pytest.raises(InvalidInput, match="skipped 6 mixed with another process's"):
-        read("log", mixed("", ""))
+        read("log", interleaved("", ""))
 
 
-def test_a_row_that_stops_short_of_its_time_under_an_empty_name_is_skipped(read):
-    found = read("log", text_of("hipblaslt.log").replace("Gflops,us\n", "Gflops,,us\n"))
-    assert (listed(found), found.skipped) == (EXPECTED["hipblaslt.log"][:2], {base.DAMAGED: 2})
+def test_a_row_with_no_time_is_skipped_even_if_the_header_has_an_empty_name(read):
+    gathered = read("log", text_of("hipblaslt.log").replace("Gflops,us\n", "Gflops,,us\n"))
+    assert (run_tuples(gathered), gathered.skipped) == (
+        EXPECTED["hipblaslt.log"][:2],
+        {base.DAMAGED: 2},
+    )
 
 
-def test_a_convolution_s_stride_is_part_of_its_problem(read):
+def test_the_stride_of_a_convolution_is_part_of_its_problem(read):
     log = "AUTOTUNE convolution(1x3, 8x3)\n  convolution 1.0 ms 100.0%\n"
     log += "  triton_convolution2d_0 2.0 ms 50.0% BLOCK_M=16, STRIDE_H=2, num_warps=4\n"
     problem = {"size0_0": 1, "size0_1": 3, "size1_0": 8, "size1_1": 3, "STRIDE_H": 2}
     config = {"choice": "triton_convolution2d", "BLOCK_M": 16, "num_warps": 4}
-    assert listed(read("log", log)) == [
+    assert run_tuples(read("log", log)) == [
         (problem, {"choice": "convolution"}, 1),
         (problem, config, 2),
     ]
 
 
-def test_choices_with_no_identity_stay_apart_and_are_said_to_have_none(read):
+def test_choices_without_settings_or_names_stay_apart_and_get_a_note(read):
     old = "AUTOTUNE mm(2x3, 3x4)\n  triton_mm_1 1.0 ms 100.0%\n  triton_mm_0 2.0 ms 50.0%\n"
-    found = read("log", old)
-    assert [run.config["choice"] for run in found.runs] == ["triton_mm_1", "triton_mm_0"]
-    assert "only by a counter" in found.notes[0]
+    gathered = read("log", old)
+    assert [run.config["choice"] for run in gathered.runs] == ["triton_mm_1", "triton_mm_0"]
+    assert "only by a counter" in gathered.notes[0]
     bare = [line for line in text_of("hipblaslt.log").splitlines() if "--" not in line]
-    found = read("log", "\n".join(bare))
-    assert [run.config["solution"] for run in found.runs] == [f"unnamed_{i}" for i in range(3)]
-    assert "--print_kernel_info" in found.notes[0]
+    gathered = read("log", "\n".join(bare))
+    assert [run.config["solution"] for run in gathered.runs] == [f"unnamed_{i}" for i in range(3)]
+    assert "--print_kernel_info" in gathered.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +255,7 @@ def test_choices_with_no_identity_stay_apart_and_are_said_to_have_none(read):
         ("converted-1.csv", lambda text: text.replace(",1\n", ",2\n"), "Upgrade heurcache"),
     ],
 )
-def test_a_fault_is_named(read, name, change, message):
+def test_the_error_names_the_file_and_its_fault(read, name, change, message):
     with pytest.raises(InvalidInput, match=f"{name}.*{message}"):
         read(name, change(text_of(name)))
 
