@@ -11,7 +11,8 @@ from heurcache.devices.names import Arch
 from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets, read_for
-from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.arrays import measurements_of
+from heurcache.formats.tables.measurements import read_records
 from heurcache.model.build import open_package
 from heurcache.model.package import pack
 from heurcache.onnx_graph.reading import adds_its_inputs
@@ -20,7 +21,7 @@ from heurcache.ranking.verification import save
 from heurcache.training import pipeline
 from heurcache.training.learners import table
 from heurcache.training.learners.base import Job
-from heurcache.training.learners.table.lists import LONGEST_LIST, Lists
+from heurcache.training.learners.table.lists import MAX_LIST_LENGTH, Lists
 from tools import simulate_table as simulated
 
 CONFIGS = simulated.configs(36)
@@ -61,29 +62,29 @@ def small(tmp_path):
     return write(tmp_path / "small.csv", simulated.rows(simulated.problems(20), SEEN[:5]))
 
 
-@pytest.mark.parametrize(("candidates", "least"), [(SEEN, 0.95), (UNSEEN, 0.9)])
-def test_it_beats_any_fixed_pick_on_new_problems(rank, candidates, least):
+@pytest.mark.parametrize(("candidates", "min_speed"), [(SEEN, 0.95), (UNSEEN, 0.9)])
+def test_it_beats_any_fixed_pick_on_new_problems(rank, candidates, min_speed):
     speeds, picks, errors = [], [], []
     for problem in simulated.problems(100, seed=1):
-        times = simulated.times_ms(problem, [list(one.values()) for one in candidates])
+        times = simulated.times_ms(problem, [list(config.values()) for config in candidates])
         ranking = rank(problem, candidates)
         speeds.append(times.min() / times)
         picks.append(speeds[-1][ranking.order[0]])
         errors.append(abs(math.log(ranking.times_ms[0] / times[ranking.order[0]])))
-    assert np.mean(picks) > least > np.mean(speeds, axis=0).max()
+    assert np.mean(picks) > min_speed > np.mean(speeds, axis=0).max()
     assert np.median(errors) < 0.3
 
 
-def test_one_ranking_is_that_of_a_batch(folder, rank):
+def test_a_problem_ranks_the_same_alone_and_in_a_batch(folder, rank):
     problems, cache = simulated.problems(5, seed=2), hc.ModelCache([folder])
     assert adds_its_inputs(zipfile.ZipFile(next(folder.glob("*.hcm"))).read("scorer.onnx"))
     for passed in (None, ["fast", *CONFIGS]):
-        for many, problem in zip(
+        for in_batch, problem in zip(
             cache.rank_many("sm90", problems, "mm", passed), problems, strict=True
         ):
-            one = rank(problem, passed)
-            assert one.scores == pytest.approx(many.scores, abs=1e-4)
-            assert one.times_ms[:-1] == pytest.approx(many.times_ms[:-1], rel=1e-3)
+            alone = rank(problem, passed)
+            assert alone.scores == pytest.approx(in_batch.scores, abs=1e-4)
+            assert alone.times_ms[:-1] == pytest.approx(in_batch.times_ms[:-1], rel=1e-3)
 
 
 def test_a_measured_problem_gets_its_winner_from_any_list(rank):
@@ -95,9 +96,9 @@ def test_a_measured_problem_gets_its_winner_from_any_list(rank):
 
 
 def test_candidates_keep_their_types_and_identity(rank):
-    own = sorted(rank(PROBLEM).names, key=lambda one: list(one.values()))
-    assert json.dumps(own) == json.dumps(sorted(SEEN, key=lambda one: list(one.values())))
-    respelt = [{k.upper(): f"{v}.0" for k, v in one.items()} | {"other": 1} for one in SEEN]
+    own = sorted(rank(PROBLEM).names, key=lambda config: list(config.values()))
+    assert json.dumps(own) == json.dumps(sorted(SEEN, key=lambda config: list(config.values())))
+    respelt = [{k.upper(): f"{v}.0" for k, v in config.items()} | {"other": 1} for config in SEEN]
     ranking = rank({"m": "1000", "k": 512.0, "n": 4096, "dtype": "torch.half", "x": []}, respelt)
     assert ranking.in_domain
     assert ranking.best is respelt[ranking.order[0]]
@@ -113,7 +114,7 @@ def test_a_strange_problem_is_ranked_but_not_in_domain(rank, change):
     assert [next(iter(change)) in caveat for caveat in ranking.caveats] == [True]
 
 
-def test_strange_candidates(rank):
+def test_extreme_candidates_get_scores_and_unreadable_ones_go_last(rank):
     huge, zero = dict.fromkeys(SEEN[0], 2**62), dict.fromkeys(SEEN[0], 0)
     unreadable = [{"block_m": 64}, "fast", SEEN[0] | {"block_m": "wide"}]
     ranking = rank(PROBLEM, [*unreadable, huge, zero])
@@ -121,7 +122,7 @@ def test_strange_candidates(rank):
     assert np.isfinite(ranking.scores).tolist() == [True, True, False, False, False]
 
 
-def test_a_tile_past_the_edge_does_not_lead_unmarked(rank):
+def test_a_tile_beyond_the_measured_range_goes_behind_with_a_reason(rank):
     problem = PROBLEM | {"m": 8192, "n": 8192}
     usual = rank(problem, SEEN).names[len(SEEN) // 2]
     spills = {"block_m": 256, "block_n": 256, "block_k": 16, "num_stages": 2, "num_warps": 2}
@@ -133,14 +134,14 @@ def test_a_tile_past_the_edge_does_not_lead_unmarked(rank):
     assert "first pick is outside" in rank(problem, [too_large, spills]).caveats[0]
 
 
-def test_a_table_overrules_the_rule_of_shared_memory(tmp_path):
+def test_runs_that_worked_overrule_the_estimate_of_shared_memory(tmp_path):
     rows = [(m, 256, 256, 128, stages, stages) for m in range(1, 9) for stages in (2, 4)]
     path = write(tmp_path / "t.csv", [("m", "bm", "bn", "bk", "stages", "ms"), *rows])
     package = trained(path, problem=["m"], config=["bm", "bn", "bk", "stages"], time="ms")
     assert Ranker(open_package(package)).rank({"m": 3}).reasons == [None, None]
 
 
-def test_other_compute_units_are_said(folder):
+def test_other_compute_units_get_a_caveat(folder):
     cache = hc.ModelCache([folder])
     assert cache.rank("H200", PROBLEM, "mm").in_domain
     assert "the device has 78 compute units" in cache.rank("H20", PROBLEM, "mm").caveats[0]
@@ -170,9 +171,9 @@ def test_held_out_problems_are_scored_unseen_and_then_learnt(small, monkeypatch)
     domain_of = table.domain_of
     monkeypatch.setattr(table, "domain_of", lambda found: fitted.append(found) or domain_of(found))
     package = trained(small, progress=lambda *tick: ticks.append(tick))
-    held = [one for one in fitted[1] if pipeline.fold(TABLE, one) == 0]
+    held = [problem for problem in fitted[1] if pipeline.fold(TABLE, problem) == 0]
     assert len(fitted[1]) == 20
-    assert fitted[0] == [one for one in fitted[1] if one not in held]
+    assert fitted[0] == [problem for problem in fitted[1] if problem not in held]
     assert package.metadata.held_out[0]["model"]["records"] == len(held) > 0
     assert ticks == [(done, 40) for done in range(1, 41)]
 
@@ -184,18 +185,21 @@ def test_a_starting_model_teaches_what_a_small_table_lacks(folder, tmp_path):
 
     def speed(package):
         rankings = Ranker(open_package(package)).rank_many(problems, SEEN)
-        times = [simulated.times_ms(one, [list(c.values()) for c in SEEN]) for one in problems]
+        rows = [list(config.values()) for config in SEEN]
+        times = [simulated.times_ms(problem, rows) for problem in problems]
         return np.mean([t.min() / t[r.order[0]] for t, r in zip(times, rankings, strict=True)])
 
     started = trained(path, steps=150, start=start)
     assert speed(started) > 0.9 > speed(trained(path, steps=150))
     assert len(started.metadata.candidates) == len(SEEN)
-    assert sum(one.in_domain for one in Ranker(open_package(started)).rank_many(problems)) < 30
+    assert (
+        sum(ranking.in_domain for ranking in Ranker(open_package(started)).rank_many(problems)) < 30
+    )
     with pytest.raises(hc.InvalidInput, match=r"cannot start from .* it reads m, k, n, dtype"):
         trained(path, start=start, problem=["m", "k", "n"])
 
 
-def test_winners_alone(tmp_path):
+def test_a_table_of_winners_alone_is_learnt(tmp_path):
     rows = [(n, "narrow" if n < 300 else "wide_v2", n >= 300) for n in range(8, 800, 8)]
     path = write(tmp_path / "won.csv", [("n", "kernel", "split"), *rows])
     options = {"problem": ["n"], "config": ["kernel", "split"], "time": None}
@@ -224,7 +228,8 @@ def test_holding_out_by_columns_shows_what_whole_problems_hide(cli, tmp_path):
     [table] = read_datasets([path], ReadOptions("mm", problem=["m", "n"], config=["kernel"]))
     job = Job(Arch("sm90"), "mm", settings={"steps": 40})
     mixed, apart = (
-        pipeline.train(job, [one]).metadata.held_out[0] for one in (table, table.held_out_by(["N"]))
+        pipeline.train(job, [dataset]).metadata.held_out[0]
+        for dataset in (table, table.held_out_by(["N"]))
     )
     assert (mixed["model"]["top1"], apart["model"]["top1"], apart["nearest"]["top1"]) == (1, 0, 0)
     assert "(n) groups" in apart["method"] and "nearest problem 0.0%" in apart["summary"]
@@ -243,7 +248,7 @@ def test_a_kernel_is_offered_only_where_the_tuner_offered_it(tmp_path):
     path = write(tmp_path / "t.csv", [("stage", "n", "kernel", "us"), *rows])
     model = open_package(trained(path, problem=["stage", "n"], config=["kernel"], time="us"))
     up, new = Ranker(model).rank_many([{"stage": "up", "n": 3}, {"stage": "new", "n": 3}])
-    assert sorted(one["kernel"] for one in up.names) == ["up_t16", "up_t32"]
+    assert sorted(config["kernel"] for config in up.names) == ["up_t16", "up_t32"]
     assert (len(new.names), new.in_domain) == (4, False)
     assert read_for(model, [path], ReadOptions())[0].records[0].times_ms == pytest.approx(
         (0.017, 0.033)
@@ -264,11 +269,8 @@ def test_the_smallest_table_trains_with_a_warning(tmp_path, caplog):
     rows = [("n", "tile", "ms"), (1, 8, 2), (1, 16, 1), (1, 32, -1)]
     path = write(tmp_path / "t.csv", rows)
     package = trained(path, steps=60, problem=["n"], config=["tile"], time="ms")
-    assert [one["tile"] for one in Ranker(open_package(package)).rank({"n": 1}).names] == [
-        16,
-        8,
-        32,
-    ]
+    ranking = Ranker(open_package(package)).rank({"n": 1})
+    assert [config["tile"] for config in ranking.names] == [16, 8, 32]
     assert (package.metadata.held_out, "quality is unknown" in caplog.text) == ([], True)
 
 
@@ -283,17 +285,17 @@ def test_a_table_that_teaches_nothing_is_refused(tmp_path, rows, message):
 
 
 def test_a_table_past_the_budgets_is_sampled(small, monkeypatch):
-    for name, most in {"_MOST_PROBLEMS": 9, "_MOST_CONFIGS": 4, "_MOST_KNOWN": 3}.items():
-        monkeypatch.setattr(table, name, most)
+    for name, limit in {"_MAX_PROBLEMS": 9, "_MAX_CONFIGS": 4, "_MAX_KNOWN": 3}.items():
+        monkeypatch.setattr(table, name, limit)
     model = open_package(trained(small))
     assert len(model.candidates) == 3
-    assert all(one.in_domain for one in Ranker(model).rank_many(simulated.problems(20)))
+    assert all(ranking.in_domain for ranking in Ranker(model).rank_many(simulated.problems(20)))
 
 
 def test_a_long_list_is_sampled_without_repeats(tmp_path):
     path = simulated.write(tmp_path / "t.csv", 3, 200)
-    lists = Lists(read_measurements([path], *COLUMNS.values()))
+    lists = Lists(measurements_of(read_records([path], *COLUMNS.values())))
     batch = lists.batch(lists.usable, np.random.default_rng(0))
-    assert len(set(batch.pairs.tolist())) == 3 * LONGEST_LIST
-    assert (batch.pairs // 200 == batch.owners).all()
-    assert (batch.losses[batch.places == 0] == 0).all()
+    assert len(set(batch.pairs.tolist())) == 3 * MAX_LIST_LENGTH
+    assert (batch.pairs // 200 == batch.problem_of).all()
+    assert (batch.losses[batch.positions == 0] == 0).all()

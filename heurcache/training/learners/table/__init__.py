@@ -1,9 +1,13 @@
-"""Models of any family, learnt from its problems' facts and its candidates' parameters."""
+"""Models of any family, learnt from its problems' features and its candidates' parameters.
+
+A table with times trains a `fitting.TimingsFit`. A table of winners alone trains a
+`winners.WinnersFit`.
+"""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,47 +15,55 @@ from heurcache.devices.names import gpu_of
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.judging import is_usable
 from heurcache.families.base import Family, Record, candidate_key
+from heurcache.families.conditions import Conditions
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
-from heurcache.formats.tables.measurements import Measurements, measurements_of
+from heurcache.formats.tables.arrays import Measurements, measurements_of
 from heurcache.formats.tables.table import Indexes
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Metadata
+from heurcache.model.metadata import Known, Metadata
 from heurcache.model.model import Model
 from heurcache.model.package import Package
 from heurcache.training.descent import seeded
 from heurcache.training.learners.base import Job, Learner, TooFewRecords
-from heurcache.training.learners.table.columns import (
-    amounts,
-    closest,
-    describe,
-    domain_of,
-    known_candidates,
-)
-from heurcache.training.learners.table.discovery import UNITS, Half
+from heurcache.training.learners.table.columns import describe
 from heurcache.training.learners.table.limits import limits_of
 from heurcache.training.learners.table.lists import FOREIGN
-from heurcache.training.learners.table.start import rehearsal
+from heurcache.training.learners.table.roles import COMPUTE_UNITS, Columns
+from heurcache.training.learners.table.scope import best_configs, domain_of, known_candidates
+from heurcache.training.learners.table.start import records_from_model
 
-_PAIRS_FOR_A_STEP = 8
-_LEAST_STEPS, _MOST_STEPS = 600, 2400
-_WINNERS_STEPS = 100, 400  # One a problem, within these.
-# Training and scoring visit no more than these, however large the table.
-_MOST_PROBLEMS = 100_000
-_MOST_CONFIGS = 100_000
-_MOST_SCORED_PAIRS = 100_000
-_MOST_OFFERED_PAIRS = 1_000_000
-# Keep the file well inside the format's limits.
-_MOST_KNOWN = 10_000
-_MOST_ENCODED_VALUES = 2**23
-_MOST_KNOWN_CHARS = 2**22
-_NAME = "name"  # The one parameter of a candidate that is text.
+if TYPE_CHECKING:
+    from heurcache.training.learners.table.fitting import TimingsFit
+    from heurcache.training.learners.table.winners import WinnersFit
+
+# By default, timings get one step for this many pairs, and winners get one step a problem.
+_PAIRS_A_STEP = 8
+_MIN_TIMINGS_STEPS, _MAX_TIMINGS_STEPS = 600, 2400
+_MIN_WINNERS_STEPS, _MAX_WINNERS_STEPS = 100, 400
+
+# Training and scoring visit no more than these, however large the table is.
+_MAX_PROBLEMS = 100_000
+_MAX_CONFIGS = 100_000
+_MAX_SCORED_PAIRS = 100_000
+_MAX_OFFERED_PAIRS = 1_000_000
+
+# These keep the model's own candidates well inside the limits of the file format.
+_MAX_KNOWN = 10_000
+_MAX_ENCODED_VALUES = 2**23
+_MAX_KNOWN_CHARS = 2**22
+
+# A candidate that is text is learnt as a configuration with this one parameter.
+_NAME_PARAM = "name"
 
 _log = logging.getLogger(__name__)
 
 
 class TableSettings(NamedTuple):
-    """A held-out fit only estimates the quality, so it has fewer members and errs a little low."""
+    """How long the network trains, and how many members its ensemble has.
+
+    A held-out fit only estimates the quality, so it has fewer members and errs a little low.
+    """
 
     steps: int
     members: int = 3
@@ -59,41 +71,24 @@ class TableSettings(NamedTuple):
 
 
 class TableLearner(Learner):
+    """The learner for every job that no more specific learner takes."""
+
     least_records = least_groups = 0
 
     def __init__(self, job: Job, own: Sequence[Dataset], related: Sequence[Dataset]) -> None:
         self._job, self._family = job, own[0].family
-        records = [record for one in own for record in one.records]
-        self._is_timed = records[0].times_ms is not None
-        self._is_named = isinstance(records[0].candidates[0], str)
-        self._rehearsal = []
-        if job.start is not None:
-            self._rehearsal = rehearsal(job.start, self._family, records, job.seed)
         self._device = own[0].device or job.arch
-        data, _ = self._measurements(own, related)
-        if len(data.configs) < 2:
-            raise InvalidInput(
-                "every row has the same values under --config: there is nothing to rank"
-            )
-        if not any(map(is_usable, records)):
-            raise InvalidInput(
-                "no problem has times for two configurations. If each row is its problem's winner, "
-                "leave out --time; otherwise see that --problem names no column of the "
-                "configuration."
-            )
-        for mappings in (data.problems, data.configs)[: 1 + (self._family is TABLE)]:
-            if len(kinds := {frozenset(one) - {FOREIGN} for one in mappings}) > 1:
-                odd = ", ".join(sorted(frozenset.union(*kinds) - frozenset.intersection(*kinds)))
-                raise InvalidInput(f"only some of what is to be learnt from has the columns {odd}")
-        # From all rows, so that a held-out fit can read every held-out value.
+        records = _records_of(own)
+        self._is_timed = records[0].times_ms is not None
+        self._has_text_candidates = isinstance(records[0].candidates[0], str)
+        self._start_records = []
+        if job.start is not None:
+            self._start_records = records_from_model(job.start, self._family, records, job.seed)
+        data = self._measurements(own, related)
+        self._check_learnable(data, records)
+        # The recipes come from all the rows, so that a held-out fit can read every held-out value.
         self._sides = describe(data.problems), describe(data.configs)
-        if self._is_timed:
-            steps = min(max(len(data.config_of) // _PAIRS_FOR_A_STEP, _LEAST_STEPS), _MOST_STEPS)
-            defaults = TableSettings(steps)
-        else:
-            least, most = _WINNERS_STEPS
-            defaults = TableSettings(min(max(len(data.problems), least), most))
-        self._settings = job.adjusted(defaults)
+        self._settings = job.adjusted(TableSettings(_default_steps(data)))
         self.steps = self._settings.steps
 
     @staticmethod
@@ -108,92 +103,152 @@ class TableLearner(Learner):
         *,
         final: bool,
     ) -> Package:
-        from heurcache.training.learners.table.fitting import Fit
-        from heurcache.training.learners.table.winners import WinnersFit
-
-        (arch, solver, seed, *_), settings = self._job, self._settings
-        data, groups = self._measurements(own, related)
+        data = self._measurements(own, related)
         if len(data.configs) < 2:
             raise TooFewRecords("one configuration alone is left")
-        ours = [problem for problem in data.problems if FOREIGN not in problem]
-        stated = self._family.facts(next(r.problem for one in own for r in one.records))
-        domain = {name: test for name, test in domain_of(ours).items() if name in stated}
-        # A family with rules of its own knows better what fits.
-        gpu = None if self._family.misfit_features else gpu_of(self._device)
+        own_problems = [problem for problem in data.problems if FOREIGN not in problem]
+        # A family with rules for its configurations knows better than an estimate what fits a GPU.
+        gpu = None if self._family.rules.config_features else gpu_of(self._device)
         limits = limits_of(data, self._sides, gpu)
-        if len(data.problems) > _MOST_PROBLEMS:
-            data = data.of_problems(self._shuffled(len(data.problems)) < _MOST_PROBLEMS)
-        if len(data.configs) > _MOST_CONFIGS:
-            data = data.of_pairs(np.isin(data.config_of, closest(data, _MOST_CONFIGS)))
-        with seeded(seed):
-            members = settings.members if final else settings.held_out_members
-            fit: Fit | WinnersFit
-            if self._is_timed:
-                fit = Fit(data, self._sides, self._device, members, seed)
-            else:
-                held_together = [groups[candidate_key(one)] for one in data.problems]
-                fit = WinnersFit(data, self._sides, held_together, self._device, members)
-            fit.train(settings.steps, on_step)
-        longest = max(len(repr(config)) for config in data.configs)
-        most = min(
-            _MOST_KNOWN, _MOST_ENCODED_VALUES // fit.encoding_width, _MOST_KNOWN_CHARS // longest
-        )
-        if len(data.configs) > most and final:
-            _log.warning(
-                "the model holds only the best %d configurations; pass it any others", most
-            )
-        known = known_candidates(data, most)
-        if self._is_named:
-            known = [one._replace(name=dict(one.name)[_NAME]) for one in known]  # type: ignore[arg-type]
-        family = None if self._family is TABLE else self._family.name
+
+        data = self._within_budget(data)
+        members = self._settings.members if final else self._settings.held_out_members
+        with seeded(self._job.seed):
+            fit = self._new_fit(data, own, related, members)
+            fit.train(self._settings.steps, on_step)
+
         metadata = Metadata(
-            arch.name, solver, *self._sides, known, [domain], arch.compute_units, family=family
+            self._job.arch.name,
+            self._job.solver,
+            *self._sides,
+            self._known_candidates(data, fit.encoding_width, warn=final),
+            [self._domain(own_problems, _records_of(own)[0])],
+            self._job.arch.compute_units,
+            family=None if self._family is TABLE else self._family.name,
+            trained_compute_units=sorted(self._stated_units(own_problems) or fit.compute_units),
+            limits=limits,
         )
-        units = self._stated_units(ours) or (fit.compute_units if isinstance(fit, Fit) else ())
-        metadata = metadata._replace(trained_compute_units=sorted(units), limits=limits)
         return assemble(metadata, *fit.graphs())
 
     def affordable(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
         usable = list(filter(is_usable, records))
-        pairs = max(1, sum(len(record.candidates) for record in usable))
-        most = min(
-            _MOST_SCORED_PAIRS * len(usable) // pairs, _MOST_OFFERED_PAIRS // len(model.candidates)
+        pair_count = max(1, sum(len(record.candidates) for record in usable))
+        limit = min(
+            _MAX_SCORED_PAIRS * len(usable) // pair_count,
+            _MAX_OFFERED_PAIRS // len(model.candidates),
         )
-        places = self._shuffled(len(usable))
-        return [one for one, place in zip(usable, places, strict=True) if place < max(1, most)]
+        is_chosen = self._shuffled(len(usable)) < max(1, limit)
+        return [record for record, chosen in zip(usable, is_chosen, strict=True) if chosen]
+
+    def _check_learnable(self, data: Measurements, own_records: Sequence[Record]) -> None:
+        if len(data.configs) < 2:
+            raise InvalidInput(
+                "every row has the same values under --config: there is nothing to rank"
+            )
+        if not any(map(is_usable, own_records)):
+            raise InvalidInput(
+                "no problem has times for two configurations. If each row is its problem's winner, "
+                "leave out --time; otherwise see that --problem names no column of the "
+                "configuration."
+            )
+        _check_same_columns(data.problems)
+        if self._family is TABLE:  # Other families' configurations may have optional keys.
+            _check_same_columns(data.configs)
+
+    def _measurements(self, own: Sequence[Dataset], related: Sequence[Dataset]) -> Measurements:
+        """Join all that is learnt from. The job's own problems come first, then foreign ones."""
+        as_config = cache(lambda name: {_NAME_PARAM: name})
+        records = []
+        for record, features in self._with_features(own, related):
+            candidates, times_ms = record.candidates, record.times_ms
+            if self._is_timed and times_ms is None:
+                raise InvalidInput("records with times cannot be learnt beside winners alone")
+            if times_ms is not None and not self._is_timed:
+                winner = candidates[times_ms.index(min(times_ms))]
+                candidates, times_ms = (winner,), None
+            if self._has_text_candidates:
+                candidates = tuple(map(as_config, candidates))
+            records.append(Record(features, candidates, times_ms))
+        return measurements_of(records)
+
+    def _with_features(
+        self, own: Sequence[Dataset], related: Sequence[Dataset]
+    ) -> Iterator[tuple[Record, dict[str, Any]]]:
+        """Yield every record with its problem's features, which also say if it is foreign."""
+        for record in _records_of(own):
+            yield record, dict(self._family.features(record.problem))
+        for record in (*_records_of(related), *self._start_records):
+            yield record, {**self._family.features(record.problem), FOREIGN: 1}
+
+    def _within_budget(self, data: Measurements) -> Measurements:
+        """Keep a sample of too many problems, and the best of too many configurations."""
+        if len(data.problems) > _MAX_PROBLEMS:
+            data = data.of_problems(self._shuffled(len(data.problems)) < _MAX_PROBLEMS)
+        if len(data.configs) > _MAX_CONFIGS:
+            data = data.of_pairs(np.isin(data.config_of, best_configs(data, _MAX_CONFIGS)))
+        return data
+
+    def _new_fit(
+        self, data: Measurements, own: Sequence[Dataset], related: Sequence[Dataset], members: int
+    ) -> "TimingsFit | WinnersFit":
+        # These import torch, which is needed only once training starts.
+        from heurcache.training.learners.table.fitting import TimingsFit
+        from heurcache.training.learners.table.winners import WinnersFit
+
+        if self._is_timed:
+            return TimingsFit(data, self._sides, self._device, members, self._job.seed)
+        group_of = {
+            candidate_key(features): own[0].group(record.problem)
+            for record, features in self._with_features(own, related)
+        }
+        groups = [group_of[candidate_key(problem)] for problem in data.problems]
+        return WinnersFit(data, self._sides, groups, self._device, members)
+
+    def _known_candidates(self, data: Measurements, encoding_width: int, warn: bool) -> list[Known]:
+        """Return as many of the configurations as the model's file has room for."""
+        longest = max(len(repr(config)) for config in data.configs)
+        limit = min(_MAX_KNOWN, _MAX_ENCODED_VALUES // encoding_width, _MAX_KNOWN_CHARS // longest)
+        if warn and len(data.configs) > limit:
+            _log.warning(
+                "the model holds only the best %d configurations; pass it any others", limit
+            )
+        known = known_candidates(data, limit)
+        if not self._has_text_candidates:
+            return known
+        return [entry._replace(name=dict(entry.name)[_NAME_PARAM]) for entry in known]  # type: ignore[arg-type]
+
+    def _domain(self, problems: Sequence[Mapping[str, Any]], example: Record) -> Conditions:
+        """Return conditions on the facts that a caller states, and none on derived features."""
+        stated = self._family.facts(example.problem)
+        return {name: test for name, test in domain_of(problems).items() if name in stated}
 
     def _stated_units(self, problems: Sequence[Mapping[str, Any]]) -> set[int]:
-        """Return the counts in a column such as `num_sms`."""
+        """Return the numbers of compute units in a column such as `num_sms`, if there is one."""
         side = self._sides[0]
-        place = Half(side.params, amounts(side), np.zeros((0, 0), np.float32)).named(UNITS)
-        counts = set() if place is None else {one.get(side.params[place]) for one in problems}
+        index = Columns.of(side).find(COMPUTE_UNITS)
+        if index is None:
+            return set()
+        counts = {problem.get(side.params[index]) for problem in problems}
         return {count for count in counts if type(count) is int}
 
     def _shuffled(self, count: int) -> Indexes:
         return np.random.default_rng(self._job.seed % 2**63).permutation(count)
 
-    def _measurements(
-        self, own: Sequence[Dataset], related: Sequence[Dataset]
-    ) -> tuple[Measurements, dict[Hashable, str]]:
-        """Join all that is learnt from, with the job's own problems first and the others marked.
 
-        With winners alone, also return each problem's group.
-        """
-        named = cache(lambda name: {_NAME: name})
-        ours: list[tuple[Record, dict[str, int]]] = [
-            (record, {}) for one in own for record in one.records
-        ]
-        foreign = [*(record for one in related for record in one.records), *self._rehearsal]
-        records, groups = [], {}
-        for (problem, candidates, times_ms), mark in ours + [(r, {FOREIGN: 1}) for r in foreign]:
-            if self._is_timed and times_ms is None:
-                raise InvalidInput("records with times cannot be learnt beside winners alone")
-            if times_ms is not None and not self._is_timed:
-                candidates, times_ms = (candidates[times_ms.index(min(times_ms))],), None
-            if self._is_named:
-                candidates = tuple(map(named, candidates))
-            features = {**self._family.features(problem), **mark}
-            records.append(Record(features, candidates, times_ms))
-            if not self._is_timed:
-                groups[candidate_key(features)] = own[0].group(problem)
-        return measurements_of(records), groups
+def _records_of(datasets: Sequence[Dataset]) -> list[Record]:
+    return [record for dataset in datasets for record in dataset.records]
+
+
+def _default_steps(data: Measurements) -> int:
+    if data.times_ms is None:
+        return min(max(len(data.problems), _MIN_WINNERS_STEPS), _MAX_WINNERS_STEPS)
+    return min(max(len(data.config_of) // _PAIRS_A_STEP, _MIN_TIMINGS_STEPS), _MAX_TIMINGS_STEPS)
+
+
+def _check_same_columns(mappings: Sequence[Mapping[str, Any]]) -> None:
+    column_sets = {frozenset(mapping) - {FOREIGN} for mapping in mappings}
+    if len(column_sets) > 1:
+        partial = frozenset.union(*column_sets) - frozenset.intersection(*column_sets)
+        raise InvalidInput(
+            f"only some of what is to be learnt from has the columns {', '.join(sorted(partial))}"
+        )

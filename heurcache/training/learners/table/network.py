@@ -1,7 +1,7 @@
-"""A few small networks that train side by side and answer as one, in torch and in ONNX.
+"""An ensemble of small networks that train side by side and answer as one, in torch and in ONNX.
 
-Each member encodes a problem and a configuration apart, joins the two by a sum and a product, adds
-the pair's own features, and gives a preference and a time relative to the problem's best.
+Each member encodes a problem and a configuration separately, joins the two by a sum and a product,
+and adds the features of the pair. It gives a preference, and a time relative to the problem's best.
 """
 
 import math
@@ -16,17 +16,19 @@ from torch.nn.functional import silu
 from heurcache._runtime.arrays import Floats
 from heurcache.training.terms import Linear, Term, join
 
-WIDTH = 32
+HIDDEN_WIDTH = 32
 
-# Outputs start near zero and are wanted over wide ranges; these save the steps of growing there.
+# Outputs start near zero and are wanted over wide ranges. These gains save the steps that the
+# weights would need to grow that far.
 _PREFERENCE_GAIN = 4.0
 _BASE_GAIN = 2.0
-# The score draws on both heads, whose errors differ. This many logits equal a factor e of time.
-_TIME_WEIGHT = 80.0
+# The score draws on both heads, because their errors differ. This many logits of preference count
+# as much as a factor of e in time.
+_LOGITS_A_LOG_TIME = 80.0
 
 
 class Outputs(NamedTuple):
-    """Each is (members, pairs). A pair's log time is `base + relative`."""
+    """Each tensor has the shape (members, pairs). A pair's log time is `base + relative`."""
 
     preference: Tensor
     relative: Tensor
@@ -34,7 +36,7 @@ class Outputs(NamedTuple):
 
 
 class Dense(nn.Module):
-    """One layer of every member: (members, rows, inputs) to (members, rows, outputs)."""
+    """One layer of every member, from (members, rows, inputs) to (members, rows, outputs)."""
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -46,99 +48,125 @@ class Dense(nn.Module):
         return torch.baddbmm(self.bias, rows.expand(len(self.weight), -1, -1), self.weight)
 
     def arrays(self) -> tuple[Floats, Floats]:
+        """Return the members' weights and their biases."""
         return self.weight.detach().numpy(), self.bias.detach().numpy()[:, 0]
 
-    def shared(self, rows: Term) -> Term:
-        """Give every member the same rows, and their outputs side by side."""
-        weight, bias = self.arrays()
-        return rows.dense(np.hstack(list(weight)), bias.ravel())
+    def mean_arrays(self) -> tuple[Floats, Floats]:
+        """Return the layer that takes the members' inputs side by side to their mean output."""
+        weights, biases = self.arrays()
+        return np.vstack(list(weights)) / len(weights), biases.mean(axis=0)
 
-    def apart(self, rows: Term, scale: float = 1) -> Term:
-        """Give each member its own span of the rows, and their outputs side by side."""
-        weights, biases = (one * np.float32(scale) for one in self.arrays())
-        if weights.shape[1] <= WIDTH:  # The zeros cost less than the nodes that they save.
-            diagonal = np.einsum("mio,mn->mino", weights, np.eye(len(weights)))
+    def emit_shared(self, rows: Term) -> Term:
+        """Give every member the same columns, and return their outputs side by side."""
+        weights, biases = self.arrays()
+        return rows.dense(np.hstack(list(weights)), biases.ravel())
+
+    def emit_separate(self, rows: Term, scale: float = 1) -> Term:
+        """Give each member its own run of the columns, and return their outputs side by side."""
+        weights, biases = (array * np.float32(scale) for array in self.arrays())
+        members, input_width, _ = weights.shape
+        if input_width <= HIDDEN_WIDTH:
+            # The zeros of a block-diagonal matrix cost less than the nodes that it saves.
+            diagonal = np.einsum("mio,mn->mino", weights, np.eye(members))
             return rows.dense(diagonal.reshape(-1, biases.size), biases.ravel())
-        spans = rows.split([weights.shape[1]] * len(weights))
-        return join(list(map(Term.dense, spans, weights, biases)))
-
-    def averaged(self, rows: Term) -> Term:
-        """Like `apart`, but give the mean of the members' outputs."""
-        weight, bias = self.arrays()
-        return rows.dense(np.vstack(list(weight)) / len(weight), bias.mean(axis=0))
+        inputs = rows.split([input_width] * members)
+        return join(list(map(Term.dense, inputs, weights, biases)))
 
 
 class _Tower(nn.Module):
+    """Encodes one side, a problem or a configuration, as an addend and a factor."""
+
     def __init__(self, members: int, inputs: int) -> None:
         super().__init__()
-        self.first = Dense(members, inputs, WIDTH)
-        self.addend = Dense(members, WIDTH, WIDTH)
-        self.factor = Dense(members, WIDTH, WIDTH)
+        self.first = Dense(members, inputs, HIDDEN_WIDTH)
+        self.addend = Dense(members, HIDDEN_WIDTH, HIDDEN_WIDTH)
+        self.factor = Dense(members, HIDDEN_WIDTH, HIDDEN_WIDTH)
 
-    def forward(self, rows: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, rows: Tensor, row_of: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each pair's addend and factor, and each row's hidden layer."""
         hidden = silu(self.first(rows))
         addend, factor = self.addend(hidden), self.factor(hidden)
-        return addend.index_select(1, picks), factor.index_select(1, picks), hidden
+        return addend.index_select(1, row_of), factor.index_select(1, row_of), hidden
 
     def emit(self, rows: Term) -> tuple[list[Term], Term]:
-        """Return this side's share of `emit_pair`'s two wide terms, and the hidden layer."""
-        hidden = swish(self.first.shared(rows))
-        addend, factor = self.addend.apart(hidden), self.factor.apart(hidden, 0.5**0.5)
+        """Return this side's addend and factor as `Ensemble.emit_pair` needs them, and `hidden`."""
+        hidden = swish(self.first.emit_shared(rows))
+        addend = self.addend.emit_separate(hidden)
+        factor = self.factor.emit_separate(hidden, 0.5**0.5)
         return [addend - factor * factor, factor], hidden
 
 
 class Ensemble(nn.Module):
-    """`widths` are those of the problem's, the configuration's and the pair's features."""
+    """`widths` count the features of a problem, of a configuration and of a pair."""
 
     def __init__(self, members: int, widths: tuple[int, int, int], mean_log_time: float) -> None:
         super().__init__()
-        self._span = members * WIDTH
+        problem_width, config_width, pair_width = widths
+        self._hidden_width = members * HIDDEN_WIDTH
         self._mean_log_time = mean_log_time
-        self.problem = _Tower(members, widths[0])
-        self.config = _Tower(members, widths[1])
-        self.base = Dense(members, WIDTH, 1)
-        self.pair = Dense(members, widths[2], WIDTH)
-        self.deep = Dense(members, WIDTH, WIDTH)
-        self.head = Dense(members, WIDTH, 2)
-        self.width = 2 * self._span + 1  # Of an encoding, before the caller's own columns.
+        self.problem = _Tower(members, problem_width)
+        self.config = _Tower(members, config_width)
+        self.base = Dense(members, HIDDEN_WIDTH, 1)
+        self.pair = Dense(members, pair_width, HIDDEN_WIDTH)
+        self.deep = Dense(members, HIDDEN_WIDTH, HIDDEN_WIDTH)
+        self.head = Dense(members, HIDDEN_WIDTH, 2)
+        # An encoding has the addends, the factors and the base time, and then the caller's columns.
+        self.encoding_width = 2 * self._hidden_width + 1
 
     def forward(
-        self, problems: Tensor, configs: Tensor, pairs: Tensor, owners: Tensor, picks: Tensor
+        self,
+        problems: Tensor,
+        configs: Tensor,
+        pairs: Tensor,
+        problem_of: Tensor,
+        config_of: Tensor,
     ) -> Outputs:
-        """Pair i joins `problems[owners[i]]` with `configs[picks[i]]`."""
-        our_addend, our_factor, ours = self.problem(problems, owners)
-        addend, factor, _ = self.config(configs, picks)
-        hidden = silu(torch.addcmul(self.pair(pairs) + our_addend + addend, our_factor, factor))
+        """Pair i joins `problems[problem_of[i]]` with `configs[config_of[i]]`."""
+        problem_addend, problem_factor, problem_hidden = self.problem(problems, problem_of)
+        config_addend, config_factor, _ = self.config(configs, config_of)
+        addends = self.pair(pairs) + problem_addend + config_addend
+        hidden = silu(torch.addcmul(addends, problem_factor, config_factor))
         preference, relative = self.head(hidden + silu(self.deep(hidden))).unbind(-1)
-        base = self.base(ours)[..., 0].index_select(1, owners) * _BASE_GAIN + self._mean_log_time
+        base = self.base(problem_hidden)[..., 0].index_select(1, problem_of)
+        base = base * _BASE_GAIN + self._mean_log_time
         return Outputs(preference * _PREFERENCE_GAIN, relative, base)
 
     def emit_problem(self, features: Term, extra: Term) -> Term:
-        """Both encodings have the same layout, and end with the `extra` columns."""
-        wide, hidden = self.problem.emit(features)
-        weight, bias = self.base.arrays()
-        scale = _BASE_GAIN / len(weight)
+        """Return a problem's encoding, which ends with the `extra` columns."""
+        addend_and_factor, hidden = self.problem.emit(features)
+        weights, biases = self.base.arrays()
+        scale = _BASE_GAIN / len(weights)
         base = hidden.dense(
-            np.vstack(list(weight)) * scale, bias.sum(0) * scale + self._mean_log_time
+            np.vstack(list(weights)) * scale, biases.sum(0) * scale + self._mean_log_time
         )
-        return join([*wide, base, extra])
+        return join([*addend_and_factor, base, extra])
 
     def emit_config(self, features: Term, extra: Term) -> Term:
-        return join([*self.config.emit(features)[0], extra[0] * 0, extra])
+        """Return a configuration's encoding. It has a problem's layout, with a base time of 0."""
+        addend_and_factor, _ = self.config.emit(features)
+        return join([*addend_and_factor, extra[0] * 0, extra])
 
-    def emit_pair(self, both: Term, extra: int, features: Callable[[Linear], Term]) -> list[Term]:
+    def emit_pair(
+        self, summed: Term, extra_width: int, pair_features: Callable[[Linear], Term]
+    ) -> list[Term]:
         """Return the score and the log of the time, from the sum of the two encodings.
 
-        A product is half the square of a sum, less the squares that each side has taken off. So
-        one node joins the sides, and one problem's row may stand for all its pairs.
+        The product of two factors is half the square of their sum, less half of each one's square,
+        which each side has already taken off its addend. So a single Add joins the two sides, and
+        one row of a problem can be broadcast over all of its pairs.
         """
-        addend, factor, rest = both.split([self._span, self._span, 1 + extra])
-        narrow = Linear.of(rest, 1 + extra)
-        own = self.pair.shared(features(narrow[range(1, 1 + extra)]))
-        hidden = swish(addend + factor * factor + own)
-        heads = Linear.of(self.head.averaged(hidden + swish(self.deep.apart(hidden))), 2)
-        return [heads[0] * (_PREFERENCE_GAIN / _TIME_WEIGHT) - heads[1], heads[1] + narrow[0]]
+        narrow_width = 1 + extra_width
+        addend, factor, rest = summed.split([self._hidden_width, self._hidden_width, narrow_width])
+        narrow = Linear.of(rest, narrow_width)
+        base, extra = narrow[0], narrow[range(1, narrow_width)]
+        pair_addend = self.pair.emit_shared(pair_features(extra))
+        hidden = swish(addend + factor * factor + pair_addend)
+        deep = hidden + swish(self.deep.emit_separate(hidden))
+        heads = Linear.of(deep.dense(*self.head.mean_arrays()), 2)
+        preference, relative = heads[0], heads[1]
+        return [preference * (_PREFERENCE_GAIN / _LOGITS_A_LOG_TIME) - relative, relative + base]
 
 
 def swish(term: Term) -> Term:
+    """Return x * sigmoid(x), which torch calls SiLU."""
     return term.apply("Mul", term.apply("Sigmoid"))

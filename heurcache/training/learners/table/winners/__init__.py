@@ -1,44 +1,53 @@
 """Learning from winners alone: a mixture of a network's guess and the neighbours' winners.
 
 The network generalises, and the neighbours hold the exceptions that it smooths over. Each gives
-every class a probability; the encoders then score a configuration as `Classes` describes.
+every class a probability. The encoders then score a configuration as `classes` describes.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import add
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, silu
 
+from heurcache._runtime.arrays import Floats
 from heurcache.devices.names import Arch
-from heurcache.formats.tables.measurements import Measurements
+from heurcache.formats.tables.arrays import Measurements
 from heurcache.model.metadata import Side
-from heurcache.onnx_graph.builder import GraphBuilder
-from heurcache.training.descent import descend
+from heurcache.training.descent import train_adamw
 from heurcache.training.learners.table import columns
-from heurcache.training.learners.table.discovery import Half, limits_of_arch
+from heurcache.training.learners.table.discovery import limits_of_arch
 from heurcache.training.learners.table.features import side_features
-from heurcache.training.learners.table.lists import FOREIGN
+from heurcache.training.learners.table.lists import FOREIGN, FOREIGN_INPUT
 from heurcache.training.learners.table.network import Dense, swish
+from heurcache.training.learners.table.roles import Columns
 from heurcache.training.learners.table.winners.classes import Classes
-from heurcache.training.learners.table.winners.coverage import coverage
+from heurcache.training.learners.table.winners.coverage import Coverage
+from heurcache.training.learners.table.winners.lookups import Lookups
 from heurcache.training.learners.table.winners.neighbours import Neighbours
+from heurcache.training.learners.table.winners.vote import emit_vote
 from heurcache.training.terms import Term, compiled, join, write_graph
 
-_WIDTHS = (128, 64)
-_INPUT_DROPOUT, _DROPOUT = 0.1, 0.2
-_BATCH = 128
-_RATE, _DECAY = 0.01, 0.2
-# With fewer groups, flags of single sizes and a long fit of the metric only learn them by heart.
+_HIDDEN_WIDTHS = (128, 64)
+_INPUT_DROPOUT = 0.1
+_HIDDEN_DROPOUT = 0.2
+_BATCH_SIZE = 128
+_LEARNING_RATE = 0.01
+_WEIGHT_DECAY = 0.2
+_MIN_FOREIGN_WEIGHT = 1e-3
+# With fewer groups than this, flags for single sizes and a long fit of the neighbours' scales
+# would only learn the groups by heart.
 _MANY_GROUPS = 64
-_NEIGHBOUR_STEPS = 70, 150
+_NEIGHBOUR_STEPS_FEW_GROUPS = 70
+_NEIGHBOUR_STEPS_MANY_GROUPS = 150
 
 
 class WinnersFit:
-    """Make and use it under `seeded`. A problem's neighbours are those of other `groups`."""
+    """Features and weights learnt from `data`, which has no times. Make and use it under `seeded`.
+
+    `groups` has each problem's group. In training, a problem's neighbours are of other groups.
+    """
 
     def __init__(
         self,
@@ -49,87 +58,126 @@ class WinnersFit:
         members: int,
     ) -> None:
         self.input, self.config = sides
-        rows = columns.rows_of(self.input, data.problems)
-        self._is_rich = rich = len(set(groups)) >= _MANY_GROUPS
-        self._problem = side_features(rows, columns.amounts(self.input), sizes=True, common=rich)
-        foreign = np.array([FOREIGN in problem for problem in data.problems], np.float32)
-        features = np.column_stack([self._problem.compute(rows), 2 * foreign])
-        configs = columns.rows_of(self.config, data.configs)
-        self._classes = classes = Classes(
-            Half(self.config.params, columns.amounts(self.config), configs), data
+        problems = Columns.of(self.input, columns.rows_of(self.input, data.problems))
+        configs = Columns.of(self.config, columns.rows_of(self.config, data.configs))
+        self._has_many_groups = len(set(groups)) >= _MANY_GROUPS
+        self._problem_features = side_features(
+            problems.rows, problems.amounts, divisibility=True, common_values=self._has_many_groups
         )
-        self.encoding_width = classes.width
+        self._classes = classes = Classes(configs, data)
+        self.encoding_width = classes.encoding_width
+        # Unlike a fit to timings, this one does not find out how many compute units the GPU has.
+        self.compute_units: set[int] = set()
+
+        is_foreign = np.array([FOREIGN in problem for problem in data.problems], np.float32)
+        features = self._problem_features.compute(problems.rows)
+        features = np.column_stack([features, FOREIGN_INPUT * is_foreign])
         self._features = torch.from_numpy(features[classes.problems])
-        self._foreign = foreign[classes.problems]
-        numbers = np.unique(groups, return_inverse=True)[1][classes.problems]
-        self._rows = rows[classes.problems]
-        self._neighbours = Neighbours(
-            self._rows, self._features, torch.from_numpy(numbers), classes
-        )
-        self._coverage = partial(
-            coverage,
-            problem=Half(self.input.params, columns.amounts(self.input), rows),
-            tiles=classes.tiles,
-            units=arch.compute_units or limits_of_arch(arch)[0],
-        )
-        # The last layer weighs each part, and then each feature of the tiles' coverage.
-        count = len(self._coverage(Term(graph := GraphBuilder(), graph.input("row", 1))))
-        self._splits = [classes.parts.shape[1], count]
-        widths = (features.shape[1], *_WIDTHS, sum(self._splits))
-        self._layers = nn.ModuleList(map(Dense, [members] * 3, widths, widths[1:]))
+        self._is_foreign = is_foreign[classes.problems]
+        self._rows = problems.rows[classes.problems]
+        group_of = torch.from_numpy(np.unique(groups, return_inverse=True)[1][classes.problems])
+        self._neighbours = Neighbours(self._rows, self._features, group_of, classes)
+        compute_units = arch.compute_units or limits_of_arch(arch).compute_units
+        self._coverage = Coverage(problems, classes.tiles, compute_units)
+
+        # The last layer gives a weight to each part, and then to each feature of the coverage.
+        self._output_widths = [classes.parts.shape[1], self._coverage.feature_count]
+        self._first = Dense(members, features.shape[1], _HIDDEN_WIDTHS[0])
+        self._second = Dense(members, *_HIDDEN_WIDTHS)
+        self._last = Dense(members, _HIDDEN_WIDTHS[1], sum(self._output_widths))
         self._members = members
 
     def train(self, steps: int, on_step: Callable[[], object]) -> None:
-        # The job's own problems are drawn as often as the foreign ones, if they are fewer.
-        share = min(1.0, (1 - self._foreign).sum() / max(1, self._foreign.sum()))
-        weights = torch.from_numpy(np.where(self._foreign, max(share, 1e-3), 1))
-        self._neighbours.train(min(steps, _NEIGHBOUR_STEPS[self._is_rich]), weights)
+        """Fit the neighbours' scales, and then the network."""
+        sampling_weights = self._sampling_weights()
+        max_neighbour_steps = (
+            _NEIGHBOUR_STEPS_MANY_GROUPS if self._has_many_groups else _NEIGHBOUR_STEPS_FEW_GROUPS
+        )
+        self._neighbours.train(min(steps, max_neighbour_steps), sampling_weights)
         parts = torch.from_numpy(self._classes.parts.T.copy())
-        has_tile, count = torch.from_numpy(self._classes.has_tile.T.copy()), self._splits[1]
-        covered = compiled(lambda row: join(self._coverage(row) or [row]), row=self._rows.shape[1])
+        has_tile = torch.from_numpy(self._classes.has_tile.T.copy())
+        feature_count = self._coverage.feature_count
+        if feature_count:
+            coverage_of = compiled(self._coverage.emit, row=self._rows.shape[1])
 
         def next_loss() -> Tensor:
-            drawn = torch.multinomial(weights, _BATCH, replacement=True)
-            first, second, last = self._layers
-            rows = dropout(self._features[drawn].expand(self._members, -1, -1), _INPUT_DROPOUT)
-            hidden = silu(second(dropout(silu(first(rows)), _DROPOUT)))
-            of_parts, of_coverage = last(hidden).split(self._splits, -1)
-            logits = of_parts @ parts
-            if count:
-                found = torch.from_numpy(covered(self._rows[drawn.numpy()])).view(_BATCH, count, -1)
-                logits = logits + torch.einsum("mbf,bft->mbt", of_coverage, found) @ has_tile
-            logs = logits.log_softmax(-1)
-            shares = torch.from_numpy(self._classes.shares(drawn.numpy()))
-            # Where several tie, half the loss asks for each of them and half for any one.
-            any_one = (logs.exp() * (shares > 0)).sum(-1).add(1e-6).log()
-            loss: Tensor = -((logs * shares).sum() + any_one.sum()) / (2 * _BATCH)
-            return loss
+            drawn = torch.multinomial(sampling_weights, _BATCH_SIZE, replacement=True)
+            inputs = dropout(self._features[drawn].expand(self._members, -1, -1), _INPUT_DROPOUT)
+            hidden = silu(self._second(dropout(silu(self._first(inputs)), _HIDDEN_DROPOUT)))
+            part_weights, coverage_weights = self._last(hidden).split(self._output_widths, -1)
+            logits = part_weights @ parts
+            if feature_count:
+                coverage = torch.from_numpy(coverage_of(self._rows[drawn.numpy()]))
+                coverage = coverage.view(_BATCH_SIZE, feature_count, -1)
+                tile_logits = torch.einsum("mbf,bft->mbt", coverage_weights, coverage)
+                logits = logits + tile_logits @ has_tile
+            return _loss(logits, torch.from_numpy(self._classes.shares(drawn.numpy())))
 
-        descend(
-            self._layers.parameters(), next_loss, on_step, steps=steps, rate=_RATE, decay=_DECAY
+        layers = nn.ModuleList([self._first, self._second, self._last])
+        train_adamw(
+            layers.parameters(),
+            next_loss,
+            on_step,
+            steps=steps,
+            lr=_LEARNING_RATE,
+            weight_decay=_WEIGHT_DECAY,
         )
-        for parameter in self._layers.parameters():  # With fewer digits, the file deflates.
+        # Weights that are rounded to half precision compress well in the model's file.
+        for parameter in layers.parameters():
             parameter.data = parameter.data.half().float()
 
     def graphs(self) -> tuple[bytes, bytes]:
-        """Return the two encoders."""
-        first, second, last = (layer for layer in self._layers if isinstance(layer, Dense))
-        classes = self._classes
-
-        def problem(row: Term) -> list[Term]:
-            features = join([self._problem(row), row[0] * 0])
-            weights = last.averaged(swish(second.apart(swish(first.shared(features)))))
-            logits = weights.span(0, self._splits[0]).apply("MatMul", classes.parts.T)
-            covered = enumerate(self._coverage(row), self._splits[0])
-            if terms := [weights[place] * feature for place, feature in covered]:
-                logits += reduce(add, terms).apply("MatMul", classes.has_tile.T)
-            guess = logits.apply("Softmax", axis=1)
-            # The two count alike, unless the neighbours are nearly always right.
-            trust = max(2 * self._neighbours.reliability - 1, 0.5)
-            chances = guess * (1 - trust) + self._neighbours.emit(row, features) * trust
-            return [classes.emit_problem(chances)]
-
+        """Return the problems' encoder and the configurations' encoder."""
         return (
-            write_graph(problem, row=len(self.input.params)),
-            write_graph(lambda row: [classes.emit_config(row)], row=len(self.config.params)),
+            write_graph(lambda row: [self._emit_problem(row)], row=len(self.input.params)),
+            write_graph(lambda row: [self._classes.emit_config(row)], row=len(self.config.params)),
         )
+
+    def _sampling_weights(self) -> Tensor:
+        """Draw the job's own problems as often as the foreign ones, if its own are fewer."""
+        own_count, foreign_count = (1 - self._is_foreign).sum(), self._is_foreign.sum()
+        foreign_weight = max(min(1.0, own_count / max(1, foreign_count)), _MIN_FOREIGN_WEIGHT)
+        return torch.from_numpy(np.where(self._is_foreign, foreign_weight, 1))
+
+    def _emit_problem(self, row: Term) -> Term:
+        classes, lookups = self._classes, Lookups(row)
+        is_foreign = row[0] * 0
+        features = join([self._problem_features(row), is_foreign])
+        hidden = swish(self._second.emit_separate(swish(self._first.emit_shared(features))))
+        weight, bias = self._last.mean_arrays()
+        guess = emit_guess(
+            row, hidden, (weight, bias), classes.parts, classes.has_tile, self._coverage, lookups
+        )
+        vote = emit_vote(self._neighbours.voters(), row, features, lookups)
+        # The two count alike, unless the neighbours are nearly always right.
+        vote_weight = max(2 * self._neighbours.reliability - 1, 0.5)
+        return classes.emit_problem(guess * (1 - vote_weight) + vote * vote_weight)
+
+
+def emit_guess(
+    row: Term,
+    hidden: Term,
+    last_layer: tuple[Floats, Floats],
+    parts: Floats,
+    has_tile: Floats,
+    coverage: Coverage,
+    lookups: Lookups,
+) -> Term:
+    """Return the network's probability for each class, from its last hidden layer."""
+    (weight, bias), part_count, graph = last_layer, parts.shape[1], row.graph
+    # onnxruntime multiplies these two constants once, at load. Their product is a third of their
+    # size in memory, but it would not compress in the file as they do.
+    class_weight = graph.node("MatMul", weight[:, :part_count], parts.T)
+    logits = hidden.apply("Gemm", class_weight, parts @ bias[:part_count])
+    if coverage.feature_count:
+        coverage_weights = hidden.dense(weight[:, part_count:], bias[part_count:])
+        tile_logits = coverage.emit_tile_logits(row, coverage_weights)
+        logits += lookups.take(tile_logits, has_tile.argmax(axis=1))
+    return logits.apply("Softmax", axis=1)
+
+
+def _loss(logits: Tensor, shares: Tensor) -> Tensor:
+    """Where several classes tie, half the loss asks for each of them, and half for any of them."""
+    log_probabilities = logits.log_softmax(-1)
+    log_any_winner = (log_probabilities.exp() * (shares > 0)).sum(-1).add(1e-6).log()
+    return -((log_probabilities * shares).sum() + log_any_winner.sum()) / (2 * _BATCH_SIZE)

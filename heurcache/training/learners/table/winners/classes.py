@@ -1,8 +1,8 @@
-"""Configurations that won as classes, which share what is learnt through their parts.
+"""The configurations that won, as classes that share what is learnt through their parts.
 
-A class's score is the log of its probability, plus a multiple of its tile's: tuners' winners
-differ in lesser parameters by chance, and in their tiles for a reason. Any other configuration
-is scored as if its values were independent.
+A class's score is the log of its probability plus a multiple of the log of its tile's, because
+tuners' winners differ in lesser parameters by chance, and in their tiles for a reason. Any other
+configuration is scored as if its values were independent of each other.
 """
 
 from collections import Counter
@@ -11,104 +11,123 @@ from itertools import combinations
 import numpy as np
 
 from heurcache._runtime.arrays import Floats
-from heurcache.formats.tables.measurements import Measurements
+from heurcache.formats.tables.arrays import Measurements
 from heurcache.formats.tables.table import Indexes
-from heurcache.training.learners.table.discovery import Half, tile_params
+from heurcache.training.learners.table.roles import Columns, tile_params
 from heurcache.training.terms import Term, join
 
-_MOST_CLASSES = 1024
-_MOST_VALUES, _MOST_COMBINATIONS = 512, 384
-_MOST_COMBINED = 6
+_MAX_CLASSES = 1024
+_MAX_SINGLE_VALUES = 512
+_MAX_VALUE_PAIRS = 384
+_MAX_PAIRED_PARAMS = 6
 _TILE_WEIGHT = 2.0
-_FLOOR = 1e-4  # Added to probabilities. Far above what rounding can move them by.
+# Added to probabilities before their logarithm. It is far above what rounding can move them by.
+_PROBABILITY_FLOOR = 1e-4
 
-_Part = tuple[tuple[int, float], ...]  # Some params, each with its value.
+# A part of a configuration: some of its params, each with its value.
+_Part = tuple[tuple[int, float], ...]
 
 
 class Classes:
-    """`problems` are those that some class won. They are numbered anew, in order.
+    """The commonest winners of a table, and the problems that they won.
 
-    Pair i says that problem `problem_of[i]` was won by `class_of[i]`, for a share `share_of[i]`.
-    `parts` has a row of flags for each class: its values, its pairs of values and its tile.
-    `has_tile` is the tiles' part of that, and `tiles` their sizes along each axis.
+    `problems` are the indexes of the problems that some class won. They are numbered anew, in
+    order. Pair i says that problem `problem_of[i]` was won by the class `class_of[i]`, which gets
+    the share `share_of[i]` of that win.
+
+    `parts` has a row of flags for each class: its values, its tile and its pairs of values.
+    `has_tile` holds only the tiles' flags, and `tiles` has the tiles' sizes along each axis.
     """
 
-    def __init__(self, configs: Half, data: Measurements) -> None:
+    def __init__(self, configs: Columns, data: Measurements) -> None:
         shares = 1 / np.bincount(data.problem_of)[data.problem_of]
-        distinct, number = np.unique(configs.rows, axis=0, return_inverse=True)
-        won = number.ravel()[data.config_of]
-        kept = np.sort(np.argsort(-np.bincount(won, shares), kind="stable")[:_MOST_CLASSES])
-        rows, is_kept = distinct[kept], np.isin(won, kept)
+        distinct_rows, distinct_of = np.unique(configs.rows, axis=0, return_inverse=True)
+        winners = distinct_of.ravel()[data.config_of]
+        kept = np.sort(np.argsort(-np.bincount(winners, shares), kind="stable")[:_MAX_CLASSES])
+        is_kept = np.isin(winners, kept)
         self.problems, self.problem_of = np.unique(data.problem_of[is_kept], return_inverse=True)
-        self.class_of = np.searchsorted(kept, won[is_kept])
+        self.class_of = np.searchsorted(kept, winners[is_kept])
         self.share_of = (1 / np.bincount(self.problem_of)[self.problem_of]).astype(np.float32)
-        self._starts = np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
+        self._first_pair = np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
+        self._rows = rows = distinct_rows[kept]
+        self.count = len(rows)
 
-        varied = [place for place in range(rows.shape[1]) if np.ptp(rows[:, place])] or [0]
+        self._varied = [param for param in range(rows.shape[1]) if np.ptp(rows[:, param])] or [0]
         axes = tile_params(configs)
-        tile = tuple(axes.values())
-        self._rows, self._varied = rows, varied
-        self._values = self._commonest([(place,) for place in varied], _MOST_VALUES)
-        self._tiles = self._commonest([tile] if tile else [], _MOST_CLASSES)
-        combined = [place for place in varied if place in configs.amounts][:_MOST_COMBINED]
-        pairs = self._commonest(list(combinations(combined, 2)), _MOST_COMBINATIONS)
-        self.parts = self._flags([*self._values, *self._tiles, *pairs])
+        paired = [param for param in self._varied if param in configs.amounts][:_MAX_PAIRED_PARAMS]
+        self._values = self._commonest([(param,) for param in self._varied], _MAX_SINGLE_VALUES)
+        self._tiles = self._commonest([tuple(axes.values())] if axes else [], _MAX_CLASSES)
+        value_pairs = self._commonest(list(combinations(paired, 2)), _MAX_VALUE_PAIRS)
+        self.parts = self._flags([*self._values, *self._tiles, *value_pairs])
         self.has_tile = self._flags(self._tiles)
         self.tiles = {
-            axis: np.array([part[number][1] for part in self._tiles], np.float32)
-            for number, axis in enumerate(axes)
+            axis: np.array([dict(tile)[param] for tile in self._tiles], np.float32)
+            for axis, param in axes.items()
         }
-        self.width = len(rows) + len(self._tiles) + len(self._values) + 1
-        # What two winners must share to count as the same.
+        self.encoding_width = self.count + len(self._tiles) + len(self._values) + 1
+        # Two winners are of the same kind if they have the same tile, or else the same class.
         self.kind_of = (
-            self.has_tile.argmax(axis=1) if len(self._tiles) > 1 else np.arange(len(rows))
+            self.has_tile.argmax(axis=1) if len(self._tiles) > 1 else np.arange(self.count)
         )
 
     def shares(self, problems: Indexes) -> Floats:
-        """Return each problem's share for every class."""
-        shares = np.zeros((len(problems), len(self._rows)), np.float32)
-        for row, start, stop in zip(shares, *self._starts[[problems, problems + 1],], strict=True):
-            np.add.at(row, self.class_of[start:stop], self.share_of[start:stop])
+        """Return, for each of these problems, every class's share of its win."""
+        shares = np.zeros((len(problems), self.count), np.float32)
+        for row, problem in zip(shares, problems, strict=True):
+            pairs = slice(self._first_pair[problem], self._first_pair[problem + 1])
+            np.add.at(row, self.class_of[pairs], self.share_of[pairs])
         return shares
 
-    def emit_problem(self, chances: Term) -> Term:
-        """From the classes' probabilities to the logs of theirs, the tiles' and the values'."""
-        marginals = chances.apply("MatMul", self._flags([*self._tiles, *self._values]))
-        return (join([chances, marginals, chances[0] * 0]) + _FLOOR).apply("Log")
+    def emit_problem(self, probabilities: Term) -> Term:
+        """Return a problem's encoding: the log probability of each class, tile and value.
+
+        A last column holds the log of the floor, which is the score of anything that never won.
+        """
+        marginals = probabilities.apply("MatMul", self._flags([*self._tiles, *self._values]))
+        encoding = join([probabilities, marginals, probabilities[0] * 0])
+        return (encoding + _PROBABILITY_FLOOR).apply("Log")
 
     def emit_config(self, row: Term) -> Term:
-        """Give the weight of each of `emit_problem`'s logs. The last is for what never won."""
-        wholes = [tuple((place, one[place]) for place in self._varied) for one in self._rows]
-        known = sorted({pair for part in (*wholes, *self._tiles) for pair in part})
-        places, values = zip(*known, strict=True)
-        equal: Term = (row[places] - values).apply("Abs").apply("Sign") * -1 + 1
-        numbers = {pair: number for number, pair in enumerate(known)}
+        """Return a configuration's encoding: its weight for each column of a problem's encoding."""
+        classes = [tuple((param, values[param]) for param in self._varied) for values in self._rows]
+        settings = sorted({setting for part in (*classes, *self._tiles) for setting in part})
+        params, values = zip(*settings, strict=True)
+        has_setting: Term = (row[params] - values).apply("Abs").apply("Sign") * -1 + 1
+        setting_index = {setting: index for index, setting in enumerate(settings)}
 
         def has(parts: list[_Part]) -> Term:
-            needed = np.zeros((len(known), len(parts)), np.float32)
+            """Return a flag for each part, which is 1 if the row has all of its settings."""
+            needed = np.zeros((len(settings), len(parts)), np.float32)
             for column, part in enumerate(parts):
-                needed[[numbers[pair] for pair in part], column] = 1
-            return equal.dense(needed, 1 - needed.sum(axis=0)).apply("Relu")
+                needed[[setting_index[setting] for setting in part], column] = 1
+            return has_setting.dense(needed, 1 - needed.sum(axis=0)).apply("Relu")
 
-        def lacking(flags: Term, count: int, expected: float) -> Term:
-            return flags.dense(-np.ones((count, 1)), [expected])
+        def missing(flags: Term, width: int, expected: float) -> Term:
+            """Return how many fewer flags are set than expected."""
+            return flags.dense(-np.ones((width, 1)), [expected])
 
-        classes, singles = has(wholes), has(self._values)
-        is_new = lacking(classes, len(wholes), 1)
-        unseen = lacking(singles, len(self._values), len(self._varied) + 0.5) * is_new
+        is_class, has_value = has(classes), has(self._values)
+        is_new = missing(is_class, len(classes), 1)
+        never_won = missing(has_value, len(self._values), len(self._varied) + 0.5) * is_new
         if not self._tiles:
-            return join([classes, singles * is_new, unseen])
-        tiles = has(self._tiles)
-        unseen += lacking(tiles, len(self._tiles), 1) * _TILE_WEIGHT
-        return join([classes, tiles * _TILE_WEIGHT, singles * is_new, unseen])
+            return join([is_class, has_value * is_new, never_won])
+        has_tile = has(self._tiles)
+        never_won += missing(has_tile, len(self._tiles), 1) * _TILE_WEIGHT
+        return join([is_class, has_tile * _TILE_WEIGHT, has_value * is_new, never_won])
 
-    def _commonest(self, choices: list[tuple[int, ...]], most: int) -> list[_Part]:
-        parts = (tuple((p, row[p]) for p in places) for row in self._rows for places in choices)
-        return sorted(part for part, _ in Counter(parts).most_common(most))
+    def _commonest(self, param_sets: list[tuple[int, ...]], limit: int) -> list[_Part]:
+        """Return the parts that most classes have, among those made of these sets of params."""
+        counts = Counter(
+            tuple((param, row[param]) for param in params)
+            for row in self._rows
+            for params in param_sets
+        )
+        return sorted(part for part, _ in counts.most_common(limit))
 
     def _flags(self, parts: list[_Part]) -> Floats:
-        flags = np.ones((len(self._rows), len(parts)), np.float32)
+        """Return a row for each class, with a 1 for each of these parts that it has."""
+        flags = np.ones((self.count, len(parts)), np.float32)
         for column, part in enumerate(parts):
-            for place, value in part:
-                flags[:, column] *= self._rows[:, place] == value
+            for param, value in part:
+                flags[:, column] *= self._rows[:, param] == value
         return flags

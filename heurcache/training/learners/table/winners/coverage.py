@@ -1,40 +1,65 @@
 """How each tile that ever won would cover a problem: its padding, and its waves of blocks."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from heurcache._runtime.arrays import Floats
-from heurcache.training.learners.table.discovery import UNITS, Half, size_params
-from heurcache.training.terms import Term
+from heurcache.training.learners.table.roles import COMPUTE_UNITS, Columns, size_params
+from heurcache.training.terms import Term, join
 
-_MOST_TILES = 256
-_WAVES = (0.5, 1, 2, 4)
+_MAX_TILES = 256
+_MAX_SIZE = 2.0**31
+# A flag says whether m is at most this many tiles, or the grid at most this many waves.
+_ROW_BOUNDS = (0.5, 1)
+_WAVE_BOUNDS = (0.5, 1, 2, 4)
 
 
-def coverage(row: Term, problem: Half, tiles: Mapping[str, Floats], units: int) -> list[Term]:
-    """Return features with a column a tile; none unless both sides name an m and an n.
+class Coverage:
+    """`feature_count` features of each tile. There are none unless both sides name an m and an n.
 
-    `tiles` has each axis's sizes. `units` counts where no column states the compute units.
+    `tiles` has the tiles' sizes along each axis. `compute_units` is used where no column of the
+    problem states them.
     """
-    places = size_params(problem)
-    axes = [axis for axis in "mnk" if axis in places and axis in tiles]
-    if axes[:2] != ["m", "n"] or len(tiles["m"]) > _MOST_TILES:
-        return []
-    sizes = row.at_least(1).at_most(2.0**31)
-    ratios = [sizes[places[axis]] / np.maximum(tiles[axis], 1) for axis in axes]
-    rows, columns = ratios[0].ceil(), ratios[1].ceil()
-    stated = problem.named(UNITS)
-    share = rows * columns / (units if stated is None else sizes[stated])
-    if "batch" in places:
-        share *= sizes[places["batch"]]
-    fills = [(ratio / ratio.ceil()).log2() for ratio in ratios]
-    return [
-        fills[0],
-        *(fill * 4 for fill in fills[1:]),
-        share.at_most(1).log2(),
-        (share.at_least(1) / share.ceil()).log2() * 4,
-        rows.log2() / 2,
-        *(ratios[0].exceeds(bound) * -1 + 1 for bound in _WAVES[:2]),
-        *(share.exceeds(bound) * -1 + 1 for bound in _WAVES),
-    ]
+
+    def __init__(self, problem: Columns, tiles: Mapping[str, Floats], compute_units: int) -> None:
+        self._size_params = size_params(problem)
+        self._units_param = problem.find(COMPUTE_UNITS)
+        self._tiles, self._compute_units = tiles, compute_units
+        self._axes = [axis for axis in "mnk" if axis in self._size_params and axis in tiles]
+        self.tile_count = len(tiles.get("m", ()))
+        # The logarithms that `emit` takes, each scaled to about the same spread: the fill of the
+        # tiles along each axis, the share of the GPU in use, the fill of the waves, and the rows.
+        self._log_scales = [*(1 if axis == "m" else 4 for axis in self._axes), 1, 4, 0.5]
+        self.feature_count = 0
+        if self._axes[:2] == ["m", "n"] and self.tile_count <= _MAX_TILES:
+            self.feature_count = len(self._log_scales) + len(_ROW_BOUNDS) + len(_WAVE_BOUNDS)
+
+    def emit(self, row: Term) -> Term:
+        """Return the first feature of every tile, then the second of every tile, and so on."""
+        params, count = self._size_params, self.tile_count
+        sizes = row.at_least(1).at_most(_MAX_SIZE)
+        ratios = [sizes[params[axis]] / np.maximum(self._tiles[axis], 1) for axis in self._axes]
+        tiles_along = [ratio.ceil() for ratio in ratios]
+        units = self._compute_units if self._units_param is None else sizes[self._units_param]
+        waves = tiles_along[0] * tiles_along[1] / units
+        if "batch" in params:
+            waves *= sizes[params["batch"]]
+
+        fills = join(ratios) / join(tiles_along)
+        amounts = join([fills, waves.at_most(1), waves.at_least(1) / waves.ceil(), tiles_along[0]])
+        logs = amounts.apply("Log") * (np.repeat(self._log_scales, count) / math.log(2))
+        compared = join([ratios[0]] * len(_ROW_BOUNDS) + [waves] * len(_WAVE_BOUNDS))
+        is_within = compared.exceeds(np.repeat([*_ROW_BOUNDS, *_WAVE_BOUNDS], count)) * -1 + 1
+        return join([logs, is_within])
+
+    def emit_tile_logits(self, row: Term, weights: Term) -> Term:
+        """Return each tile's sum of its features times `weights`, which has a column a feature."""
+        features = _reshaped(self.emit(row), self.feature_count, self.tile_count)
+        products = _reshaped(weights, 1, self.feature_count).apply("MatMul", features)
+        return _reshaped(products, self.tile_count)
+
+
+def _reshaped(term: Term, *row_shape: int) -> Term:
+    return term.apply("Reshape", term.graph.integers([-1, *row_shape]))
