@@ -19,7 +19,7 @@ GROUP = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
 GROUP["input_activations"] = {"num_bits": 8}
 CHANNELS = {"quant_method": "compressed-tensors", "config_groups": {"group_0": GROUP}}
 H20, BLOCK = "device_name=NVIDIA_H20", "dtype=fp8_w8a8,block_shape"
-NEW = "--experts 48 --width 2560"
+UNTUNED = "--experts 48 --width 2560"
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,10 @@ def shipped():
 
 @pytest.fixture
 def export(cli, tmp_path, shipped, monkeypatch):
-    """Give the file's path inside the folder, its rows and the output; or else the error."""
+    """Return a function that exports.
+
+    It returns the file's relative path, its rows and the output, or else the error message.
+    """
     monkeypatch.setattr(_options, "open_cache", lambda _: shipped)  # One load for all the tests.
 
     def run(engine, words, config=None, device="NVIDIA H20"):
@@ -67,7 +70,9 @@ def export(cli, tmp_path, shipped, monkeypatch):
         ("sglang", "--gemm 640,512", None, f"N=640,K=512,{H20},{BLOCK}=[128, 128]"),
     ],
 )
-def test_the_name_and_place(export, engine, words, config, name):
+def test_the_file_gets_the_name_and_the_place_that_the_engine_expects(
+    export, engine, words, config, name
+):
     path, rows, out = export(engine, words, config)
     assert path.name == f"{name}.json"
     assert all(map(str.isdigit, rows))
@@ -82,17 +87,17 @@ def test_the_name_and_place(export, engine, words, config, name):
 @pytest.mark.parametrize(
     ("engine", "device", "words", "spelt"),
     [
-        ("vllm", "NVIDIA H200 NVL", NEW, "NVIDIA_H200"),
+        ("vllm", "NVIDIA H200 NVL", UNTUNED, "NVIDIA_H200"),
         ("vllm", "NVIDIA H200 NVL", "--gemm 640,512", "NVIDIA_H200_NVL"),
-        ("sglang", "NVIDIA H200 NVL", NEW, "NVIDIA_H200_NVL"),
-        ("vllm", "NVIDIA GH200 480GB", NEW, "NVIDIA_GH200_480GB"),
-        ("vllm", "h100", NEW, "NVIDIA_H100_80GB_HBM3"),
-        ("vllm", "AMD Instinct MI300X VF", NEW, "AMD_Instinct_MI300X"),
-        ("sglang", "AMD Instinct MI300X VF", NEW, "AMD_Instinct_MI300X_VF"),
-        ("vllm", "NVIDIA X9/Z", f"{NEW} --arch sm90@100", "NVIDIA_X9_Z"),
+        ("sglang", "NVIDIA H200 NVL", UNTUNED, "NVIDIA_H200_NVL"),
+        ("vllm", "NVIDIA GH200 480GB", UNTUNED, "NVIDIA_GH200_480GB"),
+        ("vllm", "h100", UNTUNED, "NVIDIA_H100_80GB_HBM3"),
+        ("vllm", "AMD Instinct MI300X VF", UNTUNED, "AMD_Instinct_MI300X"),
+        ("sglang", "AMD Instinct MI300X VF", UNTUNED, "AMD_Instinct_MI300X_VF"),
+        ("vllm", "NVIDIA X9/Z", f"{UNTUNED} --arch sm90@100", "NVIDIA_X9_Z"),
     ],
 )
-def test_the_devices_spelling(export, engine, device, words, spelt):
+def test_the_device_is_spelt_as_the_engine_spells_it(export, engine, device, words, spelt):
     name = export(engine, words, device=device)[0].stem
     assert f"device_name={spelt}" in name.split(",")
 
@@ -103,7 +108,7 @@ def test_the_devices_spelling(export, engine, device, words, spelt):
     [("--dtype float32", 4, 0), ("--dtype fp8_w8a8 --block-shape 64,64", 1, 64)],
 )
 def test_predictions_fit_and_respect_the_scales(export, device, kib, words, size, block):
-    _, rows, out = export("sglang", f"{NEW} {words}", device=device)
+    _, rows, out = export("sglang", f"{UNTUNED} {words}", device=device)
     assert "18 rows are predictions" in out and "nearest in the training data" in out
     for row in rows.values():
         m, n, k = (row[f"BLOCK_SIZE_{axis}"] for axis in "MNK")
@@ -118,11 +123,11 @@ def test_predictions_fit_and_respect_the_scales(export, device, kib, words, size
     [("A100", True), ("Radeon RX 7900 XTX", True), ("L4", False), ("MI300X", False)],
 )
 def test_fp8_on_a_gpu_without_it_gets_a_warning(export, device, warns):
-    out = export("vllm", f"{NEW} --dtype fp8_w8a8", device=device)[2]
+    out = export("vllm", f"{UNTUNED} --dtype fp8_w8a8", device=device)[2]
     assert ("has no FP8" in out) == warns
 
 
-def test_a_near_shape_is_told_from_the_tuned_one(export):
+def test_the_output_says_how_a_shape_differs_from_the_nearest_tuned_one(export):
     out = export("vllm", "--experts 8 --width 3585", device="H200")[2]
     assert "Yours has width 3585 instead of 3584." in out
 
@@ -143,10 +148,10 @@ def test_a_tuned_row_past_the_scales_block_is_cut_down(export):
 
 
 def test_a_file_is_replaced_only_when_asked(export, tmp_path):
-    path = tmp_path / "out" / export("vllm", NEW)[0]
+    path = tmp_path / "out" / export("vllm", UNTUNED)[0]
     path.write_text("{}")
-    assert ("--force" in export("vllm", NEW), path.read_text()) == (True, "{}")
-    assert len(export("vllm", f"{NEW} --force")[1]) == 18
+    assert ("--force" in export("vllm", UNTUNED), path.read_text()) == (True, "{}")
+    assert len(export("vllm", f"{UNTUNED} --force")[1]) == 18
 
 
 @pytest.mark.parametrize(
@@ -158,18 +163,20 @@ def test_a_file_is_replaced_only_when_asked(export, tmp_path):
         ("", QWEN | {"quantization_config": {"quant_method": "mxfp4"}}, "H20", "give --dtype"),
         ("", [], "H20", "not a model's config"),
         ("--tp 5", QWEN, "H20", "--tp 5 does not divide moe_intermediate_size"),
-        (NEW, None, "NVIDIA X9", "--arch"),
-        (NEW, None, "GH200", "goes by several names"),
-        (f"{NEW} --arch H20", None, "../../x", "cannot be part of a file's name"),
-        (f"{NEW} --tp 2", None, "H20", "split a --model"),
+        (UNTUNED, None, "NVIDIA X9", "--arch"),
+        (UNTUNED, None, "GH200", "goes by several names"),
+        (f"{UNTUNED} --arch H20", None, "../../x", "cannot be part of a file's name"),
+        (f"{UNTUNED} --tp 2", None, "H20", "split a --model"),
         ("--experts 8", None, "H20", "--width N"),
-        (f"{NEW} --block-shape 128,128", None, "H20", "needs --dtype"),
-        (f"{NEW} --dtype fp8_w8a8 --block-shape 128,8", None, "H20", "nothing to rank"),
-        (f"{NEW} --dtype fp8", None, "H20", "not one of"),
+        (f"{UNTUNED} --block-shape 128,128", None, "H20", "needs --dtype"),
+        (f"{UNTUNED} --dtype fp8_w8a8 --block-shape 128,8", None, "H20", "nothing to rank"),
+        (f"{UNTUNED} --dtype fp8", None, "H20", "not one of"),
         ("--gemm 8,8 --dtype fp16", None, "H20", "only for fp8_w8a8"),
         ("--gemm 8", None, "H20", "two sizes"),
     ],
 )
-def test_what_is_refused(export, tmp_path, words, config, device, message):
+def test_a_bad_request_is_refused_and_nothing_is_written(
+    export, tmp_path, words, config, device, message
+):
     assert message in export("sglang", words, config, device)
     assert not (tmp_path / "out").exists()

@@ -36,7 +36,7 @@ def test_they_answer_as_they_did(cache):
 @pytest.mark.parametrize("device", ["A100", "H200", "MI300X"])
 def test_tiles_grow_with_the_batch(cache, solver, device):
     few, many = (cache.rank(device, LAYERS[solver] | {"m": m}, solver).best for m in (1, 4096))
-    small, large = (one["BLOCK_SIZE_M"] * one["BLOCK_SIZE_N"] for one in (few, many))
+    small, large = (config["BLOCK_SIZE_M"] * config["BLOCK_SIZE_N"] for config in (few, many))
     assert small < large and small <= 64 * 64 <= large
 
 

@@ -10,6 +10,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,44 +27,61 @@ from heurcache.training.learners.table import TableLearner
 from heurcache.training.pipeline import FOLDS, split
 
 JOBS = ("fused_moe", "block_gemm", "pipeweave", "unseen-gpu")
-UNSEEN = ("a100", "h200", "l20", "mi325x")
-
-Pair = tuple[list[Outcome], list[Outcome]]
+UNSEEN_GPUS = ("a100", "h200", "l20", "mi325x")
 
 
-def judged(kept: Sequence[Dataset], test: Dataset, seed: int) -> Pair:
-    learner = TableLearner(Job(ANY, test.solver, seed), kept, ())
-    model = open_package(learner.fit(kept, (), lambda: None, final=True))
-    return judge(model, test.records), judge_nearest(SERVING, kept[0].records, test.records)
+class Judged(NamedTuple):
+    """The outcomes of the model's picks, and of copying the nearest tuned problem's winner."""
+
+    model: list[Outcome]
+    nearest: list[Outcome]
 
 
-def folds(datasets: Sequence[Dataset], seed: int, first: int) -> Iterator[Pair]:
-    for held in range(first, FOLDS):
-        kept, tests = split(datasets, held)
-        yield judged(kept, tests[0], seed)
+def train_and_judge(training: Sequence[Dataset], test: Dataset, seed: int) -> Judged:
+    learner = TableLearner(Job(ANY, test.solver, seed), training, ())
+    model = open_package(learner.fit(training, (), lambda: None, final=True))
+    nearest = judge_nearest(SERVING, training[0].records, test.records)
+    return Judged(judge(model, test.records), nearest)
 
 
-def only(datasets: Sequence[Dataset], is_wanted: Callable[[str], bool]) -> list[Dataset]:
+def judge_folds(datasets: Sequence[Dataset], seed: int, first_fold: int) -> Iterator[Judged]:
+    for fold in range(first_fold, FOLDS):
+        training, tests = split(datasets, fold)
+        yield train_and_judge(training, tests[0], seed)
+
+
+def judge_unseen_gpu(datasets: Sequence[Dataset], device: str, seed: int) -> Judged:
+    """Train on every other GPU's records, and judge on this GPU's tuned files."""
+    training = with_devices(datasets, lambda name: name != device)
+    tests = with_devices(datasets, lambda name: name == device)
+    return train_and_judge(training, tests[0], seed)
+
+
+def with_devices(datasets: Sequence[Dataset], is_wanted: Callable[[str], bool]) -> list[Dataset]:
     return [
-        one._replace(records=[r for r in one.records if is_wanted(r.problem["device"])])
-        for one in datasets
+        dataset._replace(records=[r for r in dataset.records if is_wanted(r.problem["device"])])
+        for dataset in datasets
     ]
 
 
 def agreement(outcomes: Sequence[Outcome], keys: Sequence[str]) -> float:
-    def part(config: object) -> list[object]:
+    """Return the share of picks that agree with a recorded winner in these keys."""
+
+    def values(config: object) -> list[object]:
         return [config.get(key) for key in keys] if isinstance(config, dict) else []
 
-    return float(np.mean([part(o.pick) in map(part, o.record.candidates) for o in outcomes]))
+    hits = [values(outcome.pick) in map(values, outcome.record.candidates) for outcome in outcomes]
+    return float(np.mean(hits))
 
 
-def show(title: str, pairs: Sequence[Pair]) -> None:
-    ours, near = ([one for part in side for one in part] for side in zip(*pairs, strict=True))
+def show(title: str, results: Sequence[Judged]) -> None:
+    model = [outcome for result in results for outcome in result.model]
+    nearest = [outcome for result in results for outcome in result.nearest]
     tile, whole = (
-        f"{agreement(ours, keys):.1%} (nearest {agreement(near, keys):.1%})"
+        f"{agreement(model, keys):.1%} (nearest {agreement(nearest, keys):.1%})"
         for keys in (TILE, KEYS)
     )
-    print(f"{title:32} {len(ours):5} rows   tile {tile}   whole {whole}", flush=True)
+    print(f"{title:32} {len(model):5} rows   tile {tile}   whole {whole}", flush=True)
 
 
 def main() -> None:
@@ -75,20 +93,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--spare-first", action="store_true", help="to try settings: skip fold 0")
     options = parser.parse_args()
-    files = {str(one.solver): [one] for one in read_datasets(sorted(options.folder.glob("*.xz")))}
-    files["pipeweave"] = read_datasets([options.folder / "pipeweave"])
-    files["fused_moe"] += files["pipeweave"]
+    archives = read_datasets(sorted(options.folder.glob("*.xz")))
+    datasets = {str(dataset.solver): [dataset] for dataset in archives}
+    datasets["pipeweave"] = read_datasets([options.folder / "pipeweave"])
+    datasets["fused_moe"] += datasets["pipeweave"]
     for job in options.jobs:
         if job == "unseen-gpu":
-            for device in UNSEEN:
-                ours = only(files["fused_moe"], device.__eq__)
-                others = only(files["fused_moe"], device.__ne__)
-                show(f"fused_moe, no file of {device}", [judged(others, ours[0], options.seed)])
+            for device in UNSEEN_GPUS:
+                result = judge_unseen_gpu(datasets["fused_moe"], device, options.seed)
+                show(f"fused_moe, no file of {device}", [result])
             continue
-        pairs = list(folds(files[job], options.seed, options.spare_first))
-        show(f"{job}, all folds", pairs)
+        first_fold = 1 if options.spare_first else 0
+        results = list(judge_folds(datasets[job], options.seed, first_fold))
+        show(f"{job}, all folds", results)
         if not options.spare_first:
-            show(f"{job}, fold 0", pairs[:1])
+            show(f"{job}, fold 0", results[:1])
     print(f"{time.process_time():.0f} s of CPU")
 
 

@@ -12,14 +12,16 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from heurcache.devices.names import Arch
 from heurcache.evaluation.judging import Outcome
 from heurcache.evaluation.nearest import judge_nearest
 from heurcache.evaluation.scoring import judge_held_out, summarise
+from heurcache.families.base import Record
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
-from heurcache.formats.tables.measurements import Measurements, read_measurements
+from heurcache.formats.tables.measurements import read_records
 from heurcache.model.build import open_package
 from heurcache.training.learners.base import Job
 from heurcache.training.learners.table import TableLearner
@@ -32,53 +34,64 @@ MOE_PROBLEM = (
 )
 
 
+class Judged(NamedTuple):
+    """The outcomes of the model's picks, and of two baselines', on the same held-out problems."""
+
+    model: Sequence[Outcome]
+    fixed_order: Sequence[Outcome]
+    nearest: Sequence[Outcome]
+
+
 def quality(folder: Path, seed: int, tables: Sequence[str]) -> None:
-    moe = read_measurements(
-        [folder / "profile_fmoe.csv.bz2"],
-        MOE_PROBLEM.split(","),
-        ["block_m", "ksplit", "kernelName"],
-        "us",
-        where=["err<5%"],
-    )
-    folds = [held_out(moe, number, seed) for number in range(FOLDS * ("fmoe" in tables))]
-    if folds:
-        joined = ([one for part in side for one in part] for side in zip(*folds, strict=True))
-        show("profile_fmoe, all folds", *joined)
-        show("profile_fmoe, fold 0", *folds[0])
-    gemm = read_measurements(
-        [folder / "a8w8_blockscale_tuned_gemm.csv"],
-        ["gfx", "cu_num", "M", "N", "K"],
-        ["libtype", "kernelId", "splitK", "kernelName"],
-    )
-    for by in [(), ("N", "K")] * ("gemm" in tables):
-        title = f"a8w8_blockscale_tuned_gemm, fold 0 of the {' and '.join(by) or 'problems'}"
-        show(title, *held_out(gemm, 0, seed, by))
+    """Print how good the picks are on problems held out of each table."""
+    if "fmoe" in tables:
+        records = read_records(
+            [folder / "profile_fmoe.csv.bz2"],
+            MOE_PROBLEM.split(","),
+            ["block_m", "ksplit", "kernelName"],
+            "us",
+            where=["err<5%"],
+        )
+        results = [judge_fold(records, fold, seed) for fold in range(FOLDS)]
+        show("profile_fmoe, all folds", results)
+        show("profile_fmoe, fold 0", results[:1])
+    if "gemm" in tables:
+        records = read_records(
+            [folder / "a8w8_blockscale_tuned_gemm.csv"],
+            ["gfx", "cu_num", "M", "N", "K"],
+            ["libtype", "kernelId", "splitK", "kernelName"],
+        )
+        for held_out, columns in {"problems": (), "N and K": ("N", "K")}.items():
+            title = f"a8w8_blockscale_tuned_gemm, fold 0 of the {held_out}"
+            show(title, [judge_fold(records, 0, seed, columns)])
 
 
-def held_out(
-    data: Measurements, number: int, seed: int, by: Sequence[str] = ()
-) -> tuple[list[Outcome], ...]:
-    """Fit as `heurcache train` does to all folds but one, and judge on that one."""
-    kept, [test] = split([Dataset(TABLE, (), "bench", data.records(), hold_out_by=by)], number)
-    learner = TableLearner(Job(Arch("gfx950"), "bench", seed), kept, ())
-    model = open_package(learner.fit(kept, (), lambda: None, final=True))
-    nearest = judge_nearest(TABLE, kept[0].records, test.records)
-    return *judge_held_out(model, kept[0].records, test.records), nearest
+def judge_fold(
+    records: Sequence[Record], fold: int, seed: int, hold_out_by: Sequence[str] = ()
+) -> Judged:
+    """Fit to all the other folds, as `heurcache train` does, and judge on this one."""
+    training, [test] = split([Dataset(TABLE, (), "bench", records, hold_out_by=hold_out_by)], fold)
+    learner = TableLearner(Job(Arch("gfx950"), "bench", seed), training, ())
+    model = open_package(learner.fit(training, (), lambda: None, final=True))
+    nearest = judge_nearest(TABLE, training[0].records, test.records)
+    return Judged(*judge_held_out(model, training[0].records, test.records), nearest)
 
 
-def show(title: str, *judged: Sequence[Outcome]) -> None:
-    print(f"{title}: {len(judged[0])} problems")
-    for name, outcomes in zip(("model", "fixed order", "nearest"), judged, strict=True):
-        found = summarise(outcomes)
-        line = f"  {name:12} top-1 {found.top1:.1%}  top-3 {found.top3:.1%}  top-5 {found.top5:.1%}"
-        if found.speed is not None:
-            worst = min(one.speed or 0 for one in outcomes)
-            line += f"  speed {found.speed:.4f}  of three {found.speed_of_three:.4f}"
+def show(title: str, results: Sequence[Judged]) -> None:
+    print(f"{title}: {sum(len(result.model) for result in results)} problems")
+    for index, name in enumerate(("model", "fixed order", "nearest")):
+        outcomes = [outcome for result in results for outcome in result[index]]
+        score = summarise(outcomes)
+        line = f"  {name:12} top-1 {score.top1:.1%}  top-3 {score.top3:.1%}  top-5 {score.top5:.1%}"
+        if score.speed is not None:
+            worst = min(outcome.speed or 0 for outcome in outcomes)
+            line += f"  speed {score.speed:.4f}  of three {score.speed_of_three:.4f}"
             line += f"  worst {worst:.2f}"
         print(line, flush=True)
 
 
 def cost(problems: int, configs: int) -> None:
+    """Print the time and the memory that `heurcache train` takes on a made-up table."""
     with tempfile.TemporaryDirectory() as folder:
         path = simulate_table.write(Path(folder, "made-up.csv"), problems, configs)
         command = [sys.executable, "-m", "heurcache", "train", str(path), "-o", folder]
@@ -100,13 +113,16 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    first, second = commands.add_parser("quality"), commands.add_parser("cost")
-    first.add_argument("folder", type=Path)
-    first.add_argument("--seed", type=int, default=0)
-    first.add_argument("--tables", nargs="+", default=["fmoe", "gemm"], choices=["fmoe", "gemm"])
-    first.set_defaults(run=quality)
-    second.add_argument("--problems", type=int, default=1000)
-    second.add_argument("--configs", type=int, default=30)
-    second.set_defaults(run=cost)
+    quality_parser = commands.add_parser("quality")
+    quality_parser.add_argument("folder", type=Path)
+    quality_parser.add_argument("--seed", type=int, default=0)
+    quality_parser.add_argument(
+        "--tables", nargs="+", default=["fmoe", "gemm"], choices=["fmoe", "gemm"]
+    )
+    quality_parser.set_defaults(run=quality)
+    cost_parser = commands.add_parser("cost")
+    cost_parser.add_argument("--problems", type=int, default=1000)
+    cost_parser.add_argument("--configs", type=int, default=30)
+    cost_parser.set_defaults(run=cost)
     options = vars(parser.parse_args())
     options.pop("run")(**options)

@@ -1,7 +1,7 @@
-"""Calls of vLLM's and SGLang's Triton kernels: a fused mixture of experts, or a block-scaled GEMM.
+"""Calls of two Triton kernels of vLLM and SGLang: the fused MoE, and the block-scaled GEMM.
 
 A problem is a mapping, as `layer.read_layer` returns it. It names its GPU, and a model reads that
-GPU's properties, so one model serves them all.
+GPU's properties, so a single model serves every GPU.
 """
 
 from collections.abc import Mapping
@@ -14,9 +14,12 @@ from heurcache.families.serving import launch
 from heurcache.families.serving.layer import Layer, features_of, read_layer
 from heurcache.families.table import parse_mapping
 
-FUSED_MOE, BLOCK_GEMM = "fused_moe", "block_gemm"
+FUSED_MOE = "fused_moe"
+BLOCK_GEMM = "block_gemm"
 
-_IDENTITY = (
+# These features and m identify a problem, since all the others follow from them. Stored models
+# find their measured winners by them, so they must never change.
+_IDENTIFYING_FEATURES = (
     *("experts", "n", "k", "top_k", "a_bits", "b_bits", "is_integer", "block_n", "block_k"),
     *("per_channel", "down", "is_vllm", "is_sglang"),
     *("capability", "gfx", "compute_units", "gigabytes_a_second", "tflops"),
@@ -26,14 +29,16 @@ _IDENTITY = (
 class ServingRules(Rules):
     """Rules out the configurations that would not launch, or would give wrong numbers."""
 
-    config_features = launch.FEATURES
+    config_features = launch.RULE_FEATURES
 
     def screen(self, arch: str, candidate: Candidate, problem: Facts) -> str | None:
         # The problem's features describe its GPU, so `arch` is not needed.
-        return launch.misfit(problem, candidate)
+        return launch.why_invalid(problem, candidate)
 
 
 class ServingFamily(Family):
+    """The family of MoE layers and block-scaled GEMMs, each at one token count on one GPU."""
+
     name = "serving"
     group_noun = "shape"
     rules = ServingRules()
@@ -43,9 +48,9 @@ class ServingFamily(Family):
         return read_layer(given)
 
     def on(self, device: Arch, given: object) -> object:
-        if isinstance(given, Mapping) and "device" not in map(str.lower, map(str, given)):
-            return {**given, "device": str(device)}
-        return given
+        if not isinstance(given, Mapping) or "device" in [str(key).lower() for key in given]:
+            return given
+        return {**given, "device": str(device)}
 
     def parse(self, text: str) -> list[dict[str, Any]]:
         return [parse_mapping(text)]
@@ -60,12 +65,13 @@ class ServingFamily(Family):
         return features_of(problem)
 
     def group(self, problem: Layer) -> str:
-        """A shape's files for other GPUs and types are often copies, or nearly."""
+        """Group by shape, because its files for other GPUs and types are often near copies."""
         return f"{problem.get('experts') or problem['k']} {problem['n']}"
 
     def address(self, problem: Facts) -> tuple[str, str]:
-        """Take a problem's features, of which the rest follow from these."""
-        return " ".join(f"{problem.get(name, 0):.9g}" for name in _IDENTITY), str(problem.get("m"))
+        """Return the address of a problem, which is given by its features."""
+        stem = " ".join([f"{problem.get(name, 0):.9g}" for name in _IDENTIFYING_FEATURES])
+        return stem, str(problem.get("m"))
 
 
 SERVING = ServingFamily()

@@ -1,4 +1,4 @@
-"""One of vLLM's or SGLang's files: a configuration for each batch size, under a telling name."""
+"""One tuned file of vLLM or SGLang. Its name describes a layer, and it has a row a batch size."""
 
 import json
 import re
@@ -9,22 +9,28 @@ from heurcache.errors import InvalidInput
 from heurcache.families.serving import BLOCK_GEMM, FUSED_MOE
 from heurcache.families.serving.layer import HALF, SGLANG, VLLM, Layer, read_layer
 
+# The content of a file: a configuration for each number of tokens.
 Rows = Mapping[int, Mapping[str, Any]]
 
 MAX_CHARS = 2**20
 
 _SIZE = "[0-9]{1,8}"
-_NAME = re.compile(
+_FILE_NAME = re.compile(
     rf"(?:E=(?P<experts>{_SIZE}),N=(?P<width>{_SIZE})|N=(?P<n>{_SIZE}),K=(?P<k>{_SIZE}))"
     r",device_name=(?P<device>[^,]*?)(?:,dtype=(?P<dtype>\w+?))?"
     rf"(?:,block_shape=\[(?P<block_n>{_SIZE}),(?P<space> ?)(?P<block_k>{_SIZE})\])?"
     r"(?P<per_channel>,per_channel_quant=True)?(?P<down>_down)?\.json(?:\.(?:gz|bz2|xz))?$"
 )
+# Only SGLang keeps its files in folders such as triton_3_4_0.
+_ENGINE_IN_PATH = "vllm|sglang|triton_[0-9]+_[0-9]"
 _OLD_DTYPES = {"float8": "fp8_w8a8", "bf16": HALF}
 
 
-class Name(NamedTuple):
-    """All that an engine looks a file up by. It is of a dense GEMM if it has `k`, not `experts`."""
+class FileName(NamedTuple):
+    """All that an engine looks a file up by. `str` spells it as that engine does.
+
+    The file of a MoE layer has `experts`, and the file of a dense GEMM has `k` instead.
+    """
 
     engine: str
     device: str
@@ -39,49 +45,53 @@ class Name(NamedTuple):
 
     @property
     def solver(self) -> str:
+        """The kernel that the file is for."""
         return BLOCK_GEMM if self.experts is None else FUSED_MOE
 
     @property
-    def shape(self) -> str:
-        return f"N={self.n},K={self.k}" if self.experts is None else f"E={self.experts},N={self.n}"
+    def has_block(self) -> bool:
+        """Whether the weights are quantised in blocks."""
+        return bool(self.block_n and self.block_k)
 
     def __str__(self) -> str:
-        parts = [self.shape, f"device_name={self.device}"]
+        if self.experts is None:
+            parts = [f"N={self.n}", f"K={self.k}"]
+        else:
+            parts = [f"E={self.experts}", f"N={self.n}"]
+        parts.append(f"device_name={self.device}")
         if self.dtype != HALF:
             parts.append(f"dtype={self.dtype}")
-        if self.block_n and self.block_k:
+        if self.has_block:
             space = " " if self.engine == SGLANG else ""
             parts.append(f"block_shape=[{self.block_n},{space}{self.block_k}]")
         if self.per_channel:
             parts.append("per_channel_quant=True")
-        return f"{','.join(parts)}{'_down' * self.down}.json"
+        suffix = "_down" if self.down else ""
+        return f"{','.join(parts)}{suffix}.json"
 
     def layer(self, m: int) -> Layer:
-        """Return the problem of `m` tokens. Raises `InvalidProblem`."""
+        """Return the problem of this layer at `m` tokens. Raises `InvalidProblem`."""
         stated = {name: value for name, value in self._asdict().items() if value is not None}
         return read_layer({**stated, "m": m})
 
 
-def read_name(path: str) -> Name | None:
-    """Read a file's name. Its engine shows in how that is spelt, or else in the folders."""
-    if not (match := _NAME.search(re.split(r"[/\\]", path)[-1])):
+def read_name(path: str) -> FileName | None:
+    """Read the name of a tuned file, or return `None` if it is not named like one."""
+    match = _FILE_NAME.search(re.split(r"[/\\]", path)[-1])
+    if not match:
         return None
-    signs = re.findall("vllm|sglang|triton_[0-9]+_[0-9]", path.lower())
-    is_sglang = match["per_channel"] or (signs and signs[-1] != VLLM)
-    if match["block_n"]:
-        is_sglang = match["space"]
     dtype = match["dtype"] or HALF
-    return Name(
-        SGLANG if is_sglang else VLLM,
-        match["device"],
-        int(match["width"] or match["n"]),
-        int(match["experts"]) if match["experts"] else None,
-        int(match["k"]) if match["k"] else None,
-        _OLD_DTYPES.get(dtype, dtype),
-        int(match["block_n"] or 0),
-        int(match["block_k"] or 0),
-        bool(match["per_channel"]),
-        bool(match["down"]),
+    return FileName(
+        engine=_engine_of(path, match),
+        device=match["device"],
+        n=int(match["width"] or match["n"]),
+        experts=int(match["experts"]) if match["experts"] else None,
+        k=int(match["k"]) if match["k"] else None,
+        dtype=_OLD_DTYPES.get(dtype, dtype),
+        block_n=int(match["block_n"] or 0),
+        block_k=int(match["block_k"] or 0),
+        per_channel=bool(match["per_channel"]),
+        down=bool(match["down"]),
     )
 
 
@@ -99,5 +109,18 @@ def read_rows(text: str, path: str) -> dict[int, Any]:
 
 
 def rows_text(rows: Rows) -> str:
-    """Write nothing but batch sizes: three of the engines' four loaders fail on any other key."""
+    """Return the text of a file.
+
+    Its only keys are batch sizes, because three of the engines' four loaders fail on any other.
+    """
     return json.dumps({str(m): dict(row) for m, row in rows.items()}, indent=4) + "\n"
+
+
+def _engine_of(path: str, name: re.Match[str]) -> str:
+    """Tell the engine by how the name is spelt, or else by the innermost folder that shows it."""
+    if name["block_n"]:
+        return SGLANG if name["space"] else VLLM
+    if name["per_channel"]:
+        return SGLANG
+    hints = re.findall(_ENGINE_IN_PATH, path.lower())
+    return SGLANG if hints and hints[-1] != VLLM else VLLM

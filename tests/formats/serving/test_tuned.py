@@ -51,12 +51,12 @@ def test_a_folder_or_its_archive_is_read_without_copies_or_broken_rows(tmp_path)
     for given in (folder, tmp_path / "all.tar.gz"):
         moe, dense = read_datasets([given])
         assert (moe.solver, moe.device, str(dense.device)) == ("fused_moe", ANY, "sm89@l4")
-        found = [(one.problem["device"], *one.candidates) for one in moe.records]
+        found = [(record.problem["device"], *record.candidates) for record in moe.records]
         assert found == [("mi325x", row(kpack=2)), ("h200", row(k=128))]
         assert sorted(moe.skipped.values()) == [1, 1, 1, 4]
         assert "'AMD_Radeon_Graphics' is no GPU" in moe.summary
-        kept = kept_files(moe.provenance, "")
-        assert [one[1].get("USE_TMA") for one in kept.values()] == [None, True, True]
+        kept = kept_files(moe.to_provenance(), "")
+        assert [rows[1].get("USE_TMA") for rows in kept.values()] == [None, True, True]
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, name, cut, message):
         read_datasets([path])
 
 
-def test_a_row_without_stages_has_tritons(tmp_path):
+def test_a_row_without_warps_or_stages_gets_tritons_defaults(tmp_path):
     rows = {"1": {key: row()[key] for key in KEYS[:4]}}
     path = write(tmp_path, f"N=8,K=64,device_name=AMD_Instinct_MI300X,{BLOCK}=[128,128]", rows)
     assert read_datasets([path])[0].records[0].candidates == (row(num_stages=2),)
 
 
-def test_a_sweeps_rows_all_won_unless_its_columns_are_named(tmp_path):
+def test_all_rows_of_a_sweep_are_winners_unless_it_is_read_as_a_plain_table(tmp_path):
     header = ["weight_type", "M", "E", "topk", "H", "N", *KEYS, "avg_duration"]
     rows = [["w13", 4, 8, 2, 64, 32, *row(m).values(), us] for m, us in ((16, 7.05), (32, 7))]
     with open(path := tmp_path / "moe_dse_A40_99.csv", "w", newline="") as stream:
