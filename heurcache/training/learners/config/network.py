@@ -17,8 +17,9 @@ from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
 from heurcache.model.recipes.instance import PARAMS, InstanceConfig, instance_side
 from heurcache.training.descent import train_adamw
 from heurcache.training.learners.config import features
-from heurcache.training.learners.config.contest import Contest, Settings
 from heurcache.training.learners.config.features import GEMM_WIDTH, TILE_WIDTH
+from heurcache.training.learners.config.settings import ConfigSettings
+from heurcache.training.learners.config.winner_table import WinnerTable
 from heurcache.training.terms import Scaled, Term, compiled, join, write_graph
 
 # The logit of a configuration that is not offered for a problem. Its probability is then zero.
@@ -34,7 +35,7 @@ class ConfigNetwork(nn.Module):
     in ONNX. The features of all problems and configurations are computed once, up front.
     """
 
-    def __init__(self, table: Contest, settings: Settings) -> None:
+    def __init__(self, table: WinnerTable, settings: ConfigSettings) -> None:
         super().__init__()
         self._contest = table
         self._settings = settings
