@@ -11,16 +11,16 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class HasThreadState(Protocol):
-    def reset_thread_state(self) -> None:
+class Renewable(Protocol):
+    def renew(self) -> None:
         """Replace the object's locks, and forget the work that other threads had in progress."""
 
 
-_registered: weakref.WeakSet[HasThreadState] = weakref.WeakSet()
+_registered: weakref.WeakSet[Renewable] = weakref.WeakSet()
 
 
-def reset_after_fork(instance: HasThreadState) -> None:
-    """Call `instance.reset_thread_state` in every forked child, without keeping it alive."""
+def renew_after_fork(instance: Renewable) -> None:
+    """Call `instance.renew` in every forked child, without keeping it alive."""
     _registered.add(instance)
 
 
@@ -30,9 +30,9 @@ def call_after_fork(function: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=function)
 
 
-def _reset_registered() -> None:
+def _renew_registered() -> None:
     for instance in list(_registered):
-        instance.reset_thread_state()
+        instance.renew()
 
 
-call_after_fork(_reset_registered)
+call_after_fork(_renew_registered)

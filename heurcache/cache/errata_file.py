@@ -100,13 +100,13 @@ class ErrataFile:
         if not erratum.concerns(arch):
             if self._mark_checked(number, "arch"):
                 yield from self._arch_warnings(erratum)
-        elif not any(erratum.names(name) for name in names if name):
+        elif not any(erratum.matches_name(name) for name in names if name):
             if names and self._mark_checked(number, "kernel"):
                 yield from self._kernel_warnings(erratum, names)
         else:
             self._mark_checked(number, "kernel")
             if model is not None and self._mark_checked(number, model.digest):
-                for warning in erratum.doubts(network_of(model)):
+                for warning in erratum.likely_mistakes(network_of(model)):
                     yield f"in {model.path.name}, {warning}."
 
     def _mark_checked(self, number: int, subject: object) -> bool:
@@ -131,11 +131,11 @@ class ErrataFile:
         """
         keys = [key for key in available(self._settings.folders()) if erratum.concerns(key.arch)]
         seen = [*names, *SOLVERS, *(key.solver for key in keys if key.solver)]
-        if any(map(erratum.names, seen)):
+        if any(map(erratum.matches_name, seen)):
             return
         for key in keys:
             candidate_names = self._candidate_names(key)
-            if any(map(erratum.names, candidate_names)):
+            if any(map(erratum.matches_name, candidate_names)):
                 return
             seen += candidate_names
         yield (

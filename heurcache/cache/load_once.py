@@ -23,7 +23,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import cachetools
 
 from heurcache._runtime.flag import Flag
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache.errors import DeadlineExceeded, HeurcacheError
 
 _log = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ class LoadOnce(Generic[K, V]):
         self.tick = itertools.count().__next__
         self._too_large: set[K] = set()
         self._forget_all()
-        reset_after_fork(self)
+        renew_after_fork(self)
 
     def get(self, key: K, timeout: float | None = None) -> Entry[V]:
         """Return the key's entry, loading it or waiting for another thread's load as needed.
@@ -348,7 +348,7 @@ class LoadOnce(Generic[K, V]):
                 del self._loading[key]
         flight.set()
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
         """In a forked child, forget the lock and the loads of the parent's other threads."""
         if self._lock.locked():
             # Another thread was in the middle of a change, so the tables cannot be trusted.

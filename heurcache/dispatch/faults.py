@@ -7,7 +7,7 @@ A kernel that keeps raising is quarantined.
 import logging
 import threading
 
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
 from heurcache.dispatch.quarantine import Quarantine
@@ -60,10 +60,11 @@ class Faults:
         self._quarantine = quarantine
         self._latest: dict[Key, dict[ConvProblem, Fault]] = {}
         self._recent_faults: dict[Key, list[Fault]] = {}
-        self.reset_thread_state()
-        reset_after_fork(self)
+        self.renew()
+        renew_after_fork(self)
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
+        """Make a new lock, and forget other threads' runs. A forked child also calls this."""
         self._lock = threading.Lock()
         for faults in self._recent_faults.values():
             for fault in faults:

@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 
 from heurcache._runtime.flag import Flag
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
 from heurcache.cache.model_cache import ModelCache
@@ -106,10 +106,11 @@ class Planner:
         self._applies: dict[ConvProblem, dict[str, bool]] = {}
         self._profiled_model: Model | None = None  # The model whose load was last recorded.
         self._warned = False
-        self.reset_thread_state()
-        reset_after_fork(self)
+        self.renew()
+        renew_after_fork(self)
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
+        """Make a new lock, and forget any lookup. A forked child also calls this."""
         self._lock = threading.Lock()
         self._lookup = _Lookup(None, 0.0)
 

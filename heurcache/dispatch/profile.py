@@ -9,7 +9,7 @@ from json import dumps
 from time import perf_counter
 from typing import Any
 
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache._runtime.text import aligned
 from heurcache.families.conv.problem import ConvProblem
 
@@ -67,10 +67,11 @@ class Profile:
         self._calls: deque[tuple[int, ConvProblem, Sequence[Span]]] = deque(maxlen=MAX_TRACED_CALLS)
         self._loads: deque[tuple[int, None, Sequence[Span]]] = deque(maxlen=MAX_TRACED_CALLS)
         self._pending: deque[_EndedCall] = deque()
-        self.reset_thread_state()
-        reset_after_fork(self)
+        self.renew()
+        renew_after_fork(self)
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
+        """Make a new lock. A forked child also calls this."""
         self._lock = threading.Lock()
 
     def add_call(

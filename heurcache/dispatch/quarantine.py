@@ -10,7 +10,7 @@ from time import perf_counter
 
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.flag import Flag
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
 from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry, QuarantineFile
@@ -41,10 +41,11 @@ class Quarantine:
         self.entries: dict[Key, QuarantineEntry] = {}
         self._unsaved: _Changes = {}
         self._last_error = ""
-        self.reset_thread_state()
-        reset_after_fork(self)
+        self.renew()
+        renew_after_fork(self)
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
+        """Make new locks, and forget any scheduled sync. A forked child also calls this."""
         self._lock = threading.Lock()
         self._file_lock = threading.Lock()
         # The flag of a sync that is scheduled but has not begun. It is set when that sync ends.

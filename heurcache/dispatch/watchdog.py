@@ -21,7 +21,7 @@ from queue import SimpleQueue
 from time import perf_counter
 
 from heurcache._runtime.flag import Flag
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.kernel import call_cancel
@@ -66,10 +66,11 @@ class Watchdog:
         # The number of resets so far. A caller reads it before choosing a kernel and passes it to
         # `perform`, because a reset in between makes the choice out of date.
         self.resets = 0
-        self.reset_thread_state()
-        reset_after_fork(self)
+        self.renew()
+        renew_after_fork(self)
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
+        """Make a new lock, and start with an idle, open device. A forked child also calls this."""
         self._lock = threading.Lock()
         self._running: dict[Run, None] = {}  # Oldest first.
         self._abandoned: set[object] = set()  # Runs and hooks whose threads may be stuck.

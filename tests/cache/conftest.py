@@ -21,7 +21,7 @@ def _file(arch, solver, seed, **fields):
 
 @pytest.fixture
 def put(tmp_path):
-    """Put a toy model in place by one rename, and return its digest."""
+    """Return a function that writes a toy model atomically, and returns the model's digest."""
 
     def write(arch="gfx942", solver=None, *, seed=0, folder=tmp_path, **fields):
         name, data = _file(arch, solver, seed, **fields)
@@ -35,7 +35,7 @@ def put(tmp_path):
 
 @pytest.fixture
 def cache(tmp_path, put):
-    """A cold cache of gfx942 and gfx950, whose inner state is checked after the test."""
+    """An empty cache with models for gfx942 and gfx950. Its invariants are checked afterwards."""
     put("gfx942"), put("gfx950")
     cache = ModelCache([tmp_path])
     yield cache
@@ -47,7 +47,7 @@ def cache(tmp_path, put):
 
 @pytest.fixture
 def hold(monkeypatch):
-    """`hold(arch)` keeps that arch's next load open, once it has read its file."""
+    """`hold(arch)` pauses that arch's next load, after the load has read its file."""
     holds, made, build = {}, [], source.build_model
 
     def held_build(paths, key):
@@ -70,7 +70,7 @@ def hold(monkeypatch):
 
 @pytest.fixture
 def no_collector():
-    """What is freed in such a test was freed at once, with no reference cycle to wait for."""
+    """Turn off the garbage collector, so that an object in a reference cycle is never freed."""
     gc.disable()
     yield
     gc.enable()

@@ -1,7 +1,8 @@
-"""Runs real threads one at a time, in every order that needs at most so many forced switches.
+"""Runs real threads one at a time, in every order that needs at most a given number of preemptions.
 
-frontrun explores schedules too, but is a compiled extension, and these tests must also install on
-free-threaded Python. blanket replays one schedule that is written by hand.
+The frontrun package also explores schedules, but it is a compiled extension, and these tests must
+install on free-threaded Python too. The blanket package only replays a schedule that is written by
+hand.
 """
 
 import inspect
@@ -28,19 +29,23 @@ def lines_matching(module, *patterns):
 
 
 class Schedule:
-    """One execution. At each choice it follows `prefix`, and past that lets the thread run on."""
+    """One execution of the threads. Only one thread runs at a time, so no lock is needed.
+
+    Whenever several threads could run next, the next number in `prefix` chooses among them. Once
+    `prefix` is used up, the current thread keeps running.
+    """
 
     def __init__(self, prefix, preemptions, points):
         self._prefix, self._preemptions, self._points = prefix, preemptions, points
         self._files = {file for file, _ in points}
         self._ready = {}  # For each unfinished thread: whether it could go on.
-        self._batons, self._current = {}, None
+        self._turns, self._current = {}, None
         self._over = threading.Event()
-        self.choices, self.story, self.errors = [], [], []
+        self.choices, self.switches, self.errors = [], [], []
         self.files_reached = set()  # The files in which a thread came to a switch point.
 
     def primitives(self):
-        """Return a stand-in for the `threading` module, whose waits this schedule knows of."""
+        """Return a fake `threading` module, whose locks wait through this schedule."""
         schedule = self
 
         class Lock:
@@ -64,7 +69,7 @@ class Schedule:
 
     def run(self, calls):
         for number, call in enumerate(calls):
-            self._batons[number] = threading.Semaphore(0)
+            self._turns[number] = threading.Semaphore(0)
             self._ready[number] = _always
             threading.Thread(target=self._thread, args=(number, call), daemon=True).start()
         self._hand_over(None)
@@ -84,10 +89,11 @@ class Schedule:
         if me is not None:
             self._ready[me] = ready or _always
             if self._hand_over(me) != me:
-                self.story.append(f"thread {me} stops at {where}")
-                self._batons[me].acquire()
+                self.switches.append(f"thread {me} stops at {where}")
+                self._turns[me].acquire()
 
     def _hand_over(self, me):
+        """Choose the next thread to run, wake it, and return its number."""
         options = [number for number, ready in self._ready.items() if ready()]
         if me in options:
             others = [number for number in options if number != me]
@@ -102,8 +108,9 @@ class Schedule:
             self.choices.append((choice, len(options)))
         chosen = self._current = options[choice]
         if chosen != me:
-            self._preemptions -= me in options
-            self._batons[chosen].release()
+            if me in options:  # This thread could have gone on, so the switch is a preemption.
+                self._preemptions -= 1
+            self._turns[chosen].release()
         return chosen
 
     def _thread(self, number, call):
@@ -113,7 +120,7 @@ class Schedule:
                 self.pause(f"{frame.f_code.co_name}:{frame.f_lineno}")
             return each_line
 
-        self._batons[number].acquire()
+        self._turns[number].acquire()
         sys.settrace(lambda f, *_: each_line if f.f_code.co_filename in self._files else None)
         try:
             call()
@@ -132,7 +139,7 @@ def explore(trial, preemptions, points):
         try:
             trial(schedule)
         except BaseException as error:
-            error.add_note(f"schedule {prefix}: {'; '.join(schedule.story)}")
+            error.add_note(f"schedule {prefix}: {'; '.join(schedule.switches)}")
             raise
         count += 1
         choices = schedule.choices

@@ -1,4 +1,4 @@
-"""The real `ModelCache` over files that are numbers in a dict, so that a load costs nothing."""
+"""A fake disk for the real `ModelCache`. Its files are numbers in a dict, so loads are free."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ def _template():
 
 
 class Disk:
-    """`files` maps an arch to its version, or `BAD`. A model's digest is its version."""
+    """`files` maps each arch to a version number, or to `BAD`. A model's digest is its version."""
 
     def __init__(self, sizes):
         self.sizes = sizes

@@ -1,4 +1,4 @@
-"""Ways to force an order on threads. A timeout here only turns a hang into a failure."""
+"""Helpers that force an order on threads. A timeout here only turns a hang into a failure."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has
 
 
 def spawn(call, *arguments, **options):
-    """Run a call in a daemon thread, so that one which hangs cannot hang the suite."""
+    """Run a call in a daemon thread, so that it cannot hang the suite, and return its future."""
     future = Future()
 
     def run():
@@ -39,7 +39,7 @@ def until(condition):
 
 
 class Hold:
-    """Stops the first thread that calls it, until `release`; that may give it an error to raise."""
+    """Blocks the first thread that calls it until `release`, which may make it raise an error."""
 
     def __init__(self):
         self._entered, self._released = threading.Event(), threading.Event()
@@ -62,7 +62,7 @@ class Hold:
 
 
 def run_script(script, *arguments, cwd=None, **environment):
-    """Run a fresh interpreter. A variable set to `None` is removed."""
+    """Run a script in a new interpreter. An environment variable set to None is removed."""
     merged = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | environment
     return subprocess.run(
         [sys.executable, "-B", "-c", script, *map(str, arguments)],
@@ -75,7 +75,7 @@ def run_script(script, *arguments, cwd=None, **environment):
 
 
 def in_child(check):
-    """Fork, and return the status of a child that runs `check`: 0 only if it gave a true value."""
+    """Run `check` in a forked child. Return its exit status, which is 0 if `check` was true."""
     import signal
 
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

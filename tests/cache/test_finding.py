@@ -1,4 +1,4 @@
-"""Which file answers a request."""
+"""Tests of which model file answers a request."""
 
 import errno
 import os

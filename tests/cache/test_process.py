@@ -1,4 +1,4 @@
-"""Fork, exit and quiet."""
+"""Tests of the cache when the process forks or exits, and that importing it prints nothing."""
 
 import itertools
 import json
@@ -25,7 +25,10 @@ def ranks_right(cache):
 
 @pytest.fixture
 def fork_waits(monkeypatch):
-    """Set once a fork is waiting for a thread to leave onnxruntime. It then waits for ever."""
+    """An event that is set once a fork waits for a thread to leave onnxruntime.
+
+    The gate's clock is stopped, so the fork never gives up waiting.
+    """
     waits = threading.Event()
     clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda s: (waits.set(), time.sleep(s)))
     monkeypatch.setattr(gate, "time", clock)
@@ -33,7 +36,7 @@ def fork_waits(monkeypatch):
 
 
 def hold_an_encoder(cache, path):
-    """Return a hold, and the future of a thread that it has stopped inside the encoder."""
+    """Stop a thread inside the encoder. Return the `Hold` that stops it, and its future."""
     cache.rank("gfx942", PROBLEM.parse("conv -F 1"))
     network, held = cache.get_model("gfx942")._network, Hold()
     owner = network._one_row._lanes[0] if path == "rank" else network.encoder._session
@@ -45,7 +48,7 @@ def hold_an_encoder(cache, path):
 
 
 @needs_fork
-def test_a_child_does_not_inherit_a_held_lock_or_the_half_change_under_it(cache, ranks_right):
+def test_a_child_inherits_neither_a_held_lock_nor_an_unfinished_change(cache, ranks_right):
     cache.get_model("gfx942")
     held = Hold()
 
@@ -65,7 +68,7 @@ def test_a_child_does_not_inherit_a_held_lock_or_the_half_change_under_it(cache,
 
 
 @needs_fork
-def test_a_fork_waits_for_no_disk_and_its_child_for_no_inherited_load(
+def test_a_slow_read_delays_neither_a_fork_nor_the_childs_own_load(
     cache, ranks_right, fork_waits, monkeypatch
 ):
     held, read = Hold(), source.read_file
@@ -118,7 +121,7 @@ def test_no_new_encoder_starts_while_a_fork_waits(cache, fork_waits, monkeypatch
 
 
 @needs_fork
-def test_a_stuck_encoder_holds_up_a_fork_only_so_long(cache, ranks_right, monkeypatch, caplog):
+def test_a_fork_stops_waiting_for_a_stuck_encoder(cache, ranks_right, monkeypatch, caplog):
     held, inside = hold_an_encoder(cache, "rank")
     clock = SimpleNamespace(monotonic=itertools.count().__next__, sleep=lambda _: None)
     monkeypatch.setattr(gate, "time", clock)
@@ -149,7 +152,7 @@ def test_a_child_keeps_the_models_and_gets_a_periodic_refresh_of_its_own(tmp_pat
 
 
 @needs_fork
-def test_after_a_fork_ranking_has_no_import_left_that_the_fork_could_have_cut(cache):
+def test_ranking_makes_no_lazy_import_that_a_fork_could_interrupt(cache):
     script = """
 import os, sys, numpy
 import heurcache as hc
@@ -243,7 +246,7 @@ def test_exit_drains_encoders_ends_their_threads_and_lets_later_handlers_rank(ca
     assert done.stdout == "finished: True\nTrue\nalive: False\n"
 
 
-def test_exit_waits_only_so_long(cache):
+def test_exit_stops_waiting_for_a_stuck_encoder(cache):
     done = run_script(EXIT, cache.folders[0], "stuck")
     assert (done.returncode, done.stdout) == (0, "finished: False\nTrue\n")
     assert "still running" in done.stderr

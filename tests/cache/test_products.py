@@ -17,8 +17,9 @@ PROBLEM = {"m": 5, "n": 1}
 def make(folder, *names):
     package = unpack(STORED.read_bytes())
     for arch, units, product in map(parse_arch, names):
-        made = {"arch": arch, "compute_units": units, "product": product}
-        metadata = package.metadata._replace(**made, trained_compute_units=[units] * bool(units))
+        device_fields = {"arch": arch, "compute_units": units, "product": product}
+        trained_units = [units] if units else []
+        metadata = package.metadata._replace(**device_fields, trained_compute_units=trained_units)
         save(package._replace(metadata=metadata), folder)
     return hc.ModelCache([folder])
 
@@ -40,7 +41,7 @@ def test_each_product_gets_its_own_model_and_the_others_a_stored_one(tmp_path):
         cache.get_model("cpu", "mm")
 
 
-def test_another_product_stands_in_and_says_so(tmp_path):
+def test_another_products_model_is_used_with_a_caveat(tmp_path):
     cache = make(tmp_path, "H100")
     assert caveats(cache, "sm90") == []
     assert caveats(cache, "H200")[0].endswith("sm90@h200, and the model learnt from sm90@h100")

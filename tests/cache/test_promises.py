@@ -1,4 +1,8 @@
-"""Once, apart, failure, clear, eviction and sharing. A miss counts as its thread joins a load."""
+"""Tests of the cache's guarantees: single loads, isolation, failures, clearing and eviction.
+
+A miss is counted at the moment when a thread joins a load, so a test can wait for a number of
+misses to know that its threads are all waiting.
+"""
 
 import itertools
 import sys
@@ -60,7 +64,7 @@ def test_latch_on_the_shipped_model(arch, hold):
     assert cache.stats().loads == 1
 
 
-def test_a_crowd_on_a_cold_key_causes_one_load(cache, hold):
+def test_many_threads_on_an_unloaded_key_cause_one_load(cache, hold):
     futures = crowd_behind(held := hold(), cache)
     held.release()
     assert len({id(future.result(HANG_S)) for future in futures}) == 1
@@ -133,18 +137,19 @@ def test_a_failure_is_remembered_for_less_than_a_second():
 
 
 @pytest.mark.parametrize("drop", ["clear", "refresh", "invalidate"])
-def test_a_mended_file_need_not_wait_for_that_second(cache, tmp_path, put, drop):
+def test_dropping_a_key_forgets_its_remembered_failure(cache, tmp_path, put, drop):
     cache._store._clock = lambda: 0.0
     cache.clear()
     (tmp_path / "gfx942.hcm").write_bytes(b"junk")
     with pytest.raises(ModelCorrupt):
         cache.get_model("gfx942")
     digest = put()
-    getattr(cache, drop)(*["gfx942"] * (drop == "invalidate"))
+    arguments = ["gfx942"] if drop == "invalidate" else []
+    getattr(cache, drop)(*arguments)
     assert cache.get_model("gfx942").digest == digest
 
 
-def test_an_interrupt_in_the_loader_is_its_own_and_a_waiter_loads_instead(cache, hold):
+def test_an_interrupt_reaches_only_the_loader_and_a_waiter_takes_over(cache, hold):
     loader, *waiters = crowd_behind(held := hold(), cache, 4)
     held.release(KeyboardInterrupt())
     assert isinstance(loader.exception(HANG_S), KeyboardInterrupt)
@@ -160,7 +165,7 @@ def test_an_interrupt_at_any_line_of_a_wait_harms_no_other_thread(cache, hold):
         lines = itertools.count()
 
         def interrupt(frame, event, _):
-            # Not in a finaliser that the collector happens to run, which would swallow it.
+            # Do not interrupt a finaliser that the collector runs: it would swallow the error.
             is_ours = frame.f_globals["__name__"].startswith(("heurcache", "threading"))
             if is_ours and event == "line" and next(lines) == line:
                 raise KeyboardInterrupt
@@ -204,7 +209,7 @@ def test_a_timeout_ends_the_wait_but_not_the_load(cache, hold, first):
     assert cache.stats().loads == 1
 
 
-def test_a_timeout_does_without_a_thread_when_none_can_be_had(cache, monkeypatch):
+def test_a_load_with_a_timeout_runs_in_the_caller_if_no_thread_can_start(cache, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
@@ -237,7 +242,7 @@ def test_a_load_that_began_before_a_drop_answers_but_is_not_stored(cache, hold, 
 
 @pytest.mark.parametrize("drop", DROPS)
 @pytest.mark.parametrize("error", [None, ModelCorrupt("old")], ids=["succeeds", "fails"])
-def test_a_cut_off_load_leaves_its_successor_alone(cache, hold, put, drop, error):
+def test_a_load_that_was_dropped_does_not_disturb_the_next_load(cache, hold, put, drop, error):
     (stale,) = crowd_behind(first := hold(), cache, 1)
     new = put(seed=1)
     DROPS[drop](cache)

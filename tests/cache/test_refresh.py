@@ -1,4 +1,4 @@
-"""Swapping models and errata, the rankings remembered under them, and what is logged."""
+"""Tests of swapping models and errata, of the remembered rankings, and of what is logged."""
 
 import asyncio
 import logging

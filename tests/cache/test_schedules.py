@@ -1,4 +1,4 @@
-"""Get, fail, clear, invalidate, evict and refresh against each other, in every schedule."""
+"""Runs get, clear, invalidate, evict and refresh against each other, in every schedule."""
 
 import sys
 from functools import partial
@@ -22,8 +22,11 @@ POINTS = (
 )
 
 
-class World:
-    """A cache with room for one model. `floor` is the oldest version that a new call may get."""
+class CacheUnderTest:
+    """A cache with room for one model, and the operations that threads perform on it.
+
+    `oldest_allowed` is the oldest version of the model that a call which starts now may get.
+    """
 
     def __init__(self, schedule, monkeypatch, start):
         for module in (flag, load_once):
@@ -34,7 +37,7 @@ class World:
         self.cache = ModelCache([], max_bytes=1)
         self.cache._store._clock = lambda: 0.0
         self.cache.clear()
-        self.floor = self.newest = self.requests = 0
+        self.oldest_allowed = self.newest = self.requests = 0
         self.errors, self.may_fail = [], start == "bad"
         if start == "warm":
             self.get()
@@ -42,12 +45,12 @@ class World:
             self.disk.files["a"] = BAD
 
     def get(self):
-        floor = self.floor
+        oldest_allowed = self.oldest_allowed
         self.requests += 1
         try:
-            assert int(self.cache.get_model("a").digest) >= floor, "a stale model answered"
+            assert int(self.cache.get_model("a").digest) >= oldest_allowed, "a stale model answered"
         except ModelCorrupt as error:
-            assert self.may_fail and not floor, "a stale failure answered"
+            assert self.may_fail and not oldest_allowed, "a stale failure answered"
             self.errors.append(error)
 
     def evict(self):
@@ -63,14 +66,14 @@ class World:
     def refresh(self):
         self._swap(self.cache.refresh)
 
-    def spoil(self):
+    def corrupt(self):
         self.disk.files["a"] = BAD
         assert len(self.cache.refresh().errors) == 1
 
     def _swap(self, drop):
         self.newest = version = self.disk.files["a"] = self.newest + 1
         drop()
-        self.floor = max(self.floor, version)
+        self.oldest_allowed = max(self.oldest_allowed, version)
 
     def check(self, program):
         stats = self.cache.stats()
@@ -92,7 +95,7 @@ PROGRAMS = [
     *[("bad", f"get {other}", 2) for other in ("get", "clear", "invalidate", "refresh")],
     *[("warm", f"refresh {other}", 2) for other in ("get", "clear", "invalidate", "refresh")],
     ("warm", "refresh evict", 2),
-    ("warm", "spoil get", 2),
+    ("warm", "corrupt get", 2),
     ("cold", "get get get", 1),
     ("bad", "get get get", 1),
     ("cold", "get get clear", 1),
@@ -107,9 +110,9 @@ PROGRAMS = [
 def test_every_schedule_keeps_the_promises(start, program, preemptions, record_property):
     def trial(schedule):
         with pytest.MonkeyPatch.context() as monkeypatch:
-            world = World(schedule, monkeypatch, start)
-            schedule.run([getattr(world, name) for name in program.split()])
-            world.check(program.split())
+            subject = CacheUnderTest(schedule, monkeypatch, start)
+            schedule.run([getattr(subject, name) for name in program.split()])
+            subject.check(program.split())
         files_reached.update(schedule.files_reached)
 
     files_reached = set()

@@ -1,4 +1,4 @@
-"""The cache against a plain reference, with loads held open across any other operations."""
+"""Compares the cache with a simple reference, while loads stay open across other operations."""
 
 import queue
 import threading
@@ -30,10 +30,12 @@ class Machine(RuleBasedStateMachine):
         self.cache = ModelCache([], MAX_BYTES)
         self.cache._store._clock = lambda: self.now
         self.cache.clear()
-        # The reference.
+        # The state of the reference implementation.
         self.held = {}  # Arch to version, the least recently used first.
         self.failed = set()
-        self.loads = []  # Those held open. A drop makes one no longer `wanted`.
+        # The loads that are held open. Clearing or invalidating a key makes its load no longer
+        # `wanted`.
+        self.loads = []
         self.counts = Counter()
 
     def teardown(self):
@@ -106,10 +108,10 @@ class Machine(RuleBasedStateMachine):
         else:
             self.counts["failures" if load.version == BAD else "loads"] += 1
 
-    @rule(arch=ARCHS, sound=st.booleans())
-    def change_a_file(self, arch, sound):
+    @rule(arch=ARCHS, is_valid=st.booleans())
+    def change_a_file(self, arch, is_valid):
         self.version += 1
-        self.disk.files[arch] = self.version if sound else BAD
+        self.disk.files[arch] = self.version if is_valid else BAD
 
     @rule()
     def clear(self):
@@ -121,7 +123,8 @@ class Machine(RuleBasedStateMachine):
         self.cache.invalidate(arch)
         self.drop([arch])
 
-    @precondition(lambda self: not any(load.wanted for load in self.loads))  # It would wait.
+    # A refresh would wait for such a load.
+    @precondition(lambda self: not any(load.wanted for load in self.loads))
     @rule()
     def refresh(self):
         order = [key.arch.name for key in self.cache._store.keys()]  # noqa: SIM118
@@ -147,5 +150,5 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-# No shrinking: a fault can make each step wait out its timeout.
+# Shrinking is off, because a bug can make every step wait for its whole timeout.
 TestMachine.settings = settings(max_examples=80, stateful_step_count=40, phases=[Phase.generate])

@@ -29,6 +29,11 @@ def callers():
 def block():
     """Make `Block`s that are released when the test ends."""
     made = []
-    yield lambda: made.append(Block()) or made[-1]
+
+    def new_block():
+        made.append(Block())
+        return made[-1]
+
+    yield new_block
     for blocker in made:
         blocker.release.set()

@@ -1,4 +1,4 @@
-"""Kernels that do as a test says, and what it takes to drive them."""
+"""Fake kernels whose behaviour a test controls, and helpers for driving them."""
 
 import threading
 import time
@@ -14,12 +14,13 @@ from tests.toy import HANG_S
 X = np.ones((1, 2, 4, 4), np.float32)
 W = np.ones((3, 2, 1, 1), np.float32)
 PROBLEM = ConvProblem(X.shape, W.shape)
-# For tests with a hang. A healthy kernel needs microseconds of it.
+# The deadlines for tests in which a kernel hangs. A healthy kernel takes only microseconds.
 QUICK = Deadlines(kernel=0.25, cleanup=HANG_S / 3, call=HANG_S)
 PATIENT = Deadlines(kernel=HANG_S, cleanup=HANG_S, call=3 * HANG_S)
 
 
 def batch(n):
+    """Return an input like `X`, with a batch of `n`."""
     return np.ones((n, *X.shape[1:]), np.float32)
 
 
@@ -28,14 +29,17 @@ def filled(problem, value):
 
 
 def answer(y):
+    """Return the value that fills a result, which tells which kernel computed it."""
     return float(y.flat[0])
 
 
 def gives(name, value, **options):
+    """Return a kernel whose result is filled with `value`."""
     return Kernel(name, lambda problem, x, w: filled(problem, value), **options)
 
 
 def on_batch(n):
+    """Return an `applies` function that accepts only a batch of `n`."""
     return lambda problem: problem.input_shape[0] == n
 
 
@@ -53,7 +57,7 @@ class Raises:
 
 
 class Block:
-    """A function that stays stuck until `release`."""
+    """A kernel or hook that blocks until its `release` event is set."""
 
     def __init__(self):
         self._entered = threading.Semaphore(0)
@@ -72,7 +76,7 @@ class Block:
 
 
 def eventually(condition):
-    """For what a background thread does with nobody to tell."""
+    """Poll until `condition` is true, for background work that signals nobody when it ends."""
     deadline = time.monotonic() + HANG_S
     while not condition():
         assert time.monotonic() < deadline

@@ -1,4 +1,4 @@
-"""The three deadlines."""
+"""Tests of the kernel, cleanup and call deadlines."""
 
 import itertools
 import math
@@ -75,7 +75,7 @@ def test_a_cancel_hook_may_take_the_problem(make, block):
     assert cancelled == [PROBLEM]
 
 
-def test_stuck_hooks_are_logged_and_passed(make, block, caplog):
+def test_stuck_hooks_are_logged_and_the_call_goes_on(make, block, caplog):
     cancel, reset = block(), block()
     dispatcher = make(
         Kernel("hangs", block(), cancel=cancel),
@@ -90,7 +90,7 @@ def test_stuck_hooks_are_logged_and_passed(make, block, caplog):
     assert "the reset after hangs is stuck" in caplog.text
 
 
-def test_hooks_that_raise_are_logged_and_passed(make, block, caplog):
+def test_hooks_that_raise_are_logged_and_the_call_goes_on(make, block, caplog):
     hangs = Kernel("hangs", block(), cancel=lambda: 1 / 0)
     dispatcher = make(hangs, gives("next", 1), reset=lambda: [][0], deadlines=QUICK)
     assert answer(dispatcher.conv(X, W)) == 1
@@ -166,13 +166,14 @@ def test_a_healthy_kernel_that_its_caller_has_left_is_not_blamed(make, block, in
 
 
 def test_ctrl_c_at_any_point_of_a_call_leaves_the_dispatcher_working(make, tmp_path, callers):
-    write_model(tmp_path, ["k"])  # So nothing is logged: Ctrl-C can tear logging's own locks.
+    # With a model nothing is logged. That matters because Ctrl-C can break logging's own locks.
+    write_model(tmp_path, ["k"])
     cache = ModelCache([tmp_path])
 
     def interrupt_at(step):
         steps = itertools.count()
 
-        def profile(frame, event, _):  # Python takes a signal at these two events.
+        def profile(frame, event, _):  # Python handles a signal at these two events.
             if event in ("call", "c_return") and next(steps) == step:
                 raise KeyboardInterrupt
 
@@ -191,7 +192,7 @@ def test_ctrl_c_at_any_point_of_a_call_leaves_the_dispatcher_working(make, tmp_p
             dispatcher.conv(X, W)
             sys.setprofile(None)
             break
-        except (KeyboardInterrupt, HeurcacheError):  # The latter from a torn `Thread.start`.
+        except (KeyboardInterrupt, HeurcacheError):  # Interrupting `Thread.start` gives the latter.
             sys.setprofile(None)
         assert callers.submit(use, dispatcher).result(HANG_S) == 1
     assert step > 100
@@ -234,13 +235,14 @@ def test_a_hang_on_all_of_32_threads_leaves_room_for_the_next_kernel(make, block
 
 
 class Clock:
-    """The watchdog's clock, which moves only when told. Supervisors look at it every few ms."""
+    """A fake clock for the watchdog. Supervisors read it every few milliseconds."""
 
     def __init__(self, monkeypatch):
         self.now, self._looks, wait = time.perf_counter(), threading.Semaphore(0), workers.wait
 
         def glance(signal, until):
-            if not threading.current_thread().daemon:  # A caller: it gets a supervisor at once.
+            # A caller does not wait, so that its run gets a supervisor at once.
+            if not threading.current_thread().daemon:
                 return wait(signal, time.perf_counter() + (HANG_S if until > self.now + 99 else 0))
             self._looks.release()
             return wait(signal, time.perf_counter() + 0.002)
@@ -251,7 +253,7 @@ class Clock:
         monkeypatch.setattr(watchdog, "workers", self.workers)
 
     def advance(self, seconds):
-        """Move on, and let the supervisors see it."""
+        """Advance the clock, and wait until the supervisors have read it."""
         for step in (0, seconds):
             self.now += step
             while self._looks.acquire(blocking=False):

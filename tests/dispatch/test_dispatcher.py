@@ -1,4 +1,4 @@
-"""Arguments, results, and the choice of kernel."""
+"""Tests of the dispatcher's arguments, its results, and its choice of kernel."""
 
 import contextvars
 import threading

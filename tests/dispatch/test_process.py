@@ -1,4 +1,4 @@
-"""Exit and fork, each in a process of its own."""
+"""Tests of the dispatcher when the process exits or forks. Each runs in a process of its own."""
 
 import os
 import platform

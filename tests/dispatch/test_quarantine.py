@@ -1,4 +1,4 @@
-"""Exceptions, the quarantine, its folder and its command."""
+"""Tests of kernels that raise, and of the quarantine, its folder and its command."""
 
 import json
 import shutil
@@ -77,7 +77,7 @@ def test_repeats_on_one_problem_count_unless_memory_ran_out(make, error, out):
     assert dispatcher.quarantined == out
 
 
-def test_a_success_wipes_the_strikes(make):
+def test_a_success_resets_the_count_of_consecutive_faults(make):
     run = Raises(None)
     dispatcher = make(Kernel("k", run), gives("good", 1))
     for n in range(1, 12):
@@ -171,7 +171,7 @@ def test_a_damaged_file_is_set_aside_and_restored_from_memory(convict, state, ju
         assert junk[-4:] in (state / "quarantine.damaged").read_bytes()
 
 
-def test_a_damaged_line_costs_only_itself(make, convict, state):
+def test_a_damaged_line_does_not_affect_the_other_lines(make, convict, state):
     convict("first"), convict("second")
     path = state / "quarantine.jsonl"
     path.write_bytes(path.read_bytes()[:-20])

@@ -1,4 +1,4 @@
-"""A hang wedges the device: one reset, and no blame for what it cuts short."""
+"""Tests in which a hang wedges the device. It is reset once, and no other run is blamed."""
 
 import threading
 
@@ -14,7 +14,7 @@ ROOMY = Deadlines(kernel=1, cleanup=HANG_S / 3, call=HANG_S)
 
 
 class Device:
-    """`bad` wedges it until `reset`. Meanwhile `good` does as `when_wedged` says."""
+    """A device that `bad` wedges until `reset`. Meanwhile, `good` acts as `when_wedged` says."""
 
     def __init__(self, when_wedged):
         self.when_wedged = when_wedged
@@ -146,18 +146,18 @@ def test_no_kernel_starts_during_a_reset_and_waiting_is_not_held_against_it(make
 def test_a_kernel_chosen_before_a_reset_is_chosen_again_after_it(make, callers, block, monkeypatch):
     hang, held = block(), block()
     dispatcher = make(Kernel("bad", hang), gives("good", 1), reset=lambda: None, deadlines=ROOMY)
-    guard = dispatcher._shared.watchdog
-    admit = guard._admit
-    monkeypatch.setattr(guard, "_admit", lambda *a: held() or admit(*a))
+    the_watchdog = dispatcher._shared.watchdog
+    admit = the_watchdog._admit
+    monkeypatch.setattr(the_watchdog, "_admit", lambda *a: held() or admit(*a))
     late = callers.submit(dispatcher.conv, X, W)
     held.wait_until_entered()
-    monkeypatch.setattr(guard, "_admit", admit)
+    monkeypatch.setattr(the_watchdog, "_admit", admit)
     assert answer(dispatcher.conv(X, W)) == 1
     held.release.set()
     assert answer(late.result(HANG_S)) == 1 and len(hang.calls) == 1
 
 
-def test_a_stuck_reset_that_ends_late_cuts_short_what_is_running_then(make, block):
+def test_a_reset_that_ends_late_aborts_the_runs_on_the_device(make, block):
     reset, attempts = block(), []
 
     def good(problem, x, w):
@@ -173,7 +173,7 @@ def test_a_stuck_reset_that_ends_late_cuts_short_what_is_running_then(make, bloc
     assert answer(dispatcher.conv(X, W)) == 1 and dispatcher.quarantined == {"bad"}
 
 
-def test_the_call_deadline_cuts_the_wait_for_cleanup_but_not_the_cleanup(make, block):
+def test_the_call_deadline_ends_the_wait_for_cleanup_but_not_the_cleanup(make, block):
     reset, hang = block(), block()
     resets = iter([lambda: None, reset])
     kernels = Kernel("first", hang), Kernel("second", hang), gives("good", 1)
@@ -184,9 +184,7 @@ def test_the_call_deadline_cuts_the_wait_for_cleanup_but_not_the_cleanup(make, b
     assert answer(dispatcher.conv(X, W)) == 1
 
 
-def test_an_older_run_that_took_the_blame_is_acquitted_when_the_culprit_hangs_again(
-    make, callers, block
-):
+def test_a_wrongly_blamed_kernel_is_released_when_the_real_cause_hangs_again(make, callers, block):
     older, culprit = block(), block()
     dispatcher = make(
         Kernel("older", older, on_batch(1)),

@@ -1,4 +1,4 @@
-"""Torch tensors. A GPU's stream is stood in for, except in the last test."""
+"""Tests with torch tensors. The GPU's stream is a fake, except where a test uses a real device."""
 
 import contextlib
 import threading

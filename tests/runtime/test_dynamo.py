@@ -1,4 +1,4 @@
-"""The library inside a function that torch.compile traces."""
+"""Tests of calling the library inside a function that torch.compile traces."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Caches with one fault each, for the stress runner to catch. All else is the real cache."""
+"""Caches with one bug each, for the stress runner to catch. Otherwise they are the real cache."""
 
 import ctypes
 import threading
@@ -9,7 +9,7 @@ import numpy as np
 from heurcache import Model, ModelCache
 from heurcache.cache.load_once import Entry, LoadOnce
 
-# The scenario that forces each fault, and what it then says.
+# For each cache, the scenario that exposes its bug, and a part of the finding's message.
 CAUGHT_BY = {
     "NoLock": ("preempt", "caused 2 loads"),
     "NoSingleFlight": ("preempt", "caused 2 loads"),
@@ -40,7 +40,7 @@ class NoLock(_WithStore):
 
 
 class NoSingleFlight(_WithStore):
-    """What `cachetools.cached(lock=...)` does."""
+    """Locks the table but not the load, as `cachetools.cached(lock=...)` does."""
 
     class Store(LoadOnce):
         def get(self, key, timeout=None):
@@ -54,7 +54,11 @@ class NoSingleFlight(_WithStore):
 
 
 class HalfBuilt(_WithStore):
-    """Those who wait for the load get a whole model; one who comes just as it ends may not."""
+    """Publishes a model before it is complete.
+
+    Threads that wait for the load get a complete model. A thread that arrives just as the load ends
+    may not.
+    """
 
     class Store(LoadOnce):
         def _record_success(self, key, flight, entry, took_s):
@@ -77,7 +81,7 @@ class StaleAfterClear(_WithStore):
 
 class InheritedLock(_WithStore):
     class Store(LoadOnce):
-        def reset_thread_state(self):
+        def renew(self):
             self._loading = {}
             self.shortcuts = {}
 

@@ -1,4 +1,4 @@
-"""Each broken cache once. tools/check/stress.py runs them 20 times."""
+"""Runs each broken cache once. tools/check/stress.py runs each of them 20 times."""
 
 import os
 from types import SimpleNamespace
@@ -53,7 +53,8 @@ def test_freely_running_threads_find_faults_too(finding, name, scenario, cause):
 def test_a_hang_is_a_finding_with_every_threads_stack(finding):
     found = finding("OneLoadAtATime", "mixed", threads=3, deadline_s=3)
     assert (found.kind, found.message) == ("hang", "the round did not end within 3 s")
-    assert found.stacks.count("Thread 0x") == 5  # The three, the slow loader and the main thread.
+    # The threads are the three callers, the slow loader and the main thread.
+    assert found.stacks.count("Thread 0x") == 5
     assert found.stacks.count("broken.py") == 4
 
 

@@ -8,7 +8,7 @@ from tests.toy import HANG_S
 
 @pytest.fixture
 def workload(tmp_path):
-    """`workload(n)` writes 1x1 problems of batch 1 to n, and gives the file and their keys."""
+    """`workload(n)` writes 1x1 problems of batch 1 to n, and returns the file and their keys."""
 
     def write(count):
         keys = [ConvProblem((n, 4, 5, 5), (3, 4, 1, 1)).key for n in range(1, count + 1)]

@@ -1,4 +1,4 @@
-"""A real cluster on loopback, whose workers are processes of their own."""
+"""Tests with a real Dask cluster on loopback, whose workers are separate processes."""
 
 import json
 import os
@@ -104,7 +104,8 @@ def test_dasks_own_settings_do_not_reach_the_timing_process(cluster, monkeypatch
     for name, value in dasks.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("MKL_NUM_THREADS", "3")
-    cluster.add("box")  # As a nanny would start it, on a machine with one setting of its own.
+    # The worker starts as under a Dask nanny, on a machine that sets one variable itself.
+    cluster.add("box")
     assert seen(cluster.scheduler_address) == seen(None) == {"MKL_NUM_THREADS": "3"}
     for name in dasks:
         monkeypatch.delenv(name)

@@ -42,7 +42,7 @@ def holds_the_gil(problem, x, w):
 
 
 def stalls_once(problem, x, w):
-    """At batch 3, say which processes are running it and block, unless that has happened before."""
+    """Block the first time the batch is 3, after writing the process ids to the marker file."""
     marker = Path(os.environ["TOY_MARKER"])
     if len(x) == 3 and not marker.exists():
         marker.with_suffix(".new").write_text(f"{os.getppid()} {os.getpid()}")
@@ -61,5 +61,5 @@ FAULTY = [
 ]
 HANGING = [Kernel("hangs", holds_the_gil), Kernel("right", right)]
 STALLING = [Kernel("right", right), Kernel("stalls_once", stalls_once)]
-# Named as the candidates of `tests.toy`.
+# These have the same names as the candidates of the models in `tests.toy`.
 RANKED = [Kernel("FwdA", slow), Kernel("FwdB", right), Kernel("Fwd1x1", right)]

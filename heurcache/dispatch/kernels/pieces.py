@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from heurcache._runtime.forking import reset_after_fork
+from heurcache._runtime.forking import renew_after_fork
 from heurcache.families.conv.problem import ConvProblem
 
 Array = NDArray[Any]
@@ -237,9 +237,10 @@ class _Helpers:
     """
 
     def __init__(self) -> None:
-        self.reset_thread_state()
+        self.renew()
 
-    def reset_thread_state(self) -> None:
+    def renew(self) -> None:
+        """Start with no helper threads. A forked child also calls this."""
         self._lock = threading.Lock()
         self._started = 0
         self._invitations: SimpleQueue[_PieceQueue] = SimpleQueue()
@@ -266,4 +267,4 @@ class _Helpers:
 
 
 _helpers = _Helpers()
-reset_after_fork(_helpers)
+renew_after_fork(_helpers)

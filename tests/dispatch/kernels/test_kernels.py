@@ -26,7 +26,7 @@ def kernel(name):
 
 
 def reference(problem, x, w):
-    """The definition, one output position at a time, in float64."""
+    """Compute a convolution by its definition, one output position at a time, in float64."""
     x = np.pad(x.astype(float), [(0, 0), (0, 0), *((p, p) for p in problem.padding)])
     w = w.astype(float).reshape(problem.groups, len(w) // problem.groups, -1)
     y = np.empty(problem.output_shape)
@@ -159,7 +159,8 @@ def test_a_nan_or_infinity_reaches_only_the_outputs_that_read_it(name):
 @pytest.mark.parametrize("name", ["im2col_gemm", "depthwise", "winograd_4x4"])
 def test_scratch_does_not_grow_with_the_image(name, monkeypatch):
     monkeypatch.setattr(pieces, "thread_count", lambda: 1)
-    problem, run = typical(name, 1, 300), kernel(name).run  # All its patches are 104 MB.
+    # Laying out all of this problem's patches at once would take 104 MB.
+    problem, run = typical(name, 1, 300), kernel(name).run
     x, w = (np.ones(shape, np.float32) for shape in (problem.input_shape, problem.weight_shape))
     tracemalloc.start()
     try:

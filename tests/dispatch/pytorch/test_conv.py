@@ -1,4 +1,4 @@
-"""`conv` under autograd, torch.func, the tracers and torch.compile, against torch's own."""
+"""Compares `conv` with torch's own under autograd, torch.func, the tracers and torch.compile."""
 
 import gc
 
@@ -21,7 +21,7 @@ def operands():
 
 
 def opaque(problem, x, w):
-    """Like a GPU kernel, it leaves autograd no trace of itself."""
+    """Convolve in a way that autograd cannot follow, as a GPU kernel would."""
     geometry = problem.stride, problem.padding, problem.dilation, problem.groups
     return torch.from_numpy(F.conv2d(x.detach(), w.detach(), None, *geometry).numpy())
 

@@ -1,4 +1,4 @@
-"""`Dispatcher.attach`."""
+"""Tests of `Dispatcher.attach`."""
 
 import copy
 import json
