@@ -120,7 +120,7 @@ def test_nvidia_cards_beside_an_integrated_radeon(tmp_path, monkeypatch, variabl
     assert devices.detect().name == expected
 
 
-def test_a_tool_that_hangs_is_given_up(tmp_path, monkeypatch):
+def test_a_tool_that_hangs_times_out(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "TIMEOUT_S", 0.05)
     install(tmp_path / "rocminfo", "exec /bin/sleep 600")
     add_node(tmp_path, 1, 90402, 1216, 4)

@@ -18,8 +18,8 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("expected", SPELLINGS)
-def test_spellings(expected):
-    assert {getattr(gpu_named(one), "name", None) for one in SPELLINGS[expected]} == {expected}
+def test_each_spelling_finds_the_product(expected):
+    assert {getattr(gpu_named(text), "name", None) for text in SPELLINGS[expected]} == {expected}
 
 
 def test_every_gpu_is_found_by_its_own_names():
@@ -28,7 +28,7 @@ def test_every_gpu_is_found_by_its_own_names():
         assert gpu.shared_bytes >= 64 << 10
 
 
-def test_the_usual_gpu():
+def test_the_usual_gpu_of_an_arch_goes_by_its_compute_units():
     found = usual_gpu("sm90"), usual_gpu("sm90", 78), usual_gpu("gfx942", 38)
     assert [gpu.name for gpu in found] == ["h100", "h20", "mi300x"]
     assert usual_gpu("cpu") is None

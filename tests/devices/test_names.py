@@ -73,14 +73,14 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("expected", SPELLINGS)
-def test_spellings(expected):
-    assert {str(parse_arch(one)) for one in (expected, *SPELLINGS[expected])} == {expected}
+def test_each_spelling_parses_to_the_device(expected):
+    assert {str(parse_arch(text)) for text in (expected, *SPELLINGS[expected])} == {expected}
 
 
 @pytest.mark.parametrize(
     "text", ["", "../gfx942", "gfx942/", "gfx942@0", "gfx942@x", "MI300X/H100", "my gpu", 942, []]
 )
-def test_what_is_no_name(text):
+def test_text_that_is_not_a_name_is_refused(text):
     with pytest.raises(ModelNotFound, match="is not a name"):
         parse_arch(text)
 
@@ -92,7 +92,7 @@ def test_what_is_no_name(text):
         *("gfx90a or gfx942", "RX 6800 XT, RX 7600", "MI300X vs H100", "AMD Radeon RX 9999"),
     ],
 )
-def test_a_name_that_tells_no_one_gpu_is_not_guessed_at(text):
+def test_an_ambiguous_name_is_not_guessed_at(text):
     with pytest.raises(ModelNotFound, match="is not a name"):
         parse_arch(text)
 
@@ -115,7 +115,7 @@ def test_an_arch_without_a_model_is_told_what_to_borrow(arch, lender):
         get_model(arch)
 
 
-def test_another_makers_arch_is_no_lender():
+def test_another_makers_arch_is_never_the_nearest():
     assert nearest("sm120", ["gfx942", "cpu"]) is None
     assert nearest("sm120", ["gfx942", "sm80", "sm90"]) == "sm90"
 

@@ -31,7 +31,7 @@ NARROW, WIDE, SPILLING = (Tile(256, n, 64, "cooperative") for n in (192, 208, 22
 
 
 @pytest.mark.parametrize("tile", COMPILED)
-def test_limits_are_the_compilers(tile):
+def test_limits_match_what_the_compiler_reports(tile):
     m, n, schedule = tile
     producer, consumer, stages, epilogue, spilled = COMPILED[tile]
     registers = sm90_registers(*tile)
@@ -42,9 +42,11 @@ def test_limits_are_the_compilers(tile):
 
 
 def test_formulas_take_arrays():
-    held = formulas.accumulators(np.array([256, 128]), np.array([192, 224]), np.array([0, 1]))
-    assert held.tolist() == [192, 224]
-    assert formulas.spills(held).tolist() == [False, True]
+    accumulators = formulas.accumulators(
+        np.array([256, 128]), np.array([192, 224]), np.array([0, 1])
+    )
+    assert accumulators.tolist() == [192, 224]
+    assert formulas.spills(accumulators).tolist() == [False, True]
 
 
 def test_stages_follow_the_type_and_the_epilogue():

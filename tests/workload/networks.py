@@ -1,4 +1,4 @@
-"""Small networks with every kind of convolution, and what they run by an independent account."""
+"""Small networks with every kind of convolution, and their expected problems, listed separately."""
 
 from collections import Counter
 
@@ -26,7 +26,10 @@ class UNet(nn.Module):
 
 
 def unet_counts(batch=2, size=12, training=False, **form):
+    """Return the calls that `UNet` should make."""
     half = size // 2
+    # For each layer: its arguments to ConvProblem, its calls, and the directions that training
+    # runs. Inference runs only the first of them.
     layers = [
         (((batch, 3, size, size), (8, 3, 3, 3), 1, 1), 1, "FW"),  # Its input needs no gradient.
         (((batch, 8, size, size), (16, 8, 3, 3), 2, 1), 1, "FBW"),

@@ -80,7 +80,7 @@ def test_functions_branches_and_other_operators(read):
     assert "1 call within 'If' counted once" in found.notes[1]
 
 
-def test_functions_that_multiply_without_end_are_refused(read):
+def test_functions_that_would_inline_to_too_many_nodes_are_refused(read):
     functions = "".join(
         f'<domain: "local", opset_import: ["" : 18, "local" : 1]> F{i} (x) => (y) '
         f"{{ t = local.F{i + 1}(x)  y = local.F{i + 1}(t) }}"

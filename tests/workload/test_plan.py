@@ -32,7 +32,7 @@ def plan(cli, tmp_path):
     return run
 
 
-def test_problems_go_by_their_share_of_the_time(plan):
+def test_problems_are_sorted_by_their_share_of_the_time(plan):
     lines = [" ".join(line.split()) for line in plan().splitlines()]
     assert lines[1:4] == [
         f"60.0% 6 0.5000 0.2 MiB unknown {LARGE.key} {GTC}",
@@ -44,36 +44,38 @@ def test_problems_go_by_their_share_of_the_time(plan):
     assert {"channels-last 0 of 2 - -", "bf16 2 of 3 5.00 +0%"} <= set(lines)
     document = json.loads(plan("--json", "--top", "1", "--budget", "1"))
     assert document["total_ms"] == pytest.approx(5)
-    assert [(one["problem"], one["calls"]) for one in document["problems"]] == [(LARGE.key, 6)]
+    assert [(row["problem"], row["calls"]) for row in document["problems"]] == [(LARGE.key, 6)]
     assert document["tune"] == [LARGE.driver_line]
 
 
-def test_a_change_is_what_a_plan_of_the_changed_workload_says(tmp_path):
+def test_a_change_predicts_the_plan_of_the_changed_workload(tmp_path):
     toy.write(tmp_path)
     cache, backward = ModelCache([tmp_path]), layer(1, direction="backward_weights")
     plan = Plan(Workload({SMALL: 2, ODD: 5, backward: 1}), cache, "gfx942")
     assert list(plan.unranked) == [backward]
-    change = next(one for one in plan.changes() if one.name == "channels-last")
+    change = next(change for change in plan.changes() if change.name == "channels-last")
     after = Plan(Workload({layer(1, layout="NHWC"): 2, ODD: 5}), cache, "gfx942")
     assert (change.affected, change.known) == (1, 1)
     assert change.after_ms != change.before_ms
     assert plan.total_ms + change.after_ms - change.before_ms == pytest.approx(after.total_ms)
 
 
-def test_the_budget_is_a_script_that_tunes_where_time_and_doubt_meet(plan, monkeypatch):
-    doubts = {SMALL: 0.25, LARGE: 0.001, ODD: 0.25}
-    monkeypatch.setattr(Ranking, "expected_slowdown", property(lambda one: doubts[one._problem]))
+def test_a_budget_gives_a_script_that_tunes_the_largest_expected_savings(plan, monkeypatch):
+    slowdowns = {SMALL: 0.25, LARGE: 0.001, ODD: 0.25}
+    monkeypatch.setattr(
+        Ranking, "expected_slowdown", property(lambda ranking: slowdowns[ranking._problem])
+    )
     script = plan("--budget", "2")
     assert "expected to save 0.4000 of 5.00 ms" in script
     assert ConvProblem.parse_all(script) == [ODD, SMALL]
     driver = 'MIOpenDriver() { printenv MIOPEN_FIND_ENFORCE; echo MIOpenDriver "$@"; }\n'
     ran = subprocess.run(["sh", "-c", driver + script], capture_output=True, text=True, check=True)
     assert ran.stdout.splitlines() == [
-        line for one in (ODD, SMALL) for line in ("SEARCH_DB_UPDATE", one.driver_line)
+        line for problem in (ODD, SMALL) for line in ("SEARCH_DB_UPDATE", problem.driver_line)
     ]
 
 
-def test_the_report_is_one_page_in_which_names_stay_text(plan, tmp_path):
+def test_the_report_is_one_page_with_names_escaped(plan, tmp_path):
     pytest.importorskip("matplotlib")
     plan("--report", tmp_path / "plan.html", "--budget", "1")
     page = (tmp_path / "plan.html").read_text()

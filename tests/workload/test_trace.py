@@ -70,7 +70,7 @@ def test_a_cut_trace_is_refused(recorded, tmp_path):
         Workload.read(tmp_path / "run.json")
 
 
-def test_what_is_assumed_or_passed_over_is_said(recorded, tmp_path):
+def test_notes_say_what_was_assumed_or_skipped(recorded, tmp_path):
     document = json.loads(recorded.read_text().replace("Input Strides", "Unknown"))
     document["traceEvents"].append({"name": "aten::miopen_convolution_relu", "ts": 0, "dur": 1})
     (tmp_path / "run.json").write_text(json.dumps(document))

@@ -26,8 +26,8 @@ def test_a_saved_workload_comes_back_with_its_counts_and_order(tmp_path):
 
 
 def test_workloads_add_up():
-    one = Workload({ConvProblem(*SHAPES): 2})
-    total = one + Workload(COUNTS)
+    single = Workload({ConvProblem(*SHAPES): 2})
+    total = single + Workload(COUNTS)
     assert next(iter(total.counts.items())) == (ConvProblem(*SHAPES), 3)
     assert len(total.counts) == len(COUNTS)
 

@@ -137,8 +137,8 @@ def make_form(*spelling: Any) -> Form:
         None if name is None else _normalise("casts", name, _DTYPE_NAMES)
         for name in _as_triple("casts", casts)
     )
-    fields: tuple[Any, ...]
-    fields = (spatial_dim, dtypes, layouts, direction, casts, bool(tf32), bool(bias))
+    tf32, bias = bool(tf32), bool(bias)
+    fields: tuple[Any, ...] = (spatial_dim, dtypes, layouts, direction, casts, tf32, bias)
     # If two threads make the same form at once, `setdefault` gives both of them the first.
     form = _forms.get(fields) or _forms.setdefault(fields, _new_form(*fields))
     if len(FORMS_BY_SPELLING) < _MAX_SPELLINGS and _is_builtin_value(spelling):

@@ -31,7 +31,7 @@ def file_keys(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "channels", "said"),
+    ("text", "channels", "warning"),
     [
         (TAG + TRANSPOSED.format(3), 12, ""),
         (TAG + TRANSPOSED.format(4), 16, ""),
@@ -46,12 +46,12 @@ def file_keys(tmp_path):
         ("conv -n 1 -c 8 -H 5 -W 5 -k 4 -p 1 -q 1 -m trans -g 4 -F 1", 4, ""),
     ],
 )
-def test_a_logged_transposed_layer_has_k_for_one_group(caplog, text, channels, said):
+def test_a_logged_transposed_layer_has_k_for_one_group(caplog, text, channels, warning):
     assert keys(text) == [f"8-5-5-3x3-{channels}-5-5-1-1x1-1x1-1x1-0-NCHW-FP32-B_g4"]
-    assert said in caplog.text if said else not caplog.records
+    assert warning in caplog.text if warning else not caplog.records
 
 
-def test_what_a_transposed_command_leaves_open_is_said(caplog):
+def test_an_ambiguous_transposed_command_is_reported(caplog):
     with pytest.raises(InvalidProblem, match="give -k 12"):
         keys("conv -c 8 -k 3 -g 4 -m trans")
     keys(TAG + TRANSPOSED.format(3).replace("-u 1", "-u 2"))
@@ -95,7 +95,7 @@ def test_invoker_keys(invoker, key):
 
 
 @pytest.mark.parametrize("strides", ["_si_75264-1-2688-96", "_si_9x1x8x7_so_9x1x8x7_sw_18x1x6x2"])
-def test_strides_are_dropped_and_that_is_said(caplog, file_keys, strides):
+def test_strides_are_dropped_with_a_warning(caplog, file_keys, strides):
     assert keys(KEY + strides) == [KEY]
     assert file_keys(f"{KEY}{strides}=fft:1,0,a\nLooking for key {KEY}{strides} in file") == [KEY]
     assert "as if the tensors were packed (1 line)" in caplog.messages[0]
@@ -126,7 +126,7 @@ def test_a_variable_is_refused(text, file_keys):
         file_keys(f"{KEY}\n{text}\n")
 
 
-def test_a_variable_that_shapes_nothing_loses_no_flag():
+def test_flags_after_a_harmless_variable_are_still_read():
     command = COMMAND.replace("./bin", "${ROCM}/bin").replace("-c 48", "-C ${DIR} -i $(f) -c 48")
     assert keys(f"{command} > $LOG") == [KEY]
 
@@ -140,7 +140,7 @@ def test_a_variable_that_shapes_nothing_loses_no_flag():
     ],
     ids=["logged", "listed", "record"],
 )
-def test_a_file_cut_anywhere_invents_nothing(caplog, file_keys, line, seen_from, whole_from):
+def test_a_file_cut_anywhere_gives_no_wrong_problem(caplog, file_keys, line, seen_from, whole_from):
     first = line.replace("-n 16", "-n 8").replace(KEY, FIRST)
     for end in range(len(line) + 1):
         caplog.clear()
@@ -151,7 +151,7 @@ def test_a_file_cut_anywhere_invents_nothing(caplog, file_keys, line, seen_from,
 
 
 @pytest.mark.parametrize(
-    "torn",
+    "truncated",
     [
         TAG + COMMAND[:60] + "\n",
         TAG + COMMAND[:57],
@@ -163,8 +163,8 @@ def test_a_file_cut_anywhere_invents_nothing(caplog, file_keys, line, seen_from,
         "conv -n 4 -c\n",
     ],
 )
-def test_a_torn_line_within_a_file_is_skipped(caplog, file_keys, torn):
-    assert file_keys(f"{FIRST}\n{torn}{TAG}{COMMAND}\n") == [FIRST, KEY]
+def test_a_truncated_line_within_a_file_is_skipped(caplog, file_keys, truncated):
+    assert file_keys(f"{FIRST}\n{truncated}{TAG}{COMMAND}\n") == [FIRST, KEY]
     assert "skipped 1 unusable keys or commands" in caplog.text
     assert "line 2" in caplog.text
 
@@ -193,7 +193,7 @@ def test_a_line_without_its_start_does_not_change_the_one_above(caplog, file_key
     assert "whose start is missing" in caplog.text
 
 
-def test_the_torn_end_of_a_typed_list_is_skipped(caplog, file_keys):
+def test_the_truncated_end_of_a_typed_list_is_skipped(caplog, file_keys):
     assert len(file_keys("conv -n 8 -c 4 -H 28 -W 28 -F 1\nconv -n 8 -c 4 -H 2")) == 1
     assert "line 2: cut short" in caplog.text
 

@@ -48,7 +48,7 @@ def test_commands_and_listed_keys_are_calls_but_keys_in_messages_are_not(saved):
     other = KEYS[0].replace("FP16", "BF16")
     messages = "".join(f"Info2 [FindRecord] Looking for key {key}\n" for key in (other, *KEYS))
     counts = read_log(saved((messages + LOG) * 1000 + KEYS[1])).counts
-    assert [(one.key, calls) for one, calls in counts.items()] == [
+    assert [(problem.key, calls) for problem, calls in counts.items()] == [
         (other, 1),
         (KEYS[0], 2000),
         (KEYS[1], 1001),

@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from heurcache import ConvProblem, InvalidProblem
-from heurcache.families.conv.convolution import ROW_FIELDS, TRAIT_BITS, conv_rows
+from heurcache.families.conv.convolution import ROW_FIELDS, TRAIT_BITS, conv_rows, named_sizes
 from heurcache.families.conv.form import LAYOUTS
 from heurcache.families.conv.keys import parse_find_key
 from heurcache.families.conv.sizes import derive_sizes
@@ -116,18 +116,18 @@ def test_driver_line_is_spelt_as_miopen_logs_it():
         ({"layout": ("NCHWc", "NCHW", "NCHWc")}, "vectorise"),
     ],
 )
-def test_what_no_command_spells_is_an_error(options, named):
+def test_a_problem_that_the_driver_cannot_run_has_no_driver_line(options, named):
     with pytest.raises(InvalidProblem, match=f"no command spells 256-56-56.*{named}"):
         _ = ConvProblem(X, W, **options).driver_line
 
 
 @given(st.lists(problems(), min_size=2, max_size=6))
-def test_problems_are_equal_exactly_when_their_keys_are(some):
-    assert len(set(some)) == len({problem.key for problem in some})
+def test_problems_are_equal_exactly_when_their_keys_are(sample):
+    assert len(set(sample)) == len({problem.key for problem in sample})
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
+    ("options", "other_options"),
     [
         ({"input_shape": (2**24, 256, 56, 56)}, {"input_shape": (2**24 + 1, 256, 56, 56)}),
         ({"dtype": "fp8"}, {"dtype": "bf8"}),
@@ -138,17 +138,18 @@ def test_problems_are_equal_exactly_when_their_keys_are(some):
         ({}, {"casts": (None, "fp8", None)}),
     ],
 )
-def test_problems_that_a_model_reads_alike_are_still_distinct(one, other):
-    first, second = (ConvProblem(**{"input_shape": X, "weight_shape": W} | o) for o in (one, other))
+def test_problems_that_a_model_reads_alike_are_still_distinct(options, other_options):
+    shapes = {"input_shape": X, "weight_shape": W}
+    first, second = ConvProblem(**shapes | options), ConvProblem(**shapes | other_options)
     assert conv_rows([first]).tolist() == conv_rows([second]).tolist()
     assert first != second
 
 
 @given(problems(), problems())
-def test_a_traits_bits_are_equal_when_the_trait_is(one, other):
+def test_problems_that_agree_in_a_traits_bits_agree_in_the_trait(first, second):
     for trait, bits in TRAIT_BITS.items():
-        if one._kind & bits == other._kind & bits:
-            assert one.facts()[trait] == other.facts()[trait]
+        if first._kind & bits == second._kind & bits:
+            assert first.facts()[trait] == second.facts()[trait]
 
 
 def test_row_holds_the_named_fields():
@@ -160,6 +161,13 @@ def test_row_holds_the_named_fields():
     assert list(row.values())[15:24] == [0, 3, 4, 1, 1, 2, 1, 2, 1]
     assert [name for name in ROW_FIELDS[24:] if row[name]] == ["is_bf16", "is_channels_last"]
     assert (problem.facts()["in_alignment"], problem.facts()["out_alignment"]) == (1, 2)
+
+
+def test_named_sizes_agree_with_the_facts():
+    problem = ConvProblem((2, 12, 9, 20, 30), (8, 3, 2, 5, 7), (3, 1, 2), (0, 3, 4), (1, 2, 1), 4)
+    sizes = named_sizes(problem)
+    assert (sizes.batch, sizes.in_per_group, sizes.fil_w, sizes.stride_d) == (2, 3, 7, 3)
+    assert sizes._asdict().items() <= problem.facts().items()
 
 
 def test_numpy_integers_do_not_overflow():

@@ -25,7 +25,8 @@ def layer(**options):
     return ConvProblem((8, 64, 56, 56), (128, 64 // options.get("groups", 1), 3, 3), **options)
 
 
-def varied(count):
+def random_problems(count):
+    """Yield random problems of every kind, the same ones each time."""
     source = random.Random(0)
     while count:
         pick, dims = source.choice, source.choice((2, 2, 2, 3))
@@ -35,7 +36,7 @@ def varied(count):
             yield ConvProblem(
                 (pick((1, 4, 8, 64, 600)), inputs * groups, *[pick((1, 7, 28, 1100))] * dims),
                 (outputs * groups, inputs, *window[: dims - 2], *window),
-                *(pick(some) for some in ((1, 1, 2, 4), (0, 0, 1, 2), (1, 1, 1, 2))),
+                *(pick(choices) for choices in ((1, 1, 2, 4), (0, 0, 1, 2), (1, 1, 1, 2))),
                 groups,
                 dtype=pick(("fp32", "fp32", "fp16", "bf16", "int8")),
                 layout=pick(("NCHW", "NCHW", "NHWC")),
@@ -93,7 +94,7 @@ def test_the_rules_go_by_the_build(arch, solver, problem, runs, refuses):
     assert solvers.why_not(arch, solver, problem, timed) is None
 
 
-def test_no_timing_clears_a_solver_that_crashes_or_gives_wrong_results():
+def test_a_timing_never_clears_a_solver_that_crashes_or_gives_wrong_results():
     def gradient(batch):
         shapes = (batch, 512, 32, 32), (512, 512, 1, 1)
         return ConvProblem(*shapes, dtype="fp16", direction="backward_weights")
@@ -115,7 +116,7 @@ def test_a_workspace_is_exact_or_unknown():
     assert solvers.workspace_bytes("MyOwnKernel", layer()) is None
 
 
-def test_an_unknown_workspace_fits_only_a_roomy_limit():
+def test_an_unknown_workspace_fits_only_a_limit_above_its_bound():
     problem = layer(direction="backward_weights")
     assert "may need up to" in solvers.over_workspace(CK_WRW, problem, 2**20)
     assert solvers.over_workspace(CK_WRW, problem, 2**30) is None
@@ -138,7 +139,7 @@ def test_no_size_limit_is_reached_by_a_problem_that_is_called_ordinary():
 
 def test_what_is_screened_for_one_problem_holds_for_its_kind():
     screened = {}
-    for problem in varied(600):
+    for problem in random_problems(600):
         kind = kind_of(problem) & RULE_BITS
         for name in SOLVERS:
             found = screened.setdefault((kind, name), solvers.screen("gfx908", name, problem))
@@ -146,7 +147,7 @@ def test_what_is_screened_for_one_problem_holds_for_its_kind():
             assert bool(refused) == bool(solvers.why_not("gfx908", name, problem)), (name, problem)
 
 
-def test_a_second_reading_of_miopens_source_agrees(data):
+def test_an_independent_transcription_of_miopens_rules_agrees(data):
     path = data.parent / "miopen_rules.py"
     if not path.exists():
         pytest.skip(f"{path} is absent")
@@ -157,7 +158,7 @@ def test_a_second_reading_of_miopens_source_agrees(data):
         filter(re.compile("Transposed|Depthwise|HipDirect|HipBwd|HipConv").search, SOLVERS)
     )
     stricter = set()
-    for number, problem in enumerate(varied(900)):
+    for number, problem in enumerate(random_problems(900)):
         arch, key = ARCHS[number % len(ARCHS)], problem.key
         for name in SOLVERS.keys() - added_later:
             their_arch = "gfx1100" if "Fury" in name else arch
@@ -173,7 +174,7 @@ def test_a_second_reading_of_miopens_source_agrees(data):
     assert not [name for name in stricter if re.search("^Gemm|Naive|Group|Mlir|^fft", name)]
 
 
-def test_real_items_can_run_in_the_workspace_that_we_state(data):
+def test_real_records_keep_our_rules_and_workspace_sizes(data):
     from tools.check.solvers import faults_in
 
     paths = [*data.glob("user-db/*.ufdb.txt"), *data.glob("system-db/gfx942*.fdb.txt.bz2")]
@@ -181,6 +182,13 @@ def test_real_items_can_run_in_the_workspace_that_we_state(data):
         counts = faults_in(path)
         assert counts.pop("items") > 1000
         assert counts.keys() <= {"workspace unknown"}
+
+
+def test_rules_with_a_memory_limit_leave_the_shared_family_unchanged():
+    problem = ConvProblem((1, 64, 2600, 2600), (8, 64, 3, 3), dtype="fp16")
+    test = CONV.with_memory(4 << 30).rules.screen("gfx942", "GemmFwdRest", problem)
+    assert test(problem) == "needs more workspace than a GPU of 4 GiB can spare"
+    assert CONV.rules.screen("gfx942", "GemmFwdRest", problem) is None
 
 
 def test_no_time_is_below_the_cards_peak_rate():
