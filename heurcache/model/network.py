@@ -8,7 +8,7 @@ The *values* of n candidates for one problem are a row of their n scores. If the
 times, the natural logs of their n times in milliseconds follow in the same row.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ from heurcache.model.pair_scorer import Indexes, PairScorer
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.regions import Regions
 from heurcache.onnx_graph.cost import ROWS_AT_ONCE
-from heurcache.onnx_graph.reading import adds_its_inputs, with_head
+from heurcache.onnx_graph.reading import adds_its_inputs, max_rows_in_a_run, with_head
 from heurcache.onnx_graph.session import RowRunner, Session
 
 # From one problem's features, and the candidates that are needed, to its values. All are float32.
@@ -161,7 +161,7 @@ class Network:
         return Encodings(*self._config_encoder.run(features))
 
     def values(
-        self, features: Floats, configs: Encodings, needed: Sequence[Indexes] | None = None
+        self, features: Floats, configs: Encodings, needed: Iterable[Indexes] | None = None
     ) -> Floats:
         """Return a row of the candidates' values for each row of features.
 
@@ -192,8 +192,7 @@ class Network:
 
         def by_pairs(features: bytes, needed: Indexes) -> bytes:
             assert scorer is not None
-            encoding = np.frombuffer(run_encoder(features), np.float32)
-            return scorer.score_one(encoding, configs.score, needed).tobytes()
+            return scorer.score_one(run_encoder(features), configs.score, needed)
 
         def as_a_batch(features: bytes, needed: Indexes) -> bytes:
             matrix = np.frombuffer(features, np.float32)[np.newaxis]
@@ -274,7 +273,9 @@ class Network:
             outputs = trial_run(session, SCORER, path, inputs[0], configs[0])
             if any(output.shape[1] != 1 for output in outputs):
                 raise ModelCorrupt(f"{path}: {SCORER} must give one value a pair")
-            self._scorer, scorer_output_count = PairScorer(session), len(outputs)
+            widths = [inputs[0].shape[1], configs[0].shape[1]]
+            self._scorer = PairScorer(session, max_rows_in_a_run(members[SCORER], widths))
+            scorer_output_count = len(outputs)
         self._scorer_gives_all_values = len(inputs) == 1 and scorer_output_count >= len(configs)
         # A scorer that only adds its inputs can take one problem's row for all the candidates.
         self._scorer_broadcasts = SCORER in members and adds_its_inputs(members[SCORER])

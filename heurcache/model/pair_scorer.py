@@ -3,20 +3,21 @@
 A scorer does work for each pair, so it is given only the candidates that a ranking needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from heurcache._runtime import gate
 from heurcache._runtime.arrays import Floats
-from heurcache.onnx_graph.cost import ROWS_AT_ONCE
 from heurcache.onnx_graph.session import Session
 
 Indexes = NDArray[np.intp]
 
 # Bounds the memory of the scorer's input, however many problems and candidates there are.
 _MAX_PAIRS_AT_ONCE = 4096
+_FLOAT32_BYTES = 4
 
 
 class PairScorer:
@@ -27,26 +28,29 @@ class PairScorer:
     atomic with or without the GIL.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, max_rows: int) -> None:
+        """`max_rows` is the most pairs that the graph may be given in one run."""
         self.session = session
+        self._max_rows = max_rows
         self._idle_buffers: list[_PairBuffers] = []
 
-    def score_one(self, problem: Floats, configs: Floats, needed: Indexes) -> Floats:
-        """Score one problem's encoding. The result is indexed by output and by candidate."""
+    def score_one(self, problem: bytes, configs: Floats, needed: Indexes) -> bytes:
+        """Return each output of the graph in turn, for each candidate. All are float32."""
         try:
             buffers = self._idle_buffers.pop()
         except IndexError:
-            buffers = _PairBuffers(self.session, len(problem), configs.shape[1])
+            problem_width = len(problem) // _FLOAT32_BYTES
+            buffers = _PairBuffers(self.session, self._max_rows, problem_width, configs.shape[1])
         results = np.zeros((len(self.session.outputs), len(configs)), np.float32)
-        for start in range(0, len(needed), ROWS_AT_ONCE):
-            chunk = needed[start : start + ROWS_AT_ONCE]
-            for result, output in zip(results, buffers.run(problem, configs, chunk), strict=True):
-                result[chunk] = output
+        for start in range(0, len(needed), self._max_rows):
+            chunk = needed[start : start + self._max_rows]
+            for number, output in enumerate(buffers.run(problem, configs, chunk)):
+                results[number][chunk] = output
         self._idle_buffers.append(buffers)
-        return results
+        return results.tobytes()
 
     def score_batch(
-        self, problems: Floats, configs: Floats, needed: Sequence[Indexes] | None
+        self, problems: Floats, configs: Floats, needed: Iterable[Indexes] | None
     ) -> Floats:
         """Score many problems. The result is indexed by output, by problem and by candidate.
 
@@ -65,36 +69,50 @@ class PairScorer:
         return results
 
 
+class _Binding(NamedTuple):
+    """Views of the first rows of the buffers, and the call that runs the graph on those rows."""
+
+    problems: memoryview
+    configs: Floats
+    outputs: list[Floats]
+    run: Callable[[], object]
+
+
 class _PairBuffers:
-    """Buffers for up to `ROWS_AT_ONCE` pairs, bound to the session so that nothing is converted.
+    """Buffers for up to `max_rows` pairs, bound to the session so that nothing is converted.
 
     A binding has a fixed shape, so there is one for each number of pairs that has been seen. All
     of them use the first rows of the same buffers.
     """
 
-    def __init__(self, session: Session, problem_width: int, config_width: int) -> None:
+    def __init__(
+        self, session: Session, max_rows: int, problem_width: int, config_width: int
+    ) -> None:
         self._session = session
-        self._problems = np.zeros((ROWS_AT_ONCE, problem_width), np.float32)
-        self._configs = np.zeros((ROWS_AT_ONCE, config_width), np.float32)
-        self._outputs = np.zeros((len(session.outputs), ROWS_AT_ONCE, 1), np.float32)
-        self._bound_runs: dict[int, Callable[[], object]] = {}
+        self._problems = np.zeros((max_rows, problem_width), np.float32)
+        self._configs = np.zeros((max_rows, config_width), np.float32)
+        self._outputs = np.zeros((len(session.outputs), max_rows, 1), np.float32)
+        self._bindings: dict[int, _Binding] = {}
 
-    def run(self, problem: Floats, configs: Floats, indexes: Indexes) -> Floats:
-        """Return a row for each output of the graph. It is valid only until the next run."""
+    def run(self, problem: bytes, configs: Floats, indexes: Indexes) -> list[Floats]:
+        """Return a vector for each output of the graph. They are valid only until the next run."""
         count = len(indexes)
-        self._problems[:count] = problem
+        binding = self._bindings.get(count) or self._bind(count)
+        binding.problems[:] = problem * count
         # In its default mode, `take` would write through a temporary array.
-        configs.take(indexes, axis=0, out=self._configs[:count], mode="clip")
-        bound_run = self._bound_runs.get(count) or self._bind(count)
+        configs.take(indexes, axis=0, out=binding.configs, mode="clip")
         with gate.Pass():
             try:
-                bound_run()
+                binding.run()
             except Exception as error:  # onnxruntime's errors share no narrower base class.
                 raise self._session.failure("failed to run", error) from error
-        return self._outputs[:, :count, 0]
+        return binding.outputs
 
-    def _bind(self, count: int) -> Callable[[], object]:
-        outputs = dict(zip(self._session.outputs, self._outputs[:, :count], strict=True))
-        bound_run = self._session.bind(self._problems[:count], [self._configs[:count]], outputs)
-        self._bound_runs[count] = bound_run
-        return bound_run
+    def _bind(self, count: int) -> _Binding:
+        problems, configs = self._problems[:count], self._configs[:count]
+        outputs = self._outputs[:, :count]
+        named_outputs = dict(zip(self._session.outputs, outputs, strict=True))
+        run = self._session.bind(problems, [configs], named_outputs)
+        binding = _Binding(problems.data.cast("B"), configs, list(outputs[:, :, 0]), run)
+        self._bindings[count] = binding
+        return binding

@@ -18,10 +18,11 @@ MAX_WORK = 2**32
 MAX_WIDTH = 2**14
 
 
-def check_cost(given: Mapping[bytes, Value], nodes: Iterable[Node], outputs: list[bytes]) -> None:
+def check_cost(given: Mapping[bytes, Value], nodes: Iterable[Node], outputs: list[bytes]) -> float:
     """Raise `ModelCorrupt` if the graph could exceed a limit, or if its cost has no bound.
 
-    `given` holds the graph's inputs and constants by name.
+    `given` holds the graph's inputs and constants by name. The result is the share of the limits
+    that the graph uses: that of its values or that of its work, whichever is larger.
     """
     values = dict(given)
     elements = work = 0
@@ -51,6 +52,7 @@ def check_cost(given: Mapping[bytes, Value], nodes: Iterable[Node], outputs: lis
     for name in outputs:
         if name in values and element_count(values[name].shape[1:]) > MAX_WIDTH:
             raise ModelCorrupt(f"its output {_quoted(name)} is more than {MAX_WIDTH:,} wide")
+    return max(elements / MAX_VALUES, work / MAX_WORK)
 
 
 def _too_costly(node: Node, amount: str) -> ModelCorrupt:

@@ -6,7 +6,7 @@ from heurcache.errors import ModelCorrupt
 from heurcache.onnx_graph.cost import check_cost
 from heurcache.onnx_graph.head import with_head as with_head  # TEMPORARY
 from heurcache.onnx_graph.parser import parse_graph
-from heurcache.onnx_graph.shapes import ROWS, Value
+from heurcache.onnx_graph.shapes import ROWS, ROWS_AT_ONCE, Value
 
 
 def vet(model: bytes, widths: Sequence[int]) -> list[str]:
@@ -24,6 +24,19 @@ def vet(model: bytes, widths: Sequence[int]) -> list[str]:
         inputs[name] = Value((ROWS, width))
     check_cost(graph.constants | inputs, graph.nodes, graph.outputs)
     return [str(name, "utf-8", "replace") for name in graph.outputs]
+
+
+def max_rows_in_a_run(model: bytes, widths: Sequence[int]) -> int:
+    """Return how many rows a vetted graph can take in one run, within the limits on its cost.
+
+    A cost that is within the limits grows at most with the fourth power of the rows. A graph that
+    uses a sixteenth of the limits or less can therefore take twice the usual number.
+    """
+    graph = parse_graph(model)
+    named_widths = zip(graph.input_widths, widths, strict=True)
+    inputs = {name: Value((ROWS, width)) for name, width in named_widths}
+    share_of_limits = check_cost(graph.constants | inputs, graph.nodes, graph.outputs)
+    return 2 * ROWS_AT_ONCE if share_of_limits <= 1 / 16 else ROWS_AT_ONCE
 
 
 def stated_widths(model: bytes) -> list[int | None]:

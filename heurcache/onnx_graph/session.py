@@ -38,7 +38,9 @@ class Session:
             # A session with a thread pool crashes in a forked child.
             options.intra_op_num_threads = options.inter_op_num_threads = 1
             # An arena would keep the memory of the largest batch for as long as the model lives.
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.enable_cpu_mem_arena = False
+            # With a memory pattern, a run allocates once, and not once for each node.
+            options.enable_mem_pattern = True
             options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
             if not optimise:
                 level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

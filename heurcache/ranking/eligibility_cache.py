@@ -4,8 +4,9 @@ Screening a list of candidates takes many times as long as running a model. Its 
 only on the facts that the rules read and on which errata apply, so those are the key here.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from heurcache._runtime.sharing import remember
@@ -60,14 +61,22 @@ class EligibilityCache:
         if self._own:
             self._key_facts += network.catalog.tested
 
-        # A packed problem has many of its facts in the bits of its kind. If the rules read no
-        # other fact, masking those bits gives a key without building the facts at all.
-        self._rule_bits = self._packing.rule_bits if self._packing and network.metadata.rules else 0
+        # A packed problem holds most of its facts in the bits of its kind and in its sizes. If the
+        # rules read no other fact, those give a key without building the facts at all.
+        packing = self._packing
+        self._rule_bits = packing.rule_bits if packing and network.metadata.rules else 0
         self._kind_mask: int | None = None
-        if self._packing and self._packing.kind_bits.keys() >= set(self._key_facts):
+        self._key_sizes: Callable[[tuple[int, ...]], Hashable] | None = None
+        if packing and {*packing.kind_bits, *packing.size_fields}.issuperset(self._key_facts):
             self._kind_mask = self._rule_bits
+            size_indexes = []
             for fact in self._key_facts:
-                self._kind_mask |= self._packing.kind_bits[fact]
+                if fact in packing.kind_bits:
+                    self._kind_mask |= packing.kind_bits[fact]
+                else:
+                    size_indexes.append(packing.size_fields.index(fact))
+            if size_indexes:
+                self._key_sizes = itemgetter(*size_indexes)
         self._errata_regions = None
         if errata:
             self._errata_regions = Regions([erratum.when for erratum in errata], network.input)
@@ -79,6 +88,8 @@ class EligibilityCache:
             key = self._key_from_facts(problem)
         else:
             key = self._packing.kind(problem) & self._kind_mask
+            if self._key_sizes is not None:
+                key = (key, self._key_sizes(self._packing.sizes(problem)))
             if self._errata_regions is not None:
                 key = (key, *self._errata_regions.holding(problem))
         entry = self._entries.get(key)
@@ -89,7 +100,7 @@ class EligibilityCache:
     def find_many(self, problems: Sequence[Any]) -> list[Entry]:
         """Like `find` for each problem, but faster where the kind alone is the key."""
         mask = self._kind_mask
-        if self._packing is None or mask is None or self._errata:
+        if self._packing is None or mask is None or self._key_sizes or self._errata:
             return list(map(self.find, problems))
         kind_of, entry_of = self._packing.kind, self._entries.get
         return [entry_of(kind_of(problem) & mask) or self.find(problem) for problem in problems]

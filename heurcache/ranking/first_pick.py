@@ -30,9 +30,11 @@ class FirstPicker:
         "_contender_penalties",
         "_contenders",
         "_eligibility",
+        "_is_penalised",
+        "_penalties",
         "_unpack_contenders",
         "needs_full_check",
-        "penalties",
+        "penalty_bytes",
     )
 
     def __init__(self, eligibility: Eligibility) -> None:
@@ -43,24 +45,27 @@ class FirstPicker:
         penalties = np.full(len(eligibility.names), np.inf, np.float32)
         penalties[eligibility.to_score] = 0
         penalties[list(eligibility.penalties)] = list(eligibility.penalties.values())
-        self.penalties = penalties[: len(eligibility.candidates.catalog.names)]
+        self._penalties = penalties[: len(eligibility.candidates.catalog.names)]
+        self.penalty_bytes = self._penalties.tobytes()
 
-        # One byte for each candidate. It is zero if having the top score is enough to be first.
+        # These have one byte for each candidate, since bytes are quicker to index than arrays.
+        # Unless a candidate needs the full check, having the top score is enough to be first.
+        self._is_penalised = (penalties != 0).tobytes()
         needs_full_check = penalties != 0
         needs_full_check[[*eligibility.tests, *eligibility.last_resorts]] = True
         self.needs_full_check = needs_full_check.tobytes()
 
         # The contenders are the candidates that have a finite score. If they are few, a `struct`
         # format reads just their scores out of a row of values.
-        contenders = np.flatnonzero(np.isfinite(self.penalties))
+        contenders = np.flatnonzero(np.isfinite(self._penalties))
         self._contenders: list[int] = []
         self._contender_penalties: list[float] = []  # It stays empty if they are all zero.
         self._unpack_contenders: Callable[[bytes], Sequence[float]] | None = None
         if 0 < len(contenders) <= _MAX_SCORES_WITHOUT_NUMPY:
             self._contenders = contenders.tolist()
             self._unpack_contenders = _unpacker(self._contenders)
-            if self.penalties[contenders].any():
-                self._contender_penalties = self.penalties[contenders].tolist()
+            if self._penalties[contenders].any():
+                self._contender_penalties = self._penalties[contenders].tolist()
 
     def pick(self, problem: Any, values: bytes) -> int | None:
         """Return the first pick; `None` if that needs the full order, or a score is not finite."""
@@ -73,9 +78,9 @@ class FirstPicker:
             top = self._contenders[scores.index(max(scores))]
         else:
             row = np.frombuffer(values, np.float32)
-            if not np.isfinite(row).all():
+            if False in np.isfinite(row).tobytes():  # This is quicker than numpy's `all`.
                 return None
-            top = int((row[: len(self.penalties)] - self.penalties).argmax())
+            top = int((row[: len(self._penalties)] - self._penalties).argmax())
         may_hide_winner = self._eligibility.may_hide_winner(problem)
         if may_hide_winner or self.needs_full_check[top]:
             return self.check(problem, top, may_hide_winner)
@@ -86,7 +91,7 @@ class FirstPicker:
         eligibility = self._eligibility
         winner = eligibility.measured_winner(problem) if may_hide_winner else None
         first = top if winner is None else winner
-        if self.penalties[first] != 0:
+        if self._is_penalised[first]:
             return None
         test = eligibility.tests.get(first)
         if test is not None and test(problem):
@@ -105,8 +110,8 @@ def pick_batch(
     values: Floats,
 ) -> list[int | None]:
     """Like `FirstPicker.pick` for each problem, with one `argmax` for all. `values` are finite."""
-    # Joining the arrays as bytes is far faster than stacking them.
-    joined = b"".join([picker.penalties for picker in pickers])  # type: ignore[misc]
+    # Joining bytes is far faster than stacking arrays.
+    joined = b"".join([picker.penalty_bytes for picker in pickers])
     penalties = np.frombuffer(joined, np.float32).reshape(len(problems), -1)
     tops = (values[:, : penalties.shape[1]] - penalties).argmax(axis=1).tolist()
 

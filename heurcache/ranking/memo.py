@@ -31,7 +31,15 @@ _IMMUTABLE_TYPES = frozenset([bool, int, float, str, type(None)])
 class PassedList:
     """A list of candidates that a caller passed, with what is needed to recognise it again."""
 
-    __slots__ = ("contents", "eligibility", "identities", "names", "size_bytes", "token")
+    __slots__ = (
+        "contents",
+        "eligibility",
+        "identities",
+        "names",
+        "size_bytes",
+        "stored_at",
+        "token",
+    )
 
     def __init__(self, names: tuple[Candidate, ...], eligibility: EligibilityCache) -> None:
         # The caller's own objects, which a ranking hands back. While they are held here, no other
@@ -43,6 +51,8 @@ class PassedList:
         self.eligibility = eligibility
         # It stands for the list in its rankings' keys, so that they do not keep the copy alive.
         self.token = object()
+        # The memo's count of evictions when this list was last stored.
+        self.stored_at: int | None = None
         if isinstance(names[0], str):
             bytes_each = _BYTES_PER_NAME
         else:
@@ -60,6 +70,7 @@ class Memo:
     - `_values` is written before `_sizes` and deleted after it. However threads interleave, a
       value therefore ends up with a size, through which it is evicted.
     - `_total_bytes` can lose an update in a race, but each eviction counts it afresh.
+    - A race on `_eviction_count` or `stored_at` at worst has a list and its rankings made again.
 
     Nothing in the memo refers to the ranker, so dropping a ranker frees all of it at once.
     """
@@ -70,6 +81,7 @@ class Memo:
         self._values: dict[Hashable, Any] = {}
         self._sizes: dict[Hashable, int] = {}  # The oldest entry comes first.
         self._total_bytes = 0
+        self._eviction_count = 0
         # Returns the ranking that was remembered under a key, or `None`.
         self.get: Callable[[Hashable], Ranking | None] = self._values.get
 
@@ -100,10 +112,12 @@ class Memo:
         self, key: Hashable, ranking: Ranking, size_bytes: int, passed: PassedList | None
     ) -> None:
         """Store a ranking, unless its key is `None`, and the list that it was made for."""
-        # A list is stored again with each of its rankings, which makes it as young as they are.
-        # Otherwise it would be evicted first, and they could no longer be found.
-        if passed is not None and not self._store(passed.identities, passed, passed.size_bytes):
-            return
+        # A list that is still in use is stored again after each eviction, as the youngest entry.
+        # Otherwise it would be evicted before its rankings, which could then not be found.
+        if passed is not None and passed.stored_at != self._eviction_count:
+            if not self._store(passed.identities, passed, passed.size_bytes):
+                return
+            passed.stored_at = self._eviction_count
         if key is not None:
             self._store(key, ranking, size_bytes)
 
@@ -131,6 +145,7 @@ class Memo:
             total_bytes -= size_bytes
             count -= 1
         self._total_bytes = total_bytes
+        self._eviction_count += 1
 
 
 def ranking_bytes(problem: Any, eligibility: Eligibility, values: bytes) -> int:

@@ -61,7 +61,9 @@ def order_candidates(
     shown, reasons = eligibility.shown, eligibility.reasons
     dropped: dict[int, str] = {}
 
-    unfit = _unfit_for_sizes(eligibility, problem, max_workspace)
+    unfit: dict[int, str] = {}
+    if eligibility.tests or max_workspace is not None:
+        unfit = _unfit_for_sizes(eligibility, problem, max_workspace)
     if unfit and eligibility.candidates.passed is None:
         dropped = unfit
         shown = [index for index in shown if index not in dropped]

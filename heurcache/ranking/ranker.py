@@ -144,7 +144,7 @@ class Ranker:
         """Take accepted problems through the same steps as `rank`, each step for all at once."""
         eligibilities, pickers = zip(*eligibility_cache.find_many(problems), strict=True)
 
-        needed = [eligibility.to_score for eligibility in eligibilities]
+        needed = (eligibility.to_score for eligibility in eligibilities)
         scorer = eligibility_cache.candidates.scorer
         values = scorer.score_batch(self._network.features(problems), needed)
         if not np.isfinite(values).all():

@@ -4,7 +4,7 @@ The result for one problem is a row of *values*, as `Network` defines them: a sc
 candidate and then, if the model predicts times, the log of each candidate's time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class Scorer:
             return values
         return self._selection.apply(np.frombuffer(values, np.float32)).tobytes()
 
-    def score_batch(self, features: Floats, needed: Sequence[Indexes] | None = None) -> Floats:
+    def score_batch(self, features: Floats, needed: Iterable[Indexes] | None = None) -> Floats:
         """Return a row of values for each row of features. By default all candidates are needed."""
         values = self._network.values(features, self._encodings, needed)
         return values if self._selection is None else self._selection.apply(values)
