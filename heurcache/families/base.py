@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from heurcache._runtime.files import StrPath
 from heurcache.devices.names import Arch
 from heurcache.families.conditions import Facts
 
@@ -162,13 +161,6 @@ class Family(ABC):
         """Write the problem on one line."""
         return candidate_text(self.to_json(problem))
 
-    def scan(self, path: StrPath) -> tuple[Sequence[Problem], Sequence[str]] | None:
-        """Read the problems in a workload file, and notes on what was skipped.
-
-        The default returns `None`, which means that the family's workloads are tables.
-        """
-        return None
-
     def on(self, device: Arch, given: object) -> object:
         """Add the device to what a caller gave, if this family's problems name their device."""
         return given
@@ -212,24 +204,8 @@ class Family(ABC):
         return family
 
     # TEMPORARY: from here to the end of the class. Callers move to `family.rules`.
-    @property
-    def misfit_features(self) -> tuple[str, ...]:
-        return self.rules.config_features
-
-    def misfit(self, features: Facts, candidate: Candidate) -> Any:
-        return self.rules.screen("", candidate, features) if self.misfit_features else None
-
-    def screen(self, arch: str, kernel: str, problem: Problem) -> str | Test | None:
-        return self.rules.screen(arch, kernel, problem)
-
-    def kernels_for(self, arch: str, problem: Problem, known: Sequence[str]) -> Sequence[str]:
-        return self.rules.kernels_for(arch, problem, known)
-
     def workspace_bytes(self, kernel: str, problem: Problem) -> int | None:
         return self.rules.workspace_bytes(kernel, problem)
-
-    def over_workspace(self, kernel: str, problem: Problem, limit: float) -> str | None:
-        return self.rules.over_workspace(kernel, problem, limit)
 
     def is_last_resort(self, kernel: str) -> bool:
         return self.rules.is_last_resort(kernel)

@@ -127,7 +127,11 @@ class Tally:
         remarks = self._remarks.copy()
         keeps_layout = {spatial_dim: sends_channels_last(spatial_dim) for spatial_dim in (2, 3)}
         for problem, calls in self._counts.items():
-            sent = problem if keeps_layout[problem.spatial_dim] else changed(problem, layout="NCHW")
+            sent = (
+                problem
+                if keeps_layout[problem.spatial_dim]
+                else with_changes(problem, layout="NCHW")
+            )
             counts[with_miopens_layouts(sent)] += calls
             if sent != problem:
                 remarks[_SENT_CHANNELS_FIRST] += calls
@@ -153,7 +157,7 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def changed(
+def with_changes(
     problem: ConvProblem,
     *,
     batch: int | None = None,
@@ -176,3 +180,6 @@ def changed(
         tf32=form.tf32 and dtype in (None, "fp32"),
         bias=form.bias,
     )
+
+
+changed = with_changes  # TEMPORARY

@@ -11,7 +11,7 @@ from heurcache.errors import InvalidInput, NothingToRank
 from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload import Workload
-from heurcache.workload.calls import changed
+from heurcache.workload.calls import with_changes
 
 # The changes that a plan considers: the name of each, with its data type and its layout.
 _CHANGES = {
@@ -100,7 +100,7 @@ class Plan:
             affected = 0
             before_ms, after_ms = [], []
             for step in self.steps:
-                altered = changed(step.problem, dtype=dtype, layout=layout)
+                altered = with_changes(step.problem, dtype=dtype, layout=layout)
                 if altered == step.problem:
                     continue
                 affected += 1

@@ -12,7 +12,6 @@ import math
 import re
 from functools import cache
 
-from heurcache._runtime.files import StrPath
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidProblem
 from heurcache.families.base import Family, Packing
@@ -20,7 +19,7 @@ from heurcache.families.conditions import Facts
 from heurcache.families.conv.convolution import form_of, kind_of, row_of, sizes_of, token_of
 from heurcache.families.conv.form import Form
 from heurcache.families.conv.layouts import with_miopens_layouts
-from heurcache.families.conv.problem import ConvProblem, read_log
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.rules import ConvRules
 from heurcache.families.conv.sizes import (
     BATCH,
@@ -86,10 +85,6 @@ class ConvFamily(Family):
         sizes = sizes_of(problem)
         channel_pairs = sizes[OUT_CHANNELS] * sizes[IN_PER_GROUP]
         return 2 * sizes[BATCH] * channel_pairs * math.prod(sizes[_FILTER_AND_OUTPUT])
-
-    def scan(self, path: StrPath) -> tuple[list[ConvProblem], list[str]]:
-        log = read_log(path)
-        return log.problems, log.notes
 
     def as_run_on(self, arch: str, problem: ConvProblem) -> ConvProblem:
         """Give the problem the layouts that MIOpen infers, and drop TF32 if the GPU lacks it."""

@@ -157,12 +157,6 @@ class Conv:
         """Whether the filter is 1x1 and the input is not padded."""
         return self.filter_pixels == 1 and self.sizes[PADDING_AXES] == (0, 0, 0)
 
-    # TEMPORARY
-    cg = property(lambda conv: conv.in_per_group)
-    kg = property(lambda conv: conv.out_per_group)
-    f = property(lambda conv: conv.filter_pixels)
-    g = property(lambda conv: conv.groups)
-
 
 def are_multiples(sizes: tuple[int, ...], divisors: tuple[int, ...]) -> bool:
     """Say whether each size is a multiple of the divisor in the same position."""
