@@ -17,8 +17,6 @@ from heurcache.families.table import TABLE
 
 _MAX_FILES_IN_NAME = 4
 
-Head = str  # TEMPORARY
-
 
 class Dataset(NamedTuple):
     """The measured records of one solver on one device.
@@ -52,7 +50,6 @@ class Dataset(NamedTuple):
     device: Arch | None = None
     skipped: Mapping[str, int] = FrozenDict()
     summary: str = ""
-    provenance: Mapping[str, Any] = FrozenDict()  # TEMPORARY
     hold_out_by: Sequence[str] = ()
     counts: str = ""
     names_devices: bool = False
@@ -129,15 +126,9 @@ class Dataset(NamedTuple):
             provenance["tuned_files"] = self.tuned_files
         return provenance
 
-
-def with_old_provenance(dataset: Dataset) -> Dataset:  # TEMPORARY
-    if old := dataset.provenance:
-        dataset = dataset._replace(
-            counts=old.get("summary", ""),
-            names_devices="device" in old,
-            tuned_files=old.get("tuned_files"),
-        )
-    return dataset._replace(provenance=dataset.to_provenance())
+    @property
+    def provenance(self) -> dict[str, Any]:  # TEMPORARY
+        return self.to_provenance()
 
 
 def device_of(datasets: Sequence[Dataset]) -> Arch | None:

@@ -9,7 +9,7 @@ from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
 from heurcache.families.base import candidate_key
 from heurcache.families.table import TABLE
-from heurcache.formats.base import Dataset, Format, ReadOptions, with_old_provenance
+from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.miopen.databases import DATABASES, is_database
 from heurcache.formats.serving.pipeweave import SWEEPS
 from heurcache.formats.serving.tuned import TUNED_FILES
@@ -42,7 +42,7 @@ def read_datasets(paths: Sequence[StrPath], options: ReadOptions = _NO_OPTIONS) 
     datasets = []
     for file_format, files in files_by_format(paths, options).items():
         datasets += file_format.read(files, options)
-    return list(map(with_old_provenance, datasets))  # TEMPORARY
+    return datasets
 
 
 def files_by_format(paths: Sequence[StrPath], options: ReadOptions) -> dict[Format, list[str]]:
@@ -78,17 +78,13 @@ def detect_format(path: StrPath, options: ReadOptions = _NO_OPTIONS) -> Format |
     # Sweeps and some tuners' files are tables too. A user who names their columns gets them read
     # as plain tables, but a model that was trained on tuners' files gets those as it did then.
     for file_format in FORMATS:
-        accepts = getattr(file_format, "accepts", None) or file_format.claims  # type: ignore  # TEMPORARY
-        if accepts(prefix):
+        if file_format.accepts(prefix):
             is_plain_table = file_format is SWEEPS and has_named_columns(path, options)
             return None if is_plain_table else file_format
     if _holds_tuner_output(path, prefix):
         is_plain_table = options.model_kernels is None and has_named_columns(path, options)
         return None if is_plain_table else TUNERS_FILES
     return None
-
-
-claimant = detect_format  # TEMPORARY
 
 
 def unknown_format_error(path: StrPath) -> InvalidInput:

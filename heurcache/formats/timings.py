@@ -20,7 +20,7 @@ from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem, from_key
 from heurcache.formats.appending import LineFile, open_line_file
-from heurcache.formats.base import Dataset, Format, ReadOptions, with_old_provenance
+from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.device_choice import matching_devices
 
 FORMAT_KEY = "heurcache_timings"  # Every line starts with this key. Its value is the version.
@@ -111,7 +111,7 @@ class _TimingsFormat:
                 "timings from unlike devices are never mixed: "
                 + "; ".join(f"{path} is from {device}" for device, path in file_by_device.items())
             )
-        return [dataset._replace(provenance={}) for dataset in datasets]  # TEMPORARY
+        return datasets
 
 
 TIMINGS: Format = _TimingsFormat()
@@ -140,7 +140,7 @@ def read_timings(path: StrPath, device: str | None = None) -> Dataset:
         summary += f", {failures} failed"
     if table.skipped:
         summary += f"; {table.damage()}"
-    dataset = Dataset(
+    return Dataset(
         family=CONV,
         sources=(label(path),),
         solver=None,
@@ -151,7 +151,6 @@ def read_timings(path: StrPath, device: str | None = None) -> Dataset:
         names_devices=True,
         device_name=chosen.name,
     )
-    return with_old_provenance(dataset)  # TEMPORARY
 
 
 def _choose_device(devices: list[Device], wanted: str | None, path: StrPath) -> Device:

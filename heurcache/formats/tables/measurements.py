@@ -16,8 +16,7 @@ from heurcache.errors import InvalidInput
 from heurcache.families.base import Record
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
-from heurcache.formats.tables.arrays import Measurements as Measurements  # TEMPORARY
-from heurcache.formats.tables.arrays import measurements_of as measurements_of  # TEMPORARY
+from heurcache.formats.tables.arrays import Measurements, measurements_of
 from heurcache.formats.tables.columns import MAX_NAMED_COLUMNS, MergedColumn, distinct_rows
 from heurcache.formats.tables.combining import combine_runs, describe_counts
 from heurcache.formats.tables.rows import FORMAT_COLUMN, read_rows
@@ -48,8 +47,6 @@ class _TableFormat:
     def accepts(self, prefix: str) -> bool:
         """Return false: any text may be a table, so only a file's name or the options can tell."""
         return False
-
-    claims = accepts  # TEMPORARY
 
     def read(self, paths: Sequence[str], options: ReadOptions) -> list[Dataset]:
         if options.solver is None or options.problem is None or options.config is None:
