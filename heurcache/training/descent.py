@@ -78,9 +78,3 @@ def train_adamw(
             on_step()
     finally:
         torch.set_flush_denormal(False)
-
-
-def descend(  # TEMPORARY
-    *arguments: Any, rate: float, decay: float, memory: float = 0.99, **rest: Any
-) -> None:
-    train_adamw(*arguments, lr=rate, weight_decay=decay, beta2=memory, **rest)

@@ -25,6 +25,7 @@ from heurcache.training import learners
 from heurcache.training.calibration import calibrate
 from heurcache.training.descent import require_torch
 from heurcache.training.folds import FOLDS as FOLDS  # TEMPORARY
+from heurcache.training.folds import fold as fold  # TEMPORARY
 from heurcache.training.folds import folds_for as folds_for
 from heurcache.training.folds import split as split
 from heurcache.training.learners.base import Learner, TooFewRecords, TrainingJob
