@@ -15,6 +15,8 @@ MAX_ENTRIES = 8192
 MAX_BYTES = 16 * 2**20
 # A full memo forgets its oldest entries until it is within this share of both limits.
 _SHARE_KEPT = 0.75
+# A caller's list is made the youngest entry again after this many new rankings of it.
+_RANKINGS_PER_RENEWAL = 8
 
 _BYTES_PER_ENTRY = 1000
 _BYTES_PER_NAME = 64
@@ -36,8 +38,8 @@ class PassedList:
         "eligibility",
         "identities",
         "names",
+        "ranking_count",
         "size_bytes",
-        "stored_at",
         "token",
     )
 
@@ -51,8 +53,7 @@ class PassedList:
         self.eligibility = eligibility
         # It stands for the list in its rankings' keys, so that they do not keep the copy alive.
         self.token = object()
-        # The memo's count of evictions when this list was last stored.
-        self.stored_at: int | None = None
+        self.ranking_count = 0
         if isinstance(names[0], str):
             bytes_each = _BYTES_PER_NAME
         else:
@@ -70,7 +71,7 @@ class Memo:
     - `_values` is written before `_sizes` and deleted after it. However threads interleave, a
       value therefore ends up with a size, through which it is evicted.
     - `_total_bytes` can lose an update in a race, but each eviction counts it afresh.
-    - A race on `_eviction_count` or `stored_at` at worst has a list and its rankings made again.
+    - A lost update of a list's `ranking_count` only shifts when the list is next stored.
 
     Nothing in the memo refers to the ranker, so dropping a ranker frees all of it at once.
     """
@@ -81,7 +82,6 @@ class Memo:
         self._values: dict[Hashable, Any] = {}
         self._sizes: dict[Hashable, int] = {}  # The oldest entry comes first.
         self._total_bytes = 0
-        self._eviction_count = 0
         # Returns the ranking that was remembered under a key, or `None`.
         self.get: Callable[[Hashable], Ranking | None] = self._values.get
 
@@ -112,12 +112,13 @@ class Memo:
         self, key: Hashable, ranking: Ranking, size_bytes: int, passed: PassedList | None
     ) -> None:
         """Store a ranking, unless its key is `None`, and the list that it was made for."""
-        # A list that is still in use is stored again after each eviction, as the youngest entry.
-        # Otherwise it would be evicted before its rankings, which could then not be found.
-        if passed is not None and passed.stored_at != self._eviction_count:
-            if not self._store(passed.identities, passed, passed.size_bytes):
+        if passed is not None:
+            # A list that is still in use is stored again from time to time, as the youngest entry.
+            # Otherwise it would be evicted before its rankings, which could then not be found.
+            is_due = passed.ranking_count % _RANKINGS_PER_RENEWAL == 0
+            if is_due and not self._store(passed.identities, passed, passed.size_bytes):
                 return
-            passed.stored_at = self._eviction_count
+            passed.ranking_count += 1
         if key is not None:
             self._store(key, ranking, size_bytes)
 
@@ -145,7 +146,6 @@ class Memo:
             total_bytes -= size_bytes
             count -= 1
         self._total_bytes = total_bytes
-        self._eviction_count += 1
 
 
 def ranking_bytes(problem: Any, eligibility: Eligibility, values: bytes) -> int:
