@@ -1,7 +1,9 @@
 """What a ranker remembers is never stale and stays bounded; its shortcuts change no answer."""
 
+import operator
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +40,7 @@ def test_a_list_of_names_changed_in_place_gets_a_new_answer(tmp_path):
 
 def test_mappings_changed_in_place_get_a_new_answer(table):
     rank, problem, model = table
-    configs = [dict(one) for one in model.candidates]
+    configs = [dict(config) for config in model.candidates]
     first = rank(problem, configs)
     assert rank(dict(problem), configs) is first
     best, worst = first.order[0], first.order[-1]
@@ -57,7 +59,7 @@ def test_mappings_changed_in_place_get_a_new_answer(table):
 def test_an_equal_list_gets_its_own_objects_back(table):
     rank, problem, model = table
     for _ in range(3):
-        configs = [dict(one) for one in model.candidates]
+        configs = [dict(config) for config in model.candidates]
         ranking = rank(problem, configs)
         assert ranking.best is configs[ranking.order[0]]
 
@@ -79,16 +81,64 @@ def test_a_value_that_can_change_is_read_each_time(table):
 def test_remembered_rankings_and_lists_stay_within_their_bytes(table, monkeypatch):
     rank, problem, model = table
     name = next(name for name, value in problem.items() if type(value) is int)
-    monkeypatch.setattr(memo, "MAX_BYTES", most := 2**18)
-    rank(problem, [dict(one) for one in model.candidates * 10])
+    monkeypatch.setattr(memo, "MAX_BYTES", max_bytes := 2**18)
+    rank(problem, [dict(config) for config in model.candidates * 10])
     tracemalloc.start()
     try:
         for size in range(1, 150):
-            assert rank(problem | {name: size}, [dict(one) for one in model.candidates * 10]).names
+            assert rank(
+                problem | {name: size}, [dict(config) for config in model.candidates * 10]
+            ).names
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 1.5 * most
+    assert peak < 1.5 * max_bytes
+
+
+def toy_problem(batch):
+    return hc.ConvProblem((batch, 8, 8, 8), (8, 8, 3, 3))
+
+
+@pytest.mark.parametrize("candidates", [None, ["FwdA", "Wino"]])
+def test_a_full_memo_forgets_only_its_oldest_rankings(tmp_path, monkeypatch, candidates):
+    monkeypatch.setattr(memo, "MAX_ENTRIES", 40)
+    toy.write(tmp_path)
+    cache, rankings = hc.ModelCache([tmp_path]), {}
+    for newest in range(1, 200):
+        rankings[newest] = cache.rank("gfx942", toy_problem(newest), None, candidates)
+        for batch in range(max(1, newest - 25), newest):
+            assert cache.rank("gfx942", toy_problem(batch), None, candidates) is rankings[batch]
+        assert len(cache._ready_ranker("gfx942").memo) <= 40
+    assert cache.rank("gfx942", toy_problem(1), None, candidates) is not rankings[1]
+
+
+def test_a_sweep_over_token_counts_is_remembered_even_by_a_full_memo():
+    cache = hc.ModelCache(hc.default_cache().folders)
+
+    def sweep(token_counts):
+        layers = [{"m": tokens, "experts": 8, "n": 7168} for tokens in token_counts]
+        return [cache.rank("H200", layer, "fused_moe") for layer in layers]
+
+    sweep(range(1000, 1600))
+    first = sweep(range(1, 301))
+    assert len(cache._ready_ranker("H200", "fused_moe").memo) < 900  # It did have to evict.
+    assert all(map(operator.is_, sweep(range(1, 301)), first))
+
+
+def test_racing_threads_leave_the_memo_bounded(monkeypatch):
+    monkeypatch.setattr(memo, "MAX_ENTRIES", 16)
+    shared = memo.Memo(None)
+
+    def fill(seed):
+        for key in random.Random(seed).choices(range(100), k=5000):
+            shared.remember(key, str(key), 100, None)
+            assert shared.get(key) in (None, str(key))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fill, range(4)))
+    shared.remember(100, "100", 100, None)
+    assert shared._values.keys() <= shared._sizes.keys()
+    assert len(shared) <= 16
 
 
 def some_problems(count):
@@ -110,10 +160,10 @@ def test_the_quick_pick_is_the_first_of_the_full_order():
     choices, known = random.Random(1), [*hc.get_model("gfx942").candidates, "ConvNew"]
     for problem in some_problems(300):
         for passed in (None, choices.sample(known, 6)):
-            one = hc.rank("gfx942", problem, None, passed)
-            [many] = hc.rank_many("gfx942", [problem], None, passed)
-            assert (one.best, many.best) == (one.names[0], many.names[0])
-            assert one.scores == sorted(one.scores, reverse=True)
+            single = hc.rank("gfx942", problem, None, passed)
+            [batched] = hc.rank_many("gfx942", [problem], None, passed)
+            assert (single.best, batched.best) == (single.names[0], batched.names[0])
+            assert single.scores == sorted(single.scores, reverse=True)
 
 
 def test_regions_hold_exactly_where_their_conditions_do():
@@ -123,7 +173,7 @@ def test_regions_hold_exactly_where_their_conditions_do():
     quick, found = Regions(regions, network.input), set()
     for problem in some_problems(300):
         facts = problem.facts() | {"flops": network.family.flops(problem)}
-        expected = [number for number, one in enumerate(regions) if all_hold(one, facts)]
+        expected = [number for number, region in enumerate(regions) if all_hold(region, facts)]
         assert list(quick.holding(problem)) == expected
         found.update(expected)
     assert len(found) > 10
@@ -132,7 +182,9 @@ def test_regions_hold_exactly_where_their_conditions_do():
 def test_a_measured_winner_leads_any_list_that_holds_it(data):
     [dataset] = read_database(next(data.glob("user-db/gfx942*.ufdb.txt")))
     known = hc.get_model("gfx942").candidates
-    for problem in [one.problem for one in dataset.records[::3] if len(one.candidates) > 1]:
+    for problem in [
+        record.problem for record in dataset.records[::3] if len(record.candidates) > 1
+    ]:
         own = hc.rank("gfx942", problem)
         for passed in (own.names[::-1], known):
             ranking = hc.rank("gfx942", problem, None, passed)

@@ -1,76 +1,40 @@
-"""Rules, workspaces, the last resort, measured winners and doubt, on models with set scores."""
+"""Rules, workspaces, the last resort, measured winners and expected slowdown, at fixed scores."""
 
 import json
 import math
+import pickle
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from heurcache import ConvProblem, InvalidInput, InvalidProblem, ModelCache, ModelCorrupt
-from heurcache.devices.names import Arch
-from heurcache.families.base import Record
+from heurcache import InvalidInput, InvalidProblem, ModelCache, ModelCorrupt
+from heurcache.errors import NothingToRank
 from heurcache.families.conv import CONV
-from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.formats.base import Dataset
 from heurcache.model import package as hcm
-from heurcache.model.build import assemble
-from heurcache.model.metadata import Doubt, Known, Metadata, Rules, Side
-from heurcache.model.recipes.plain import CONV_SIDE
-from heurcache.ranking.ranking import rows_of
-from heurcache.ranking.reasons import UNSCORED
-from heurcache.ranking.verification import save, verify, with_checks
-from heurcache.training.calibration import with_winners
-from tests import toy
+from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.ranking import rows_of, unjudged
+from heurcache.ranking.reasons import UNSCORED, ReasonKind
+from heurcache.ranking.verification import save, verify
+from tests.ranking.fixed_scores import (
+    CK,
+    FURY,
+    GEMM,
+    GTC,
+    NAIVE,
+    SCORES,
+    TINY_FLOPS,
+    WINO,
+    conv,
+    package,
+    with_measurements,
+)
 
-NAIVE, GEMM, WINO = "ConvDirectNaiveConvFwd", "GemmFwdRest", "ConvBinWinogradRxSf3x2"
-GTC, FURY = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC", "ConvWinoFuryRxS<2-3>"
-CK = "ConvHipImplicitGemmGroupFwdXdlops"
-SCORES = {NAIVE: 9, WINO: 6, GTC: 4, GEMM: 1}
-TIMES_MS = {NAIVE: 0.5, WINO: 2, GTC: 1, GEMM: 4}
-TINY = 10**6
 VERSION_2 = Path(__file__).parents[1] / "fixtures" / "format-2"
-
-
-def conv(batch=8, size=56, groups=1, **options):
-    options = {"dtype": "fp16", "padding": 1} | options
-    return ConvProblem((batch, 64, size, size), (64, 64 // groups, 3, 3), groups=groups, **options)
-
-
-def package(overruled=()):
-    """Every problem gets `SCORES` and `TIMES_MS`."""
-    nodes = [("Gemm", ["row", "zeros", "one"], "encoding")]
-    weights = {"zeros": np.zeros((len(ROW_FIELDS), 1)), "one": [1]}
-    metadata = Metadata(
-        *("gfx942", None, CONV_SIDE, Side("one-hot-1", list(SCORES)), list(map(Known, SCORES))),
-        domain=[{"batch": {"max": 64}}, {"batch": {"max": 128}}],
-        trained_compute_units=[304, 228],
-        format=2,
-        rules=Rules(overruled, [{"flops": {"max": TINY}}]),
-        doubt=Doubt([0.0, 4.0], [0.08, 0.0], lent_regions=1, lent_loss=0.02),
-    )
-    heads = [[one] for one in SCORES.values()], np.log([[one] for one in TIMES_MS.values()])
-    encoder = toy.graph(nodes, {"row": len(ROW_FIELDS)}, ["encoding"], weights)
-    return with_checks(assemble(metadata, encoder, toy.linear(*heads)), [conv()])
 
 
 def scored(ranking):
     """Leave out the solvers that are offered although this small model does not know them."""
-    return [row.name for row in rows_of(ranking) if row.reason_kind is not UNSCORED.kind]
-
-
-def won_by(name, problem):
-    return Record(problem, (NAIVE, name) if name != NAIVE else (GEMM, name), (2.0, 1.0))
-
-
-def with_measurements():
-    first = [won_by(GEMM, conv(2)), won_by(WINO, conv(3)), won_by(NAIVE, conv(4))]
-    first += [won_by(GEMM, conv(5, size)) for size in range(3, 103)]
-    second = [won_by(GTC, conv(2)), won_by(GTC, conv(6))]
-    parts = ((first, 304), (second, 228))
-    return with_winners(
-        package(), [Dataset(CONV, ("db",), None, r, Arch("gfx942", n)) for r, n in parts]
-    )
+    return [row.name for row in rows_of(ranking) if row.reason_kind is not ReasonKind.UNSCORED]
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +45,11 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def rank(cache):
     def ranked(problem, candidates=None, arch="gfx942", **options):
-        one = cache.rank(arch, problem, None, candidates, **options)
-        (many,) = cache.rank_many(arch, [problem], None, candidates, **options)
-        assert one.best == one.names[0] == many.best == many.names[0]
-        assert one.scores == sorted(one.scores, reverse=True)
-        return one
+        single = cache.rank(arch, problem, None, candidates, **options)
+        (batched,) = cache.rank_many(arch, [problem], None, candidates, **options)
+        assert single.best == single.names[0] == batched.best == batched.names[0]
+        assert single.scores == sorted(single.scores, reverse=True)
+        return single
 
     return ranked
 
@@ -97,7 +61,7 @@ def test_what_cannot_run_is_not_offered(rank):
     assert f"{GTC}: needs one group" in rank(conv(groups=2)).explain()
 
 
-def test_sizes_decide_within_one_kind(rank):
+def test_problems_of_one_kind_are_still_tested_for_their_sizes(rank):
     assert rank(conv(stride=2)).best == WINO
     assert scored(rank(conv(stride=3))) == [GTC, GEMM, NAIVE]
     assert f"{WINO}: needs stride 1 or 2" in rank(conv(stride=3)).explain()
@@ -111,6 +75,38 @@ def test_a_passed_solver_that_cannot_run_follows_all_that_can(rank):
     assert ranking.workspace_bytes[1:] == [None] * 3
 
 
+def test_a_reason_has_a_kind_that_survives_pickling(rank):
+    ranking = rank(conv(groups=2, dtype="fp32"), [GEMM, "ConvNew", GTC, FURY])
+    for copy in (ranking, pickle.loads(pickle.dumps(ranking))):
+        assert {row.name: row.reason_kind for row in rows_of(copy)} == {
+            GEMM: None,
+            "ConvNew": ReasonKind.UNENCODABLE,
+            GTC: ReasonKind.CANNOT_RUN,
+            FURY: ReasonKind.CANNOT_RUN,
+        }
+        assert list(unjudged(copy)) == [1]
+
+
+def test_rank_each_gives_a_problem_with_nothing_to_rank_its_error(cache):
+    backward = conv(direction="backward_data", dtype="bf16")
+    ranker = Ranker(cache.get_model("gfx942"))
+    first, failed, last = ranker.rank_each([conv(), backward, conv(2)])
+    assert (first.best, type(failed), last.best) == (WINO, NothingToRank, GEMM)
+    assert [type(result) for result in ranker.rank_each([backward] * 2)] == [NothingToRank] * 2
+    assert ranker.rank_each([backward], [GEMM])[0].best == GEMM
+
+
+def test_rank_each_finds_a_problem_whose_sizes_rule_out_every_candidate(cache):
+    problems = [conv(direction="backward_data", stride=stride) for stride in (1, 2, 1)]
+    ranker = Ranker(cache.get_model("gfx942"))
+    eligibility, _ = ranker._own.find(problems[1])
+    # No real rule refuses every solver, since the naive one always runs.
+    for index in eligibility.shown:
+        eligibility.tests[index] = lambda problem: "is too wide" if problem.stride[0] == 2 else None
+    results = ranker.rank_each(problems, max_workspace=2**40)
+    assert [isinstance(result, NothingToRank) for result in results] == [False, True, False]
+
+
 def test_rules_are_those_of_the_device_that_borrows(rank):
     ranking = rank(conv(2), arch="gfx1100", borrow="gfx942")
     assert (scored(ranking), ranking.measured) == ([WINO, GEMM, NAIVE], False)
@@ -122,7 +118,7 @@ def test_a_solver_that_broke_its_rules_in_training_is_free_of_them(tmp_path):
 
 
 def test_the_last_resort_leads_only_where_it_was_seen_to_win(rank):
-    assert CONV.flops(conv(1, size=3)) < TINY < CONV.flops(conv(1, size=4))
+    assert CONV.flops(conv(1, size=3)) < TINY_FLOPS < CONV.flops(conv(1, size=4))
     assert rank(conv(1, size=3), list(SCORES)).best == scored(rank(conv(1, size=3)))[0] == NAIVE
     assert rank(conv(1, size=4)).names[-1] == NAIVE
     assert rank(conv(1, size=3), list(SCORES), arch="gfx90a", borrow="gfx942").names[-1] == NAIVE
@@ -192,8 +188,8 @@ def test_times_rise_down_the_ranking_and_respect_the_peak_rate(rank):
 
 def test_a_measured_problem_gets_its_winner(rank):
     found = [rank(conv(batch)) for batch in (2, 3, 4, 6, 7)]
-    assert [one.best for one in found] == [GEMM, WINO, NAIVE, GTC, WINO]
-    assert [one.measured for one in found] == [True] * 4 + [False]
+    assert [ranking.best for ranking in found] == [GEMM, WINO, NAIVE, GTC, WINO]
+    assert [ranking.measured for ranking in found] == [True] * 4 + [False]
     assert found[0].times_ms[0] == min(filter(None, found[0].times_ms))
     assert [rank(conv(5, size)).measured for size in range(2, 104)] == [False, *[True] * 100, False]
 
@@ -221,7 +217,7 @@ def test_errata_outrank_a_measurement(cache, tmp_path):
     assert (ranking.best, ranking.measured) == (WINO, False)
 
 
-def test_doubt_grows_with_close_rivals_and_strange_problems(rank):
+def test_the_expected_slowdown_grows_with_close_rivals_and_strange_problems(rank):
     def expected(batch, candidates=(WINO, GTC)):
         return math.log1p(rank(conv(batch), candidates).expected_slowdown)
 
@@ -232,7 +228,7 @@ def test_doubt_grows_with_close_rivals_and_strange_problems(rank):
 
 
 @pytest.mark.parametrize("keep", [3, 12, -9])
-def test_a_malformed_store_is_named(tmp_path, keep):
+def test_malformed_measured_winners_are_reported(tmp_path, keep):
     whole = with_measurements()
     cut = whole._replace(
         members={**whole.members, hcm.MEASURED: whole.members[hcm.MEASURED][:keep]}
@@ -252,13 +248,13 @@ def test_a_version_2_model_gives_the_answers_that_it_always_gave():
     assert verify(cache.get_model("gfx942")) == 1
 
 
-def test_the_command_shows_the_new_values(cli, cache):
+def test_the_command_shows_measurements_and_workspaces(cli, cache):
     def run(*words):
         return cli("rank", "--arch", "gfx942", "--models", cache.folders[0], conv(2).key, *words)
 
     assert f"first pick: the measured winner, but the model does not know '{CK}'" in run()[1]
     limited = json.loads(run("--max-workspace", "0.5 MiB", "--json")[1])
-    assert [(one["name"], one["workspace_bytes"]) for one in limited["candidates"]] == [
+    assert [(row["name"], row["workspace_bytes"]) for row in limited["candidates"]] == [
         (WINO, 0),
         ("ConvBinWinogradRxSf2x3g1", 0),
         ("ConvWinoRageRxS<2-3>", 0),

@@ -1,3 +1,5 @@
+"""Ranking through the public interface, with small models whose weights are known."""
+
 import math
 
 import numpy as np
@@ -139,14 +141,14 @@ def test_rank_many_agrees_with_rank(tmp_path, count, passed):
     known = [Known(f"k{i}", {"filter_1x1": True} if i % 3 == 1 else {}) for i in range(count)]
     toy.write(tmp_path, candidates=known)
     cache = ModelCache([tmp_path])
-    candidates = ["new", *(one.name for one in known[::-1])] if passed else None
+    candidates = ["new", *(entry.name for entry in known[::-1])] if passed else None
     problems = [conv(batch, size) for batch in range(1, 150) for size in (1, 3)]
     rankings = cache.rank_many("gfx942", iter(problems), candidates=candidates)
-    for problem, many in zip(problems, rankings, strict=True):
-        one = cache.rank("gfx942", problem, candidates=candidates)
-        assert (one.best, many.best) == (one.names[0], many.names[0])
-        assert dict(zip(many.names, many.scores, strict=True)) == pytest.approx(
-            dict(zip(one.names, one.scores, strict=True)), abs=1e-3
+    for problem, batched in zip(problems, rankings, strict=True):
+        single = cache.rank("gfx942", problem, candidates=candidates)
+        assert (single.best, batched.best) == (single.names[0], batched.names[0])
+        assert dict(zip(batched.names, batched.scores, strict=True)) == pytest.approx(
+            dict(zip(single.names, single.scores, strict=True)), abs=1e-3
         )
     assert cache.rank_many("gfx942", []) == []
 

@@ -1,3 +1,5 @@
+"""The recipes that read MIOpen's configurations: their rows, and what they rule out."""
+
 from pathlib import Path
 
 import pytest
@@ -85,7 +87,7 @@ def test_rows_never_change(text, row):
         (ASSEMBLY.replace("bf16,0,1", "bf16,0,0"), conv(32, 8, 1), conv(32, 8, 3)),
     ],
 )
-def test_a_name_rules_problems_out(text, served, refused):
+def test_a_configurations_text_rules_problems_out(text, served, refused):
     requires = read_instance(text).requires
     assert all_hold(requires, served.facts())
     assert not all_hold(requires, refused.facts())
@@ -119,7 +121,12 @@ def test_the_second_recipe_rules_out_more_than_the_first(text, served, refused):
 def test_no_recorded_winner_breaks_a_rule(data):
     """tools/bench/configs.py checks November's database too, which is slow to read."""
     paths = [data / "system-db/gfx942130.db.bz2", *data.glob("user-db/*.udb.txt")]
-    records = [(*r, d.solver) for path in paths for d in read_database(path) for r in d.records]
+    records = [
+        (*record, dataset.solver)
+        for path in paths
+        for dataset in read_database(path)
+        for record in dataset.records
+    ]
     assert len(records) > 18_000
     for problem, (name,), _, solver in records:
         assert read_instance(name).family
