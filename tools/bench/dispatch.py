@@ -25,7 +25,7 @@ import numpy as np
 from heurcache import ConvProblem
 from heurcache.dispatch import Dispatcher, Kernel
 from heurcache.dispatch.kernels import builtin_kernels
-from tools.bench.picks import Bare
+from tools.bench.timing import Bare
 
 CALLS = 4000
 THREADS = 32

@@ -9,10 +9,12 @@
 // MODE is `find` or `immediate` to run the convolution in that mode, or `list` to ask only which
 // solvers immediate mode would offer. The answer is `ok`, followed in the last two modes by
 // `solver:workspace_bytes` for each solver offered; or `failed`, a function and its status.
+// MODE `time` does the work of `list`, and answers `ok nanoseconds:N` with the time that it took.
 
 #define MIOPEN_BETA_API 1  // For miopenSetTensorDescriptorV2, which takes 64-bit strides.
 #include <miopen/miopen.h>
 
+#include <chrono>
 #include <iostream>
 #include <map>
 #include <sstream>
@@ -166,6 +168,12 @@ std::string answer(miopenHandle_t handle, const std::string& request) {
     if (mode == "find") {
         run_in_find_mode(handle, problem);
         return "ok";
+    }
+    if (mode == "time") {
+        auto started = std::chrono::steady_clock::now();
+        list_solutions(handle, problem, SIZE_MAX);
+        std::chrono::nanoseconds took = std::chrono::steady_clock::now() - started;
+        return "ok nanoseconds:" + std::to_string(took.count());
     }
     bool runs = mode == "immediate";
     auto solutions = list_solutions(handle, problem, runs ? PYTORCH_MAX_SOLUTIONS : SIZE_MAX);

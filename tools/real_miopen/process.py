@@ -13,6 +13,8 @@ from heurcache.families.conv.layouts import strides_by_axis
 from tools.real_miopen.build import LIBRARIES
 
 FOLDER_VARIABLE = "HEURCACHE_REAL_MIOPEN"
+# The variables that turn MIOpen's log off.
+QUIET = {"MIOPEN_LOG_LEVEL": "1", "MIOPEN_ENABLE_LOGGING_CMD": "0"}
 
 
 class Card(NamedTuple):
@@ -119,6 +121,18 @@ class MIOpenProcess:
         """Send one convolution. `mode` is `find`, `immediate` or `list`, as driver.cpp explains."""
         self.send(problem, mode, deterministic=deterministic)
         return self.receive()
+
+    def time_pick(self, problem: ConvProblem) -> float:
+        """Return the seconds that immediate mode takes to rank its solvers for a problem.
+
+        The driver measures this itself, so the pipe does not count. Logging does count, so start
+        the process with `QUIET` among its variables.
+        """
+        outcome = self.run(problem, "time")
+        if "nanoseconds" not in outcome.offered:
+            cause = outcome.failure or "the driver is too old, so run build.py again"
+            raise RuntimeError(f"MIOpen's pick for {problem} could not be timed: {cause}")
+        return outcome.offered["nanoseconds"] / 1e9
 
     def send(self, problem: ConvProblem, mode: str, *, deterministic: bool = False) -> None:
         """Start a convolution without waiting for it. `receive` must follow."""
