@@ -66,7 +66,7 @@ def test_a_table_reaches_its_trainer(cli, tmp_path, monkeypatch):
     from heurcache.training.learners import table
     from tools import simulate_table
 
-    monkeypatch.setattr(table, "_MOST_STEPS", 10)
+    monkeypatch.setattr(table, "_MAX_TIMINGS_STEPS", 10)
     simulate_table.write(tmp_path / "mm.csv", 40, 6)
     columns = "--problem", "m, k, n, dtype", "--config", ",".join(simulate_table.CONFIG)
     options = "--arch", "H100", "--solver", "mm", "--time", "time_ms", "-o", tmp_path

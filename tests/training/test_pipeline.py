@@ -71,7 +71,7 @@ FFT, NAMES = Transforms(), ("radix2", "radix8")
 def log(tmp_path, monkeypatch):
     monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, FFT))
     monkeypatch.setattr(reading, "FORMATS", (*reading.FORMATS, TransformLog()))
-    monkeypatch.setattr(table, "_MOST_STEPS", 80)
+    monkeypatch.setattr(table, "_MAX_TIMINGS_STEPS", 80)
     lines = [f"{n}*{b} {n * b} {1000 * b}" for n in range(100, 3000, 70) for b in (1, 2, 4)]
     (tmp_path / "runs").write_text("\n".join(["FFT LOG", *lines]))
     return tmp_path / "runs"
