@@ -105,8 +105,6 @@ class Erratum(NamedTuple):
         if not self.rules_out(metadata.solver, candidates):
             yield f"config fits none of its candidates, which are like {brief(candidates[0])}"
 
-    names, doubts = matches_name, likely_mistakes  # type: ignore[misc]  # TEMPORARY
-
     def _forbids(self, candidate: Candidate, matches_solver: bool) -> bool:
         # In a table with one configuration column, a candidate may be passed as a plain name or as
         # a mapping of that one column. An erratum in either form matches a candidate in either.

@@ -42,8 +42,6 @@ class Edge:
             pressure["the area a warp"] = area / self._values_of("warps", rows)
         return pressure
 
-    loads = register_pressure  # TEMPORARY
-
     def outside(self, row: Sequence[float]) -> str | None:
         """Say how a configuration leaves the measured ranges, or return None if it does not."""
         rows = np.array([row], np.float32)
