@@ -20,9 +20,7 @@ from heurcache.cache.source import Source
 from heurcache.devices.memory import named_memory_bytes
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
-from heurcache.families.base import Candidate, Family
-from heurcache.families.conditions import Facts
-from heurcache.model.errata import forbidden
+from heurcache.families.base import Candidate
 from heurcache.model.model import Model, network_of
 from heurcache.model.package import check_solver_name
 from heurcache.ranking.ranker import Ranker
@@ -270,35 +268,6 @@ class ModelCache:
 
     def _keys_tried(self, devices: list[Arch], solver: str | None) -> list[Key]:
         return keys_tried(self._settings.folders(), devices, solver)
-
-
-# TEMPORARY: the four functions below are replaced by `CacheView`.
-def ranker_by_rules_of(
-    family: Family, cache: ModelCache, arch: str, borrow: str | None = None
-) -> Ranker:
-    """Return a new ranker of the arch's solvers, for which `family` says what can run."""
-    shared = cache._ranker(arch, None, None, borrow)  # noqa: SLF001
-    return Ranker(shared.model, shared.device._replace(family=family), shared.errata)
-
-
-def generation(cache: ModelCache) -> object:
-    """Return an object that is replaced whenever a model or the errata may have changed."""
-    return cache._store.shortcuts  # noqa: SLF001
-
-
-def touch(cache: ModelCache, arch: str) -> None:
-    """Count a use of the arch's solver model, which staves off its eviction. Never blocks."""
-    cache._ready_ranker(arch)  # noqa: SLF001
-
-
-def ruled_out(
-    cache: ModelCache, arch: str, family: Family, facts: Facts, kernels: Sequence[str]
-) -> dict[str, str]:
-    """Return the kernels that errata forbid, with the reason, for callers that have no model."""
-    errata = cache._errata.for_arch(parse_arch(arch))  # noqa: SLF001
-    cache._errata.check(parse_arch(arch), kernels=kernels)  # noqa: SLF001
-    found = forbidden([one for one in errata if one.applies(family, facts)], None, kernels)
-    return {kernels[position]: reason for position, reason in found.items()}
 
 
 def _check_number(name: str, value: Any, minimum: float = 0) -> None:

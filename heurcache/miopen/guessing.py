@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from heurcache.cache.model_cache import ModelCache, ranker_by_rules_of
+from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.errors import ModelNotFound, NothingToRank
 from heurcache.families.conditions import all_hold
 from heurcache.families.conv import ConvFamily, solvers
@@ -79,7 +80,8 @@ class Guesser:
         self._installation, self._measurements = installation, measurements
         self._cache, self._policy, self._arch = cache, policy, installation.device.name
         rules = ConvFamily(measurements.build)  # The cache's own ranker knows no version.
-        self._ranker = ranker_by_rules_of(rules, cache, str(installation.device), policy.borrow)
+        view = CacheView(cache, str(installation.device))
+        self._ranker = view.ranker_with_rules(rules, policy.borrow)
         self._rival_finder = RivalFinder(
             self._arch, self._ranker.model, measurements, cache, out_of_domain=policy.out_of_domain
         )
