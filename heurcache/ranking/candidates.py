@@ -155,4 +155,4 @@ def _selection(
     if network.has_times:
         selected += [score_count + column for column in columns]
         blank += [len(columns) + position for position in unencodable]
-    return Selection(np.array(selected, np.intp), blank)
+    return Selection(selected, blank)

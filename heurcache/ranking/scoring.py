@@ -4,10 +4,9 @@ The result for one problem is a row of *values*, as `Network` defines them: a sc
 candidate and then, if the model predicts times, the log of each candidate's time.
 """
 
+from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from heurcache._runtime.arrays import Floats
 from heurcache.model.network import Encodings, Network
@@ -18,15 +17,22 @@ class Selection(NamedTuple):
     """How to pick the values of a caller's candidates out of the values that the network gives."""
 
     # The network's column for each column of the result.
-    columns: Indexes
+    columns: list[int]
     # The result's columns for candidates that could not be encoded. They are set to zero.
     blank_columns: list[int]
 
-    def apply(self, values: Floats) -> Floats:
-        """Select from one row of values, or from each row of a matrix."""
-        selected = values.take(self.columns, -1)
-        if self.blank_columns:
-            selected[..., self.blank_columns] = 0
+    def of_row(self, values: bytes) -> bytes:
+        """Select from one float32 row. For a usual list, an array is quicker than numpy."""
+        row = array("f", values)
+        selected = array("f", [row[column] for column in self.columns])
+        for column in self.blank_columns:
+            selected[column] = 0
+        return selected.tobytes()
+
+    def of_matrix(self, values: Floats) -> Floats:
+        """Select from each row of a matrix."""
+        selected = values.take(self.columns, axis=1)
+        selected[:, self.blank_columns] = 0
         return selected
 
 
@@ -48,11 +54,9 @@ class Scorer:
     def score_one(self, features: bytes, needed: Indexes) -> bytes:
         """Return one problem's values. Its features and its values are both float32."""
         values = self._score_row(features, needed)
-        if self._selection is None:
-            return values
-        return self._selection.apply(np.frombuffer(values, np.float32)).tobytes()
+        return values if self._selection is None else self._selection.of_row(values)
 
     def score_batch(self, features: Floats, needed: Iterable[Indexes] | None = None) -> Floats:
         """Return a row of values for each row of features. By default all candidates are needed."""
         values = self._network.values(features, self._encodings, needed)
-        return values if self._selection is None else self._selection.apply(values)
+        return values if self._selection is None else self._selection.of_matrix(values)
