@@ -300,7 +300,7 @@ def rows_of(ranking: Ranking) -> list[Row]:
     )
 
 
-def unjudged(ranking: Ranking) -> dict[int, str]:
+def unencodable_reasons(ranking: Ranking) -> dict[int, str]:
     """Return why the model cannot encode a candidate, by the candidate's index as in `order`."""
     return {
         index: reason.text

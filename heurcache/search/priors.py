@@ -9,7 +9,7 @@ import numpy as np
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.ranking.ranking import Ranking, unjudged
+from heurcache.ranking.ranking import Ranking, unencodable_reasons
 from heurcache.search.space import Space
 from heurcache.search.surrogate import (
     Block,
@@ -90,7 +90,7 @@ def _of_times(space: Space, prior: Any, name: str) -> Reals:
 def _of_ranking(space: Space, ranking: Any, name: str) -> Reals:
     """Return stand-in times in its order, since not every model predicts any."""
     scores = np.full(len(space.candidates), np.nan)
-    unknown, matched = unjudged(ranking), False
+    unknown, matched = unencodable_reasons(ranking), False
     for place, candidate, score in zip(ranking.order, ranking.names, ranking.scores, strict=True):
         if (index := space.index(candidate)) is not None:
             matched = True

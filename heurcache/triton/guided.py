@@ -22,7 +22,7 @@ from typing import Any
 from heurcache.cache.model_cache import ModelCache
 from heurcache.errors import HeurcacheError, ModelNotFound
 from heurcache.formats.tables.rows import FORMAT_VERSION
-from heurcache.ranking.ranking import Ranking, unjudged
+from heurcache.ranking.ranking import Ranking, unencodable_reasons
 from heurcache.search import Search
 from heurcache.search.priors import Prior
 from heurcache.triton.history import History, default_folder
@@ -39,7 +39,7 @@ from heurcache.triton.launch import (
     time_of,
     values_of,
 )
-from heurcache.triton.pruning import Adviser, why_unjudged
+from heurcache.triton.pruning import Adviser, why_unencodable
 
 _Steps = Generator[tuple[Any, float | None], None, None]
 
@@ -237,8 +237,10 @@ class GuidedKernel:
         except HeurcacheError as error:
             self._warn(type(error), f"searching without its model: {error}")
             return None
-        if unknown := unjudged(ranking):
-            self._warn("unjudged", f"its model is no guide: {why_unjudged(unknown, candidates)}")
+        if unknown := unencodable_reasons(ranking):
+            self._warn(
+                "unencodable", f"its model is no guide: {why_unencodable(unknown, candidates)}"
+            )
         scored = zip(ranking.order, ranking.scores, strict=True)
         ruled_out = [i for i, score in scored if score == -math.inf and i not in unknown]
         for index in ruled_out if len(ruled_out) < len(places) else ():

@@ -11,7 +11,7 @@ from heurcache.errors import HeurcacheError
 from heurcache.families.table.values import folded
 from heurcache.model.model import network_of
 from heurcache.model.package import check_solver_name
-from heurcache.ranking.ranking import Ranking, unjudged
+from heurcache.ranking.ranking import Ranking, unencodable_reasons
 from heurcache.triton.launch import (
     Arguments,
     Describe,
@@ -71,9 +71,9 @@ def prune(
         except HeurcacheError as error:
             warn(type(error), f"keeping every configuration: {error}")
             return list(configs)
-        if unknown := unjudged(ranking):
+        if unknown := unencodable_reasons(ranking):
             share = "every configuration" if len(unknown) == len(configs) else "some unranked"
-            warn("unjudged", f"keeping {share}: {why_unjudged(unknown, candidates)}")
+            warn("unencodable", f"keeping {share}: {why_unencodable(unknown, candidates)}")
         if not ranking.in_domain:
             log.info("%s: keeping every configuration: %s", solver, "; ".join(ranking.caveats))
             return list(configs)
@@ -85,7 +85,7 @@ def prune(
     return {"early_config_prune": keep}
 
 
-def why_unjudged(unknown: dict[int, str], candidates: Sequence[Row]) -> str:
+def why_unencodable(unknown: dict[int, str], candidates: Sequence[Row]) -> str:
     index, why = next(iter(unknown.items()))
     return f"{candidates[index]} {why}"
 

@@ -12,7 +12,7 @@ from heurcache.errors import NothingToRank
 from heurcache.families.conv import CONV
 from heurcache.model import package as hcm
 from heurcache.ranking.ranker import Ranker
-from heurcache.ranking.ranking import rows_of, unjudged
+from heurcache.ranking.ranking import rows_of, unencodable_reasons
 from heurcache.ranking.reasons import UNSCORED, ReasonKind
 from heurcache.ranking.verification import save, verify
 from tests.ranking.fixed_scores import (
@@ -84,7 +84,7 @@ def test_a_reason_has_a_kind_that_survives_pickling(rank):
             GTC: ReasonKind.CANNOT_RUN,
             FURY: ReasonKind.CANNOT_RUN,
         }
-        assert list(unjudged(copy)) == [1]
+        assert list(unencodable_reasons(copy)) == [1]
 
 
 def test_rank_each_gives_a_problem_with_nothing_to_rank_its_error(cache):

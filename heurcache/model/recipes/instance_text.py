@@ -174,7 +174,7 @@ def _ck_words(inside: str, trailing: str) -> list[str]:
     """Split the text inside and after a CK instance's brackets into single values."""
     # An explicit GEMM's own name comes first, and its sizes are labelled, as in `BlkTile:64x64x32`.
     parameters = inside.rpartition("BlkSize:")[2]
-    words = []
+    words: list[str] = []
     for token in [*re.split("[,<>]", parameters), trailing]:
         value = token.rpartition(":")[2]
         words += value.split("x") if re.fullmatch("[0-9x]+", value) else [value]
