@@ -5,6 +5,7 @@ GPU's properties, so a single model serves every GPU.
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from heurcache.devices.names import Arch
@@ -48,7 +49,9 @@ class ServingFamily(Family):
         return read_layer(given)
 
     def on(self, device: Arch, given: object) -> object:
-        if not isinstance(given, Mapping) or "device" in [str(key).lower() for key in given]:
+        if not isinstance(given, (dict, Mapping)):
+            return given
+        if "device" in [str(key).lower() for key in given]:
             return given
         return {**given, "device": str(device)}
 
@@ -70,8 +73,14 @@ class ServingFamily(Family):
 
     def address(self, problem: Facts) -> tuple[str, str]:
         """Return the address of a problem, which is given by its features."""
-        stem = " ".join([f"{problem.get(name, 0):.9g}" for name in _IDENTIFYING_FEATURES])
+        stem = _address_stem(*[problem.get(name, 0) for name in _IDENTIFYING_FEATURES])
         return stem, str(problem.get("m"))
 
 
 SERVING = ServingFamily()
+
+
+@lru_cache(maxsize=256)
+def _address_stem(*values: float) -> str:
+    """Write the values of one layer. Every pick needs this text, and formatting it is slow."""
+    return " ".join(f"{value:.9g}" for value in values)

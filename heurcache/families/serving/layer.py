@@ -38,6 +38,8 @@ _KEYS = (
     *("device", "engine", "dtype", "block_n", "block_k", "m", "n", "k"),
     *("experts", "top_k", "per_channel", "down"),
 )
+_KEY_SET = frozenset(_KEYS)
+_IMMUTABLE_TYPES = frozenset([int, str, bool, type(None)])
 _ALIASES = {"e": "experts", "width": "n", "h": "k", "hidden": "k", "topk": "top_k"}
 
 # A tuned MoE file's name tells neither the hidden size nor top_k, so they get typical values.
@@ -46,18 +48,43 @@ _MAX_USUAL_TOP_K = 8
 _USUAL_EXPERTS_A_PICK = 4
 _USUAL_GEMM_DTYPE = "fp8_w8a8"
 _USUAL_GEMM_BLOCK = 128
+
+_CACHED_LAYERS = 256
 _CACHED_DEVICES = 256
 
 
 def read_layer(given: object) -> Layer:
     """Check a problem and fill in its defaults. It is a GEMM unless it has `experts`."""
+    if type(given) is dict and _is_simple(given):
+        # A server asks about the same few layers again and again, with only the tokens changed.
+        return {**_read_cached(**(given | {"m": 1})), "m": given["m"]}
     if not isinstance(given, Mapping):
         raise InvalidProblem(f"expected a mapping with m, n, and experts or k, not {brief(given)}")
+    return _read_uncached(given)
+
+
+def _is_simple(given: dict[Any, Any]) -> bool:
+    """Say whether a problem has only the usual keys, values that cannot change, and a valid m."""
+    m = given.get("m")
+    return (
+        type(m) is int
+        and 1 <= m <= MAX_SIZE
+        and _KEY_SET.issuperset(given)
+        and _IMMUTABLE_TYPES.issuperset(map(type, given.values()))
+    )
+
+
+@lru_cache(maxsize=_CACHED_LAYERS, typed=True)
+def _read_cached(**given: object) -> Layer:
+    return _read_uncached(given)
+
+
+def _read_uncached(given: Mapping[Any, Any]) -> Layer:
     values = {}
     for key, value in given.items():
         name = str(key).lower()
         values[_ALIASES.get(name, name)] = plain(value)
-    if unknown := values.keys() - _KEYS:
+    if unknown := values.keys() - _KEY_SET:
         raise InvalidProblem(f"{brief(min(unknown))} is not one of {', '.join(_KEYS)}")
     engine = values.get("engine") or VLLM
     if engine not in ENGINES:

@@ -24,7 +24,7 @@ from heurcache.training.learners.table.network import Dense, swish
 from heurcache.training.learners.table.roles import Columns
 from heurcache.training.learners.table.winners.classes import Classes
 from heurcache.training.learners.table.winners.coverage import Coverage
-from heurcache.training.learners.table.winners.lookups import Lookups
+from heurcache.training.learners.table.winners.lookups import LookupGraphBuilder, Lookups
 from heurcache.training.learners.table.winners.neighbours import Neighbours
 from heurcache.training.learners.table.winners.vote import emit_vote
 from heurcache.training.terms import Term, compiled, join, write_graph
@@ -128,8 +128,9 @@ class WinnersFit:
 
     def graphs(self) -> tuple[bytes, bytes]:
         """Return the problems' encoder and the configurations' encoder."""
+        graph = LookupGraphBuilder(len(self.input.params))
         return (
-            write_graph(lambda row: [self._emit_problem(row)], row=len(self.input.params)),
+            graph.finish([self._emit_problem(graph.row, graph.lookups).name]),
             write_graph(lambda row: [self._classes.emit_config(row)], row=len(self.config.params)),
         )
 
@@ -139,8 +140,8 @@ class WinnersFit:
         foreign_weight = max(min(1.0, own_count / max(1, foreign_count)), _MIN_FOREIGN_WEIGHT)
         return torch.from_numpy(np.where(self._is_foreign, foreign_weight, 1))
 
-    def _emit_problem(self, row: Term) -> Term:
-        classes, lookups = self._classes, Lookups(row)
+    def _emit_problem(self, row: Term, lookups: Lookups) -> Term:
+        classes = self._classes
         is_foreign = row[0] * 0
         features = join([self._problem_features(row), is_foreign])
         hidden = swish(self._second.emit_separate(swish(self._first.emit_shared(features))))
@@ -151,7 +152,7 @@ class WinnersFit:
         vote = emit_vote(self._neighbours.voters(), row, features, lookups)
         # The two count alike, unless the neighbours are nearly always right.
         vote_weight = max(2 * self._neighbours.reliability - 1, 0.5)
-        return classes.emit_problem(guess * (1 - vote_weight) + vote * vote_weight)
+        return classes.emit_problem(guess * (1 - vote_weight) + vote * vote_weight, lookups)
 
 
 def emit_guess(

@@ -14,6 +14,7 @@ from heurcache._runtime.arrays import Floats
 from heurcache.formats.tables.arrays import Measurements
 from heurcache.formats.tables.table import Indexes
 from heurcache.training.learners.table.roles import Columns, tile_params
+from heurcache.training.learners.table.winners.lookups import Lookups
 from heurcache.training.terms import Term, join
 
 _MAX_CLASSES = 1024
@@ -21,6 +22,8 @@ _MAX_SINGLE_VALUES = 512
 _MAX_VALUE_PAIRS = 384
 _MAX_PAIRED_PARAMS = 6
 _TILE_WEIGHT = 2.0
+# Summing the classes in groups pays if it spares the graph this many stored weights.
+_MIN_WEIGHTS_SPARED = 2**16
 # Added to probabilities before their logarithm. It is far above what rounding can move them by.
 _PROBABILITY_FLOOR = 1e-4
 
@@ -78,12 +81,13 @@ class Classes:
             np.add.at(row, self.class_of[pairs], self.share_of[pairs])
         return shares
 
-    def emit_problem(self, probabilities: Term) -> Term:
+    def emit_problem(self, probabilities: Term, lookups: Lookups) -> Term:
         """Return a problem's encoding: the log probability of each class, tile and value.
 
         A last column holds the log of the floor, which is the score of anything that never won.
         """
-        marginals = probabilities.apply("MatMul", self._flags([*self._tiles, *self._values]))
+        flags = self._flags([*self._tiles, *self._values])
+        marginals = emit_marginals(probabilities, flags, self.kind_of, lookups)
         encoding = join([probabilities, marginals, probabilities[0] * 0])
         return (encoding + _PROBABILITY_FLOOR).apply("Log")
 
@@ -131,3 +135,22 @@ class Classes:
             for param, value in part:
                 flags[:, column] *= self._rows[:, param] == value
         return flags
+
+
+def emit_marginals(probabilities: Term, flags: Floats, kind_of: Indexes, lookups: Lookups) -> Term:
+    """Return `probabilities @ flags`, where `flags` has a row for each class.
+
+    Some flags depend only on a class's kind, which is its tile, and the other flags take few
+    patterns. So the classes are first summed by kind and by pattern, which leaves a small product.
+    """
+    _, first_of_kind, kind_of = np.unique(kind_of, return_index=True, return_inverse=True)
+    depends_on_kind = (flags == flags[first_of_kind][kind_of]).all(axis=0)
+    patterns, pattern_of = np.unique(flags * ~depends_on_kind, axis=0, return_inverse=True)
+    group_flags = np.vstack([flags[first_of_kind] * depends_on_kind, patterns])
+    if flags.size - group_flags.size < _MIN_WEIGHTS_SPARED:
+        return probabilities.apply("MatMul", flags)
+    # Each class is in two groups: that of its kind, and that of its pattern.
+    group_of = np.concatenate([kind_of, len(first_of_kind) + pattern_of.ravel()])
+    classes_by_group = np.argsort(group_of, kind="stable") % len(flags)
+    sums = lookups.sum_runs(lookups.take(probabilities, classes_by_group), np.bincount(group_of))
+    return sums.apply("MatMul", group_flags)

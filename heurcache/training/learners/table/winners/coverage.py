@@ -14,6 +14,8 @@ _MAX_SIZE = 2.0**31
 # A flag says whether m is at most this many tiles, or the grid at most this many waves.
 _ROW_BOUNDS = (0.5, 1)
 _WAVE_BOUNDS = (0.5, 1, 2, 4)
+# A ramp this steep is an exact step, since no float32 exceeds a bound by less than 2^-24.
+_STEP_SLOPE = 2.0**24
 
 
 class Coverage:
@@ -38,20 +40,24 @@ class Coverage:
 
     def emit(self, row: Term) -> Term:
         """Return the first feature of every tile, then the second of every tile, and so on."""
+        # Starting a node takes longer than running it on so few columns, so like steps share one.
         params, count = self._size_params, self.tile_count
-        sizes = row.at_least(1).at_most(_MAX_SIZE)
-        ratios = [sizes[params[axis]] / np.maximum(self._tiles[axis], 1) for axis in self._axes]
-        tiles_along = [ratio.ceil() for ratio in ratios]
+        sizes = row.apply("Clip", 1, _MAX_SIZE)
+        extents = sizes[np.repeat([params[axis] for axis in self._axes], count).tolist()]
+        ratios = extents / np.maximum(np.concatenate([self._tiles[a] for a in self._axes]), 1)
+        tile_counts = ratios.ceil()
+        rows, columns, *_ = tile_counts.split([count] * len(self._axes))
         units = self._compute_units if self._units_param is None else sizes[self._units_param]
-        waves = tiles_along[0] * tiles_along[1] / units
+        waves = rows * columns / units
         if "batch" in params:
             waves *= sizes[params["batch"]]
 
-        fills = join(ratios) / join(tiles_along)
-        amounts = join([fills, waves.at_most(1), waves.at_least(1) / waves.ceil(), tiles_along[0]])
+        wave_fills = waves.at_least(1) / waves.ceil()
+        amounts = join([ratios / tile_counts, waves.at_most(1), wave_fills, rows])
         logs = amounts.apply("Log") * (np.repeat(self._log_scales, count) / math.log(2))
-        compared = join([ratios[0]] * len(_ROW_BOUNDS) + [waves] * len(_WAVE_BOUNDS))
-        is_within = compared.exceeds(np.repeat([*_ROW_BOUNDS, *_WAVE_BOUNDS], count)) * -1 + 1
+        compared = join([ratios.span(0, count)] * len(_ROW_BOUNDS) + [waves] * len(_WAVE_BOUNDS))
+        excess = compared - np.repeat([*_ROW_BOUNDS, *_WAVE_BOUNDS], count)
+        is_within = excess.apply("HardSigmoid", alpha=-_STEP_SLOPE, beta=1.0)
         return join([logs, is_within])
 
     def emit_tile_logits(self, row: Term, weights: Term) -> Term:

@@ -11,7 +11,6 @@ The result is the same as that of one large product.
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import combinations, permutations
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,15 +24,10 @@ _LOOKUP_COST = 10  # Of looking up one number and adding it.
 _BLOCK_COST = 10_000  # Of starting the nodes that one more block needs.
 # The search for blocks takes time that is quadratic in the groups of coordinates.
 _MAX_GROUPS = 64
+# With no more blocks than this, the search can afford to move single groups as well.
+_FEW_BLOCKS = 5
 
 _Block = frozenset[int]  # The groups of coordinates in it.
-
-
-class _Change(NamedTuple):
-    """A step of the search for blocks."""
-
-    removed: tuple[_Block, ...]
-    added: tuple[_Block, ...]
 
 
 def source_params(rows: Floats, points: Floats) -> Indexes:
@@ -85,8 +79,8 @@ def _choose_blocks(points: Floats, sources: Indexes, max_blocks: int) -> list[In
     """Split the coordinates into at most `max_blocks` blocks that are cheap to measure.
 
     Coordinates with the same source stay together, as a group. Each group starts as a block. The
-    search then merges two blocks, or else moves one group, for as long as that saves anything.
-    Any split gives the same distances.
+    search then merges two blocks at a time, for as long as that saves anything. Any split gives
+    the same distances.
     """
     unsplit = [np.arange(points.shape[1])]
     if max_blocks < 2 or points.size < 2 * _BLOCK_COST:
@@ -94,32 +88,43 @@ def _choose_blocks(points: Floats, sources: Indexes, max_blocks: int) -> list[In
     group_of = np.unique(sources, return_inverse=True)[1] % _MAX_GROUPS
     cost = _block_costs(points, group_of)
 
-    def saving(change: _Change) -> int:
-        return sum(map(cost, change.removed)) - sum(map(cost, change.added))
+    def total_cost(blocks: list[_Block]) -> int:
+        return sum(map(cost, blocks))
+
+    def after_moves(blocks: list[_Block]) -> list[_Block]:
+        while True:
+            best = min(_moves(blocks), key=total_cost, default=blocks)
+            if total_cost(best) >= total_cost(blocks):
+                return blocks
+            blocks = best
 
     blocks = [frozenset([group]) for group in range(group_of.max() + 1)]
     while len(blocks) > 1:
-        best = max(_merges(blocks), key=saving)
-        if saving(best) <= 0 and len(blocks) <= max_blocks:
-            best = max(_moves(blocks), key=saving, default=best)
-            if saving(best) <= 0:
-                break
-        blocks = [block for block in blocks if block not in best.removed] + list(best.added)
-    if sum(map(cost, blocks)) >= points.size:
+        options = _merges(blocks)
+        if len(blocks) <= _FEW_BLOCKS:  # A merge may pay only once some groups have moved.
+            options = map(after_moves, options)
+        best = min(options, key=total_cost)
+        if total_cost(best) >= total_cost(blocks) and len(blocks) <= max_blocks:
+            break
+        blocks = best
+    if total_cost(blocks) >= points.size:
         return unsplit
     return [np.flatnonzero(np.isin(group_of, list(block))) for block in blocks]
 
 
-def _merges(blocks: list[_Block]) -> Iterator[_Change]:
+def _merges(blocks: list[_Block]) -> Iterator[list[_Block]]:
+    """Yield every split that results from merging two blocks."""
     for first, second in combinations(blocks, 2):
-        yield _Change((first, second), (first | second,))
+        yield [*(block for block in blocks if block not in (first, second)), first | second]
 
 
-def _moves(blocks: list[_Block]) -> Iterator[_Change]:
+def _moves(blocks: list[_Block]) -> Iterator[list[_Block]]:
+    """Yield every split that results from moving one group, and that leaves no block empty."""
     for source, target in permutations(blocks, 2):
         if len(source) > 1:
+            others = [block for block in blocks if block not in (source, target)]
             for group in sorted(source):
-                yield _Change((source, target), (source - {group}, target | {group}))
+                yield [*others, source - {group}, target | {group}]
 
 
 def _block_costs(points: Floats, group_of: Indexes) -> Callable[[_Block], int]:

@@ -1,4 +1,4 @@
-"""The graph in which stored problems vote gives what the plain formula gives."""
+"""The shortcuts in the graph of a model of winners give what the plain formulas give."""
 
 import numpy as np
 import onnx
@@ -6,13 +6,14 @@ import pytest
 
 from heurcache.onnx_graph.reading import vet
 from heurcache.onnx_graph.session import Session
-from heurcache.training.terms import write_graph
+from heurcache.training.terms import Linear, write_graph
 
 pytest.importorskip("torch")
 
 from heurcache.training.learners.table.winners import vote
+from heurcache.training.learners.table.winners.classes import emit_marginals
 from heurcache.training.learners.table.winners.distances import source_params
-from heurcache.training.learners.table.winners.lookups import Lookups
+from heurcache.training.learners.table.winners.lookups import LookupGraphBuilder, Lookups
 
 PARAMS, COORDINATES_A_PARAM = 4, 20
 WIDTH = PARAMS * COORDINATES_A_PARAM
@@ -78,3 +79,28 @@ def test_the_most_problems_and_ties_fit_the_bounds_of_the_format(has_dense_size)
     winner_counts = 1 + np.bincount(np.arange(further_winners) % problem_count, None, problem_count)
     voters = made_up_voters(problem_count, class_count, winner_counts, has_dense_size)
     assert vet(graph_of(voters), [WIDTH])
+
+
+@pytest.mark.parametrize("entries", [1, 3])
+def test_a_large_sparse_product_is_written_as_lookups(entries):
+    random = np.random.default_rng(0)
+    matrix, bias = np.zeros((200, 300)), random.normal(size=300)
+    for column in range(1, 300):
+        matrix[random.integers(0, 200, entries), column] = random.normal(size=entries)
+    graph = LookupGraphBuilder(200)
+    model = graph.finish([Linear.of(graph.row, 200).dense(matrix, bias).name])
+    assert len(model) < matrix.size
+    rows = random.normal(size=(3, 200)).astype("f4")
+    assert Session(model, "a product").run(rows)[0] == pytest.approx(rows @ matrix + bias, abs=1e-4)
+
+
+@pytest.mark.parametrize("class_count", [20, 1000])
+def test_marginals_are_the_plain_product(class_count):
+    random = np.random.default_rng(0)
+    tile_of, other_of = random.integers(0, 60, (2, class_count))
+    flags = np.hstack([np.eye(60)[tile_of], np.eye(60)[other_of]]).astype("f4")
+    graph = LookupGraphBuilder(class_count)
+    model = graph.finish([emit_marginals(graph.row, flags, tile_of, graph.lookups).name])
+    assert (b"CumSum" in model) == (class_count == 1000)
+    rows = random.dirichlet(np.ones(class_count), 3).astype("f4")
+    assert Session(model, "marginals").run(rows)[0] == pytest.approx(rows @ flags, abs=1e-5)
