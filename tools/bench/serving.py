@@ -22,9 +22,9 @@ from heurcache.families.serving.launch import KEYS, TILE
 from heurcache.formats.base import Dataset
 from heurcache.formats.reading import read_datasets
 from heurcache.model.build import open_package
-from heurcache.training.learners.base import Job
+from heurcache.training.folds import FOLDS, split
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.table import TableLearner
-from heurcache.training.pipeline import FOLDS, split
 
 JOBS = ("fused_moe", "block_gemm", "pipeweave", "unseen-gpu")
 UNSEEN_GPUS = ("a100", "h200", "l20", "mi325x")
@@ -38,7 +38,7 @@ class Judged(NamedTuple):
 
 
 def train_and_judge(training: Sequence[Dataset], test: Dataset, seed: int) -> Judged:
-    learner = TableLearner(Job(ANY, test.solver, seed), training, ())
+    learner = TableLearner(TrainingJob(ANY, test.solver, seed), training, ())
     model = open_package(learner.fit(training, (), lambda: None, final=True))
     nearest = judge_nearest(SERVING, training[0].records, test.records)
     return Judged(judge(model, test.records), nearest)

@@ -23,9 +23,9 @@ from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
 from heurcache.formats.tables.measurements import read_records
 from heurcache.model.build import open_package
-from heurcache.training.learners.base import Job
+from heurcache.training.folds import FOLDS, split
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.table import TableLearner
-from heurcache.training.pipeline import FOLDS, split
 from tools import simulate_table
 
 MOE_PROBLEM = (
@@ -71,7 +71,7 @@ def judge_fold(
 ) -> Judged:
     """Fit to all the other folds, as `heurcache train` does, and judge on this one."""
     training, [test] = split([Dataset(TABLE, (), "bench", records, hold_out_by=hold_out_by)], fold)
-    learner = TableLearner(Job(Arch("gfx950"), "bench", seed), training, ())
+    learner = TableLearner(TrainingJob(Arch("gfx950"), "bench", seed), training, ())
     model = open_package(learner.fit(training, (), lambda: None, final=True))
     nearest = judge_nearest(TABLE, training[0].records, test.records)
     return Judged(*judge_held_out(model, training[0].records, test.records), nearest)

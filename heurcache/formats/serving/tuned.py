@@ -98,7 +98,7 @@ def kept_files(provenance: Mapping[str, Any], path: str) -> dict[FileName, Rows]
 
 def _to_keep(files: Sequence[_TunedFile]) -> dict[str, Any]:
     """Return what `kept_files` reads: the distinct rows, and each file's indexes into them."""
-    configs = []
+    configs: list[Mapping[str, Any]] = []
     index_of: dict[Hashable, int] = {}
     kept: dict[str, dict[str, int]] = {}
     for file in files:

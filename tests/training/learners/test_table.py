@@ -18,9 +18,9 @@ from heurcache.model.package import pack
 from heurcache.onnx_graph.reading import adds_its_inputs
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import save
-from heurcache.training import pipeline
+from heurcache.training import folds, pipeline
 from heurcache.training.learners import table
-from heurcache.training.learners.base import Job
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.table.lists import MAX_LIST_LENGTH, Lists
 from tools import simulate_table as simulated
 
@@ -39,7 +39,7 @@ def write(path, rows):
 def trained(path, steps=20, seed=0, start=None, progress=None, **options):
     pytest.importorskip("torch")
     datasets = read_datasets([path], ReadOptions("mm", **COLUMNS | options))
-    job = Job(Arch("sm90"), "mm", seed, start, settings={"steps": steps})
+    job = TrainingJob(Arch("sm90"), "mm", seed, start, settings={"steps": steps})
     return pipeline.train(job, datasets, progress=progress)
 
 
@@ -171,7 +171,7 @@ def test_held_out_problems_are_scored_unseen_and_then_learnt(small, monkeypatch)
     domain_of = table.domain_of
     monkeypatch.setattr(table, "domain_of", lambda found: fitted.append(found) or domain_of(found))
     package = trained(small, progress=lambda *tick: ticks.append(tick))
-    held = [problem for problem in fitted[1] if pipeline.fold(TABLE, problem) == 0]
+    held = [problem for problem in fitted[1] if folds.fold(TABLE, problem) == 0]
     assert len(fitted[1]) == 20
     assert fitted[0] == [problem for problem in fitted[1] if problem not in held]
     assert package.metadata.held_out[0]["model"]["records"] == len(held) > 0
@@ -226,7 +226,7 @@ def test_holding_out_by_columns_shows_what_whole_problems_hide(cli, tmp_path):
     rows = [(m, n, f"k{n}") for m in range(1, 9) for n in range(1, 13)]
     path = write(tmp_path / "t.csv", [("m", "n", "kernel"), *rows])
     [table] = read_datasets([path], ReadOptions("mm", problem=["m", "n"], config=["kernel"]))
-    job = Job(Arch("sm90"), "mm", settings={"steps": 40})
+    job = TrainingJob(Arch("sm90"), "mm", settings={"steps": 40})
     mixed, apart = (
         pipeline.train(job, [dataset]).metadata.held_out[0]
         for dataset in (table, table.held_out_by(["N"]))
@@ -256,7 +256,7 @@ def test_a_kernel_is_offered_only_where_the_tuner_offered_it(tmp_path):
 
 
 def test_a_kind_of_value_may_occur_in_held_out_problems_alone(tmp_path):
-    odd = next(n for n in range(99) if pipeline.fold(TABLE, {"n": n, "window": None}) == 0)
+    odd = next(n for n in range(99) if folds.fold(TABLE, {"n": n, "window": None}) == 0)
     problems = [(odd, "None"), *((n, 64) for n in range(1, 12))]
     rows = [(*problem, tile, tile) for problem in problems for tile in (8, 16)]
     path = write(tmp_path / "t.csv", [("n", "window", "tile", "ms"), *rows])

@@ -13,11 +13,11 @@ import numpy as np
 
 from heurcache.devices.names import gpu_of
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.judging import is_usable
 from heurcache.families.base import Family, Record, candidate_key
 from heurcache.families.conditions import Conditions
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
+from heurcache.formats.records import is_usable
 from heurcache.formats.tables.arrays import Measurements, measurements_of
 from heurcache.formats.tables.table import Indexes
 from heurcache.model.build import assemble
@@ -25,7 +25,7 @@ from heurcache.model.metadata import Known, Metadata
 from heurcache.model.model import Model
 from heurcache.model.package import Package
 from heurcache.training.descent import seeded
-from heurcache.training.learners.base import Job, Learner, TooFewRecords
+from heurcache.training.learners.base import Learner, TooFewRecords, TrainingJob
 from heurcache.training.learners.table.columns import describe
 from heurcache.training.learners.table.limits import limits_of
 from heurcache.training.learners.table.lists import FOREIGN
@@ -75,7 +75,9 @@ class TableLearner(Learner):
 
     least_records = least_groups = 0
 
-    def __init__(self, job: Job, own: Sequence[Dataset], related: Sequence[Dataset]) -> None:
+    def __init__(
+        self, job: TrainingJob, own: Sequence[Dataset], related: Sequence[Dataset]
+    ) -> None:
         self._job, self._family = job, own[0].family
         self._device = own[0].device or job.arch
         records = _records_of(own)
