@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     timings = read_timings(options.timings)
     credit = (
-        f"Measured with heurcache tune on {timings.provenance['device']}. Some layers' shapes come "
+        f"Measured with heurcache tune on {timings.device_name}. Some layers' shapes come "
         "from the workloads of ROCm/MIOpen, AMD-AGI/diffusion-models-inference and "
         "iree-org/iree-turbine"
     )

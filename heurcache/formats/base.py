@@ -126,10 +126,6 @@ class Dataset(NamedTuple):
             provenance["tuned_files"] = self.tuned_files
         return provenance
 
-    @property
-    def provenance(self) -> dict[str, Any]:  # TEMPORARY
-        return self.to_provenance()
-
 
 def device_of(datasets: Sequence[Dataset]) -> Arch | None:
     """Return the device that all the datasets were measured on.

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import heurcache as hc
-from heurcache.formats.tables.measurements import read_measurements
+from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
 from heurcache.triton import prune, record
 from tests.triton.doubler import BLOCKS, FAILING, SIZES, Doubler
@@ -119,7 +119,8 @@ def test_runs_that_differ_in_a_later_tensors_type_stay_two_problems(tmp_path, ca
     double(20, "float32")
 
     def problems(*paths):
-        return read_measurements(paths, ["N", "dtype"], ["BLOCK"], "time_ms").problems
+        records = read_records(paths, ["N", "dtype"], ["BLOCK"], "time_ms")
+        return [record.problem for record in records]
 
     assert [list(one) for one in problems(tmp_path / "t.csv")] == [["N", "dtype"]] * 2
     double(20, "float16", out="int8")

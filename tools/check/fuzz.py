@@ -115,13 +115,13 @@ def _keys(path: Path) -> None:
 
 
 def _tables(path: Path) -> None:
-    from heurcache.formats.tables.measurements import read_measurements
+    from heurcache.formats.tables.measurements import read_records
     from heurcache.formats.tables.table import read_mappings
 
     _each(
         lambda: read_mappings(path),
-        lambda: read_measurements([path], ["m", "dtype"], ["tile"], "ms").records(),
-        lambda: read_measurements([path], ["m"], ["tile"], where=["m>1", "tile!=2"]).records(),
+        lambda: read_records([path], ["m", "dtype"], ["tile"], "ms"),
+        lambda: read_records([path], ["m"], ["tile"], where=["m>1", "tile!=2"]),
     )
 
 

@@ -30,11 +30,6 @@ class Measurements(NamedTuple):
         """Return the index of each problem's first pair, followed by the number of pairs."""
         return np.searchsorted(self.problem_of, np.arange(len(self.problems) + 1))
 
-    def records(self) -> list[Record]:  # TEMPORARY
-        from heurcache.formats.tables.combining import combine_runs
-
-        return combine_runs(*self)
-
     def of_problems(self, chosen: NDArray[np.bool_]) -> "Measurements":
         """Return the chosen problems, with only the configurations that they were measured with."""
         return self.of_pairs(chosen[self.problem_of])

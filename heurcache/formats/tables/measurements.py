@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,6 @@ from heurcache.errors import InvalidInput
 from heurcache.families.base import Record
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
-from heurcache.formats.tables.arrays import Measurements, measurements_of
 from heurcache.formats.tables.columns import MAX_NAMED_COLUMNS, MergedColumn, distinct_rows
 from heurcache.formats.tables.combining import combine_runs, describe_counts
 from heurcache.formats.tables.rows import FORMAT_COLUMN, read_rows
@@ -99,10 +97,6 @@ def has_named_columns(path: str, options: ReadOptions) -> bool:
             return read_rows(stream, path, wanted).separator is not None
     except InvalidInput:
         return False
-
-
-def read_measurements(*args: Any, **kwargs: Any) -> Measurements:  # TEMPORARY
-    return measurements_of(read_records(*args, **kwargs))
 
 
 def read_records(
