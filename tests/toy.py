@@ -6,18 +6,20 @@ from onnx import TensorProto, helper, numpy_helper
 from heurcache import ConvProblem
 from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.model.metadata import KnownCandidate, Metadata, RecipeSpec
 from heurcache.model.recipes.plain import CONV_SIDE
 from heurcache.ranking.verification import save, with_checks
 
 HANG_S = 30  # A timeout whose only purpose is to turn a hang into a failure.
 PROBLEM = ConvProblem((128, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="fp16")
 CANDIDATES = (
-    Known("FwdA", {"direction": "forward"}),
-    Known("FwdB", {"direction": "forward"}, {"dtype": ["fp16", "fp32"]}),
-    Known("Fwd1x1", {"direction": "forward", "filter_1x1": True}),
-    Known("Bwd", {"direction": "backward_data"}),
-    Known("Wino", {"direction": ["forward", "backward_data"]}, {"dtype": ["fp16", "fp32"]}),
+    KnownCandidate("FwdA", {"direction": "forward"}),
+    KnownCandidate("FwdB", {"direction": "forward"}, {"dtype": ["fp16", "fp32"]}),
+    KnownCandidate("Fwd1x1", {"direction": "forward", "filter_1x1": True}),
+    KnownCandidate("Bwd", {"direction": "backward_data"}),
+    KnownCandidate(
+        "Wino", {"direction": ["forward", "backward_data"]}, {"dtype": ["fp16", "fp32"]}
+    ),
 )
 WIDTH = 8
 
@@ -66,7 +68,7 @@ def weights(seed, count):
 def package(arch="gfx942", solver=None, *, seed=0, candidates=CANDIDATES, times=True, **fields):
     """Return a model of convolutions. Another seed gives other scores, and the same file size."""
     first, score, time = weights(seed, len(candidates))
-    config = Side("one-hot-1", [known.name for known in candidates])
+    config = RecipeSpec("one-hot-1", [known.name for known in candidates])
     metadata = Metadata(arch, solver, CONV_SIDE, config, candidates, **fields)
     towers = input_encoder(first), linear(score, time) if times else linear(score)
     return with_checks(assemble(metadata, *towers), [PROBLEM])

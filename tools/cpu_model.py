@@ -10,7 +10,7 @@ from pathlib import Path
 from heurcache.devices.names import Arch
 from heurcache.formats.timings import read_timings
 from heurcache.ranking.verification import save
-from heurcache.training.learners.base import Job
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 
 TOOLS = Path(__file__).resolve().parent
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "from the workloads of ROCm/MIOpen, AMD-AGI/diffusion-models-inference and "
         "iree-org/iree-turbine"
     )
-    package = train(Job(Arch("cpu"), credit=credit, settings=SETTINGS), [timings])
+    package = train(TrainingJob(Arch("cpu"), credit=credit, settings=SETTINGS), [timings])
     print(save(package, options.output))
     for entry in package.metadata.held_out:
         print(entry["summary"])

@@ -15,7 +15,7 @@ from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain, say
 from heurcache.errors import HeurcacheError, InvalidInput, ModelCorrupt
 from heurcache.model.package import read_file, unpack
 from heurcache.ranking.verification import save
-from heurcache.training.descent import require_torch
+from heurcache.training.loop import require_torch
 from heurcache.training.manifest import Entry, build, objections, read_manifest
 from heurcache.tuning.pools import run_tasks
 

@@ -14,7 +14,7 @@ from heurcache.cache.settings import Settings
 from heurcache.devices.names import Arch, is_known
 from heurcache.errors import HeurcacheError
 from heurcache.families.conv.solvers.table import SOLVERS
-from heurcache.model.errata import Erratum, likely_meant, names_of, read_errata
+from heurcache.model.errata import Erratum, names_of, read_errata, spelling_hint
 from heurcache.model.model import Model, network_of
 from heurcache.model.package import read_file, unpack
 
@@ -49,7 +49,7 @@ class ErrataFile:
         if self._settings.errata() is None:
             return ()
         errata = self._store.get(_STORE_KEY, timeout).value
-        return tuple(erratum for erratum in errata if erratum.concerns(arch))
+        return tuple(erratum for erratum in errata if erratum.matches_arch(arch))
 
     def check(self, arch: Arch, model: Model | None = None, kernels: Iterable[str] = ()) -> None:
         """Log a warning for each erratum that may never match, for example because of a typo.
@@ -68,7 +68,7 @@ class ErrataFile:
     def refresh(self) -> bool:
         """Reload the file if it has changed, and return whether it had. Raises if it is invalid."""
         swapped = self._store.refresh(_STORE_KEY, self._has_changed) is not None
-        self._store.reconsider()
+        self._store.forget_failures_and_shortcuts()
         return swapped
 
     def clear(self) -> None:
@@ -97,7 +97,7 @@ class ErrataFile:
         self, number: int, erratum: Erratum, arch: Arch, model: Model | None, names: list[str]
     ) -> Iterator[str]:
         """Check an erratum's arch, kernel or conditions, whichever can be judged now."""
-        if not erratum.concerns(arch):
+        if not erratum.matches_arch(arch):
             if self._mark_checked(number, "arch"):
                 yield from self._arch_warnings(erratum)
         elif not any(erratum.matches_name(name) for name in names if name):
@@ -121,7 +121,7 @@ class ErrataFile:
         if not (is_known(name) or re.fullmatch("sm[0-9]{2,3}", name)):
             archs = {key.arch.name for key in available(self._settings.folders())}
             if name not in archs:
-                yield f"no known GPU or model has the arch {name}.{likely_meant(name, archs)}"
+                yield f"no known GPU or model has the arch {name}.{spelling_hint(name, archs)}"
 
     def _kernel_warnings(self, erratum: Erratum, names: list[str]) -> Iterator[str]:
         """Warn if no model has the erratum's kernel.
@@ -129,7 +129,9 @@ class ErrataFile:
         The kernel may belong to a model that is not loaded. The candidates of such models are read
         from their metadata, without loading them.
         """
-        keys = [key for key in available(self._settings.folders()) if erratum.concerns(key.arch)]
+        keys = [
+            key for key in available(self._settings.folders()) if erratum.matches_arch(key.arch)
+        ]
         seen = [*names, *SOLVERS, *(key.solver for key in keys if key.solver)]
         if any(map(erratum.matches_name, seen)):
             return
@@ -140,7 +142,7 @@ class ErrataFile:
             seen += candidate_names
         yield (
             f"no model has the kernel {brief(erratum.kernel)}, so it counts only for a candidate "
-            f"that is passed under that name.{likely_meant(erratum.kernel, seen)}"
+            f"that is passed under that name.{spelling_hint(erratum.kernel, seen)}"
         )
 
     def _candidate_names(self, key: Key) -> list[str]:

@@ -219,7 +219,7 @@ class LoadOnce(Generic[K, V]):
             self._forget_all()
         del dropped
 
-    def reconsider(self) -> None:
+    def forget_failures_and_shortcuts(self) -> None:
         """Forget failures and shortcuts, because the files that they depend on may have changed."""
         with self._lock:
             dropped = self.shortcuts

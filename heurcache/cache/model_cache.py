@@ -198,7 +198,7 @@ class ModelCache:
                 swapped.append(errata_path)
         except HeurcacheError as error:
             errors.append(error)
-        self._store.reconsider()
+        self._store.forget_failures_and_shortcuts()
         for key in self._store.keys():  # noqa: SIM118 - The store is not a dict.
             try:
                 reloaded = self._store.refresh(key, lambda source: source.has_changed(folders))
@@ -207,7 +207,8 @@ class ModelCache:
             else:
                 if reloaded:
                     swapped.append(reloaded.value.model.path)
-        self._store.reconsider()  # A load of an old, bad file may have failed meanwhile.
+        # A load of an old, bad file may have failed meanwhile.
+        self._store.forget_failures_and_shortcuts()
         return Refreshed(tuple(map(Path, swapped)), tuple(errors))
 
     def stats(self) -> Stats:

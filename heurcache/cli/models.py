@@ -10,7 +10,7 @@ from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
 from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, ModelNotFound
-from heurcache.formats.serving.tuned import KEPT
+from heurcache.formats.serving.tuned import TUNED_FILES_KEY
 from heurcache.model.model import metadata_of
 
 
@@ -60,7 +60,9 @@ def _describe(cache: ModelCache, key: Key) -> dict[str, Any]:
         "digest": model.digest,
         "candidates": len(model.candidates),
         # The tuned files that a serving model keeps are too long to list.
-        "provenance": {name: value for name, value in metadata.provenance.items() if name != KEPT},
+        "provenance": {
+            name: value for name, value in metadata.provenance.items() if name != TUNED_FILES_KEY
+        },
         "held_out": metadata.held_out,
     }
 

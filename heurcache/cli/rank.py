@@ -16,7 +16,7 @@ from heurcache.errors import InvalidInput, InvalidProblem, NothingToRank
 from heurcache.families.base import Candidate, Problem, candidate_text
 from heurcache.model.model import network_of
 from heurcache.ranking.ranker import Ranker
-from heurcache.ranking.ranking import Ranking, Row, outlook_of, rows_of
+from heurcache.ranking.ranking import Ranking, Row, describe_confidence, rows_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -162,7 +162,7 @@ def _say_ranking(ranking: Ranking, top: int) -> None:
         say(f"in domain: no; {'; '.join(caveats)}")
     else:
         say("in domain: yes")
-    if outlook := outlook_of(ranking):
+    if outlook := describe_confidence(ranking):
         say(f"first pick: {outlook}")
     shown = rows_of(ranking)[:top]
     columns: dict[str, list[object]] = {

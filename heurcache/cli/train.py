@@ -16,8 +16,8 @@ from heurcache.model.model import Model
 from heurcache.model.package import check_solver_name, file_name
 from heurcache.ranking.verification import save
 from heurcache.training import planning
-from heurcache.training.descent import require_torch
 from heurcache.training.learners.base import TooFewRecords, TrainingJob
+from heurcache.training.loop import require_torch
 from heurcache.training.pipeline import train
 from heurcache.training.target import choose_target
 

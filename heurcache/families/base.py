@@ -203,16 +203,6 @@ class Family(ABC):
         family.rules = self.rules.with_memory(memory_bytes)
         return family
 
-    # TEMPORARY: from here to the end of the class. Callers move to `family.rules`.
-    def workspace_bytes(self, kernel: str, problem: Problem) -> int | None:
-        return self.rules.workspace_bytes(kernel, problem)
-
-    def is_last_resort(self, kernel: str) -> bool:
-        return self.rules.is_last_resort(kernel)
-
-    def least_ms(self, arch: str, kernels: Sequence[str], problem: Problem) -> list[float]:
-        return self.rules.min_times_ms(arch, kernels, problem)
-
 
 def candidate_text(candidate: Candidate) -> str:
     """Write a candidate on one line."""

@@ -11,7 +11,7 @@ from heurcache.families.conv.convolution import MAX_SIZE
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.miopen.advisor import Advice, Advisor
 from heurcache.miopen.user_db import UserDatabase, UserFolder
-from heurcache.workload.calls import changed
+from heurcache.workload.calls import with_changes
 from heurcache.workload.pytorch import NHWC_SWITCH, sends_channels_last
 
 NOT_EXPORTED = "it has no record yet, and an export would write one"
@@ -143,4 +143,4 @@ def _smaller_batches(problem: ConvProblem) -> Iterator[ConvProblem]:
     part_batch = max(1, _PART_ELEMENTS[problem.direction] // elements_per_image)
     if elements > MAX_SIZE > part_batch * elements_per_image:
         for size in filter(None, (part_batch, batch % part_batch)):
-            yield changed(problem, batch=size)
+            yield with_changes(problem, batch=size)

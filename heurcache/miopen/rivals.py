@@ -15,7 +15,7 @@ from heurcache.families.conv.solvers.table import PORTED_FROM, TRANSPOSED
 from heurcache.miopen.measurements import Measurements
 from heurcache.model.model import Model
 from heurcache.ranking.ranking import Row, rows_of
-from heurcache.workload.calls import changed
+from heurcache.workload.calls import with_changes
 
 # Only gfx942's model has learnt Composable Kernel (CK) in every direction. These archs are related
 # closely enough for it to tell how CK compares with their other solvers.
@@ -78,7 +78,7 @@ class RivalFinder:
         if rival in PORTED_FROM:
             return self._predicted_ms(self._model_arch, problem).get(PORTED_FROM[rival])
         if rival.startswith(TRANSPOSED):  # It takes at least as long as the solver that it wraps.
-            times_ms = self._predicted_ms(self._model_arch, changed(problem, layout="NCHW"))
+            times_ms = self._predicted_ms(self._model_arch, with_changes(problem, layout="NCHW"))
             return times_ms.get(rival.removeprefix(TRANSPOSED))
         if _is_ck(rival) and self._arch in _ARCHS_LIKE_IT:
             # Take the best solver that both GPUs have, and assume the same ratio to it on each.

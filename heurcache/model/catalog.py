@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from heurcache.families.base import Candidate, candidate_key
 from heurcache.families.conditions import Conditions, Facts, all_hold, holds, violations
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 
 
 class _Group(NamedTuple):
@@ -22,7 +22,7 @@ class Catalog:
     Its answers depend only on the facts that `tested` names.
     """
 
-    def __init__(self, known: Sequence[Known]) -> None:
+    def __init__(self, known: Sequence[KnownCandidate]) -> None:
         self.known = known
         self.names: tuple[Candidate, ...] = tuple(candidate.name for candidate in known)
         # Each candidate's index, by its `candidate_key`.

@@ -36,7 +36,7 @@ class Erratum(NamedTuple):
     when_fields: Conditions
     reason: str
 
-    def concerns(self, arch: Arch) -> bool:
+    def matches_arch(self, arch: Arch) -> bool:
         """Say whether the erratum is about this device.
 
         A device that does not state its compute units could be the one meant, so it matches.
@@ -129,7 +129,7 @@ def names_of(candidates: Iterable[Candidate]) -> Iterator[str]:
             yield values[0]
 
 
-def likely_meant(name: str, names: Iterable[str]) -> str:
+def spelling_hint(name: str, names: Iterable[str]) -> str:
     """Return " Is it X?" to end a message with, if `name` is close to an X among `names`."""
     spellings = {_normalise_name(known): known for known in names}
     close = get_close_matches(_normalise_name(name), spellings, n=1, cutoff=_MIN_SIMILARITY)

@@ -16,7 +16,7 @@ from heurcache.model.metadata import Limits
 _DEFAULT_ELEMENT_BITS = 16
 
 
-class Edge:
+class MeasuredRange:
     """Tests configurations against the `limits` of a table's model.
 
     A configuration is given as a row that has a value for each of the model's config `params`.

@@ -18,7 +18,7 @@ _EMPTY = FrozenDict()
 _NULL = type(None)
 
 
-class Side(NamedTuple):
+class RecipeSpec(NamedTuple):
     """How a problem, or a candidate, becomes a row of numbers.
 
     `recipe` names the code that makes the row, `params` names the row's values, and `options` are
@@ -30,7 +30,7 @@ class Side(NamedTuple):
     options: Mapping[str, Any] = _EMPTY
 
 
-class Known(NamedTuple):
+class KnownCandidate(NamedTuple):
     """A candidate that the model was trained on, and whose encoding it stores.
 
     The candidate cannot serve a problem that breaks `requires`. `seen` describes the problems that
@@ -55,7 +55,7 @@ class Rules(NamedTuple):
     last_resort_wins: Sequence[Conditions] = ()
 
 
-class Doubt(NamedTuple):
+class LossCurve(NamedTuple):
     """How much time a pick is expected to lose, as a function of its lead over the others.
 
     A pick's margin is its score minus the log-sum-exp of the other candidates' scores. `losses`
@@ -90,9 +90,9 @@ class Metadata(NamedTuple):
 
     arch: str
     solver: str | None
-    input: Side
-    config: Side
-    candidates: Sequence[Known] = ()
+    input: RecipeSpec
+    config: RecipeSpec
+    candidates: Sequence[KnownCandidate] = ()
     # A problem is in the model's domain if it meets all the conditions of any one of these.
     domain: Sequence[Conditions] = (_EMPTY,)
     compute_units: int | None = None
@@ -107,7 +107,7 @@ class Metadata(NamedTuple):
     # The version of the file format. The fields after this one need version 2.
     format: int = 1
     rules: Rules | None = None
-    doubt: Doubt | None = None
+    doubt: LossCurve | None = None
     limits: Limits | None = None
 
     @property
@@ -177,9 +177,9 @@ def _parse_limits(value: object, config: object) -> Limits:
     return limits
 
 
-def _parse_loss_curve(value: object) -> Doubt:
+def _parse_loss_curve(value: object) -> LossCurve:
     fields = _expect("doubt", value, dict)
-    curve = Doubt(
+    curve = LossCurve(
         _list_of(float, fields, "margins"),
         _list_of(float, fields, "losses"),
         _expect("lent_regions", fields.get("lent_regions", 0), int),
@@ -194,22 +194,22 @@ def _parse_loss_curve(value: object) -> Doubt:
     return curve
 
 
-def _parse_side(field: str, value: object) -> Side:
+def _parse_side(field: str, value: object) -> RecipeSpec:
     side = _expect(field, value, dict)
-    return Side(
+    return RecipeSpec(
         _expect(f"{field}.recipe", side.get("recipe"), str),
         _list_of(str, side, "params"),
         FrozenDict(_expect(f"{field}.options", side.get("options", {}), dict)),
     )
 
 
-def _parse_candidate(entry: dict[str, Any]) -> Known:
+def _parse_candidate(entry: dict[str, Any]) -> KnownCandidate:
     name = _expect("a candidate's name", entry.get("name"), str, dict)
     if isinstance(name, dict):
         for value in name.values():
             _expect("a candidate's value", value, str, int, float, bool, _NULL)
         name = FrozenDict(name)
-    return Known(
+    return KnownCandidate(
         name,
         _parse_conditions("requires", entry.get("requires", {})),
         _parse_conditions("seen", entry.get("seen", {})),

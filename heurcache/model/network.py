@@ -20,7 +20,7 @@ from heurcache.families import family_named
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.families.conditions import Conditions, holds, violations
 from heurcache.model.catalog import Catalog
-from heurcache.model.limits import Edge
+from heurcache.model.limits import MeasuredRange
 from heurcache.model.measured import Winners
 from heurcache.model.members import check_member, open_graph, stored_encodings, trial_run
 from heurcache.model.package import (
@@ -36,9 +36,10 @@ from heurcache.model.package import (
 from heurcache.model.pair_scorer import Indexes, PairScorer
 from heurcache.model.recipes import config_recipe, input_recipe
 from heurcache.model.regions import Regions
-from heurcache.onnx_graph.cost import ROWS_AT_ONCE
-from heurcache.onnx_graph.reading import adds_its_inputs, max_rows_in_a_run, with_head
+from heurcache.onnx_graph.head import with_head
+from heurcache.onnx_graph.reading import adds_its_inputs, max_rows_in_a_run
 from heurcache.onnx_graph.session import RowRunner, Session
+from heurcache.onnx_graph.shapes import ROWS_AT_ONCE
 
 # From one problem's features, and the candidates that are needed, to its values. All are float32.
 RowScorer = Callable[[bytes, Indexes], bytes]
@@ -89,7 +90,7 @@ class Network:
         rules, limits = self.metadata.rules, self.metadata.limits
         self._domain = Regions(self.metadata.domain, self.input)
         self._last_resort_wins = Regions(rules.last_resort_wins if rules else (), self.input)
-        self.measured_range = Edge(limits, self.config.params) if limits else None
+        self.measured_range = MeasuredRange(limits, self.config.params) if limits else None
         self.winners: Winners | None = None
         if MEASURED in members:
             self.winners = Winners(members[MEASURED], len(self.catalog.names), path)
@@ -221,11 +222,11 @@ class Network:
         self.known = Encodings(stored_encodings(members, ENCODINGS, path, count, width))
         if len(encodings) > 1:
             time = stored_encodings(members, TIME_ENCODINGS, path, count, encodings[1].shape[1])
-            self.known = self.known._replace(time=time)
+            self.known = Encodings(self.known.score, time)
         self.offered = self.known
         if OFFER_ENCODINGS in members:
             score = stored_encodings(members, OFFER_ENCODINGS, path, count, width)
-            self.offered = self.known._replace(score=score)
+            self.offered = Encodings(score, self.known.time)
         return encodings
 
     def _open_input_encoder(self, members: Mapping[str, bytes], configs: list[Floats]) -> None:

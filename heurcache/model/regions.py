@@ -48,10 +48,10 @@ class Regions:
 
     def first(self, problem: Any) -> int | None:
         """Return the index of the first region that contains an accepted problem."""
-        found = self.holding(problem, 1)
+        found = self.containing(problem, 1)
         return found[0] if found else None
 
-    def holding(self, problem: Any, limit: int | None = None) -> list[int]:
+    def containing(self, problem: Any, limit: int | None = None) -> list[int]:
         """Return the indexes of the regions that contain an accepted problem, up to `limit`."""
         packing = self._packing
         if packing is None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from heurcache.errors import ModelCorrupt
 from heurcache.onnx_graph.cost import check_cost
-from heurcache.onnx_graph.head import with_head as with_head  # TEMPORARY
 from heurcache.onnx_graph.parser import parse_graph
 from heurcache.onnx_graph.shapes import ROWS, ROWS_AT_ONCE, Value
 

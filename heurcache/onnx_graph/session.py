@@ -115,7 +115,7 @@ class RowRunner:
     The row is the graph's first input, and `fixed` are its further inputs. Each of the named
     `outputs` has the given `shape`.
 
-    Threads share a runner without a lock. A caller takes a set of buffers out of `_lanes`,
+    Threads share a runner without a lock. A caller takes a set of buffers out of `_idle_buffers`,
     and has it to itself until it puts it back. This relies on `list.pop` and `list.append`, which
     are atomic with or without the GIL.
     """
@@ -131,12 +131,12 @@ class RowRunner:
         self._outputs = outputs
         self._shape = shape
         self._fixed = [np.ascontiguousarray(matrix, np.float32) for matrix in fixed]
-        self._lanes: list[_BoundBuffers] = []
+        self._idle_buffers: list[_BoundBuffers] = []
 
     def run(self, row: bytes) -> bytes:
         """Return the outputs for a row, one after another. The row and the outputs are float32."""
         try:
-            buffers = self._lanes.pop()
+            buffers = self._idle_buffers.pop()
         except IndexError:
             buffers = self._bind_new_buffers(len(row) // _FLOAT32_BYTES)
         buffers.input[:] = row
@@ -151,7 +151,7 @@ class RowRunner:
         finally:
             gate.running.pop(buffers, None)
         values = buffers.output.tobytes()
-        self._lanes.append(buffers)
+        self._idle_buffers.append(buffers)
         return values
 
     def _bind_new_buffers(self, width: int) -> "_BoundBuffers":

@@ -12,7 +12,7 @@ import numpy as np
 from heurcache.devices.names import Arch
 from heurcache.families.base import Candidate, Family, Rules, candidate_key
 from heurcache.model.catalog import Catalog
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from heurcache.model.network import Encodings, Network
 from heurcache.model.recipes.base import Unencodable
 from heurcache.ranking.scoring import Scorer, Selection
@@ -98,7 +98,7 @@ def _read_candidates(
     entries = []
     for position, candidate in enumerate(candidates):
         # A mapping is copied, because the caller may change it later.
-        entry = Known(candidate if isinstance(candidate, str) else dict(candidate))
+        entry = KnownCandidate(candidate if isinstance(candidate, str) else dict(candidate))
         index = network.catalog.index.get(candidate_key(candidate))
         if index is not None:
             passed.model_indexes[position] = index

@@ -91,7 +91,7 @@ class EligibilityCache:
             if self._key_sizes is not None:
                 key = (key, self._key_sizes(self._packing.sizes(problem)))
             if self._errata_regions is not None:
-                key = (key, *self._errata_regions.holding(problem))
+                key = (key, *self._errata_regions.containing(problem))
         entry = self._entries.get(key)
         if entry is None:
             entry = remember(self._entries, key, self._new_entry(problem), self._max_entries)

@@ -201,7 +201,7 @@ class Ranking:
             lines.append(f"trained on {', '.join(map(str, data))}")
         lines.append(f"in domain  {'yes' if self.in_domain else 'no'}")
         lines += [f"           {caveat}" for caveat in self.caveats]
-        if confidence := outlook_of(self):
+        if confidence := describe_confidence(self):
             lines.append(f"first pick {confidence}")
         lines.append("ranked")
         for place, row in enumerate(rows_of(self), 1):
@@ -314,7 +314,7 @@ def margin_of(ranking: Ranking) -> float:
     return first_pick_margin(ranking._ordered())
 
 
-def outlook_of(ranking: Ranking) -> str | None:
+def describe_confidence(ranking: Ranking) -> str | None:
     """Say in words how sure the first pick is, if the model can tell."""
     unknown = ranking._unknown_rivals()
     if ranking.measured:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from heurcache.evaluation.judging import Outcome
-from heurcache.model.metadata import Doubt
-from heurcache.training.measured_winners import with_winners as with_winners  # TEMPORARY
+from heurcache.model.metadata import LossCurve
 
 _MIN_PICKS_PER_BIN = 40
 _MAX_BINS = 20
@@ -15,7 +14,7 @@ _MAX_LOSS = 10.0  # A loss is log(picked time / best time).
 _MARGIN, _LOSS = 0, 1  # The columns of a bin.
 
 
-def calibrate(outcomes: Sequence[Outcome]) -> Doubt | None:
+def calibrate(outcomes: Sequence[Outcome]) -> LossCurve | None:
     """Sort held-out picks into bins by their margin, and return each bin's margin and mean loss.
 
     Neighbouring bins are merged until the loss falls strictly as the margin grows, which is
@@ -33,7 +32,7 @@ def calibrate(outcomes: Sequence[Outcome]) -> Doubt | None:
         while bins and _mean_loss(next_bin) >= _mean_loss(bins[-1]):
             next_bin = np.concatenate([bins.pop(), next_bin])
         bins.append(next_bin)
-    return Doubt(
+    return LossCurve(
         margins=[round(float(np.median(rows[:, _MARGIN])), 3) for rows in bins],
         losses=[round(_mean_loss(rows), 5) for rows in bins],
     )

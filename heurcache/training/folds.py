@@ -54,16 +54,16 @@ def folds_for(job: TrainingJob, own: Sequence[Dataset], learner: type[Learner]) 
     records, groups = group_sizes.total(), len(group_sizes)
     noun = own[0].group_noun
     model = "a solver model" if job.solver is None else f"a model of {job.solver}"
-    if records < learner.least_records or groups < learner.least_groups:
+    if records < learner.min_records or groups < learner.min_groups:
         raise TooFewRecords(
             f"too few records to train {model}: {records} with two or more times or a tuned "
-            f"winner, in {groups} {noun}s. It needs {learner.least_records} in "
-            f"{learner.least_groups} {noun}s, and does well from a few hundred."
+            f"winner, in {groups} {noun}s. It needs {learner.min_records} in "
+            f"{learner.min_groups} {noun}s, and does well from a few hundred."
         )
 
     folds = sorted(set(map(_fold_of_group, group_sizes)))
     if len(folds) < 2:
-        if not learner.least_groups:
+        if not learner.min_groups:
             return []
         raise TooFewRecords(
             f"too few {noun}s to train {model}: all {groups} fall in one fifth of the split, "

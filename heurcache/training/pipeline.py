@@ -23,12 +23,9 @@ from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import with_checks
 from heurcache.training import learners
 from heurcache.training.calibration import calibrate
-from heurcache.training.descent import require_torch
-from heurcache.training.folds import FOLDS as FOLDS  # TEMPORARY
-from heurcache.training.folds import fold as fold  # TEMPORARY
-from heurcache.training.folds import folds_for as folds_for
-from heurcache.training.folds import split as split
+from heurcache.training.folds import folds_for, split
 from heurcache.training.learners.base import Learner, TooFewRecords, TrainingJob
+from heurcache.training.loop import require_torch
 from heurcache.training.measured_winners import with_winners
 from heurcache.training.target import measuring_device
 
@@ -139,8 +136,8 @@ def _cross_validate(
         for trained, tested in zip(training, held_out, strict=True):
             # The baselines learn from the same dataset, or from all if the fold took all of it.
             seen = trained.records or [record for part in training for record in part.records]
-            seen_sample = learner.affordable(seen, model)
-            scored = learner.affordable(tested.records, model)
+            seen_sample = learner.sample_to_score(seen, model)
+            scored = learner.sample_to_score(tested.records, model)
             of_model, of_fixed_order = judge_held_out(model, seen_sample, scored)
             outcomes = by_dataset[tested.name]
             outcomes.model += of_model

@@ -180,6 +180,3 @@ def with_changes(
         tf32=form.tf32 and dtype in (None, "fp32"),
         bias=form.bias,
     )
-
-
-changed = with_changes  # TEMPORARY

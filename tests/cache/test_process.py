@@ -39,7 +39,7 @@ def hold_an_encoder(cache, path):
     """Stop a thread inside the encoder. Return the `Hold` that stops it, and its future."""
     cache.rank("gfx942", PROBLEM.parse("conv -F 1"))
     network, held = cache.get_model("gfx942")._network, Hold()
-    owner = network._one_row._lanes[0] if path == "rank" else network.encoder._session
+    owner = network._one_row._idle_buffers[0] if path == "rank" else network.encoder._session
     run = owner.run
     owner.run = lambda *given: (held(), run(*given))[1]
     inside = spawn(getattr(cache, path), "gfx942", PROBLEM if path == "rank" else [PROBLEM])

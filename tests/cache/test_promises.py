@@ -85,7 +85,7 @@ def test_a_slow_inference_delays_no_other_call_and_shares_no_buffer(cache):
     other = PROBLEM.parse("convfp16 -n 2 -c 8 -k 8 -F 1")
     alone = ModelCache(cache.folders)
     cache.rank("gfx942", PROBLEM.parse("conv -F 1"))
-    (lane,) = cache.get_model("gfx942")._network._one_row._lanes
+    (lane,) = cache.get_model("gfx942")._network._one_row._idle_buffers
     held, run = Hold(), lane.run
     lane.run = lambda: (held(), run())
     slow = spawn(cache.rank, "gfx942", PROBLEM)

@@ -6,7 +6,7 @@ import pytest
 
 import heurcache.cli
 from heurcache.model import package as hcm
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from tests import toy
 
 KEY = toy.PROBLEM.key
@@ -26,7 +26,7 @@ def files(tmp_path):
         f"{KEY}={item('FwdA', 1)};{item('FwdB', 4)}\n"
         f"{KEY.replace('-128-', '-127-')}={item('FwdB', 1)};{item('FwdA', 2)}\n"
     )
-    only_a = toy.write(tmp_path / "a", candidates=[Known("FwdA")])
+    only_a = toy.write(tmp_path / "a", candidates=[KnownCandidate("FwdA")])
     return toy.write(tmp_path / "b"), only_a, database
 
 

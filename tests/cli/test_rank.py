@@ -8,7 +8,7 @@ import pytest
 
 import heurcache as hc
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.model.metadata import KnownCandidate, Metadata, RecipeSpec
 from heurcache.ranking.verification import save
 from tests import toy
 
@@ -83,8 +83,8 @@ def test_candidates_from_a_file(rank, tmp_path):
 
 @pytest.mark.parametrize("problem", [["m=3,n=4"], ["m=3", "n=4"], ['{"m": 3, "n": 4}']])
 def test_mappings_as_problem_and_candidates(rank, tmp_path, problem):
-    sides = Side("fields-1", ["m", "n"]), Side("fields-1", ["a", "b"])
-    metadata = Metadata("toy", "mm", *sides, [Known({"a": 1, "b": 0})])
+    sides = RecipeSpec("fields-1", ["m", "n"]), RecipeSpec("fields-1", ["a", "b"])
+    metadata = Metadata("toy", "mm", *sides, [KnownCandidate({"a": 1, "b": 0})])
     save(assemble(metadata, toy.linear(np.eye(2)), toy.linear(np.eye(2))), tmp_path)
     (tmp_path / "configs.csv").write_text("a,b\n1,0\n2,2\n")
     given = ["--candidates", tmp_path / "configs.csv", "--candidate", "a=0, b=1"]
@@ -193,8 +193,8 @@ def test_endless_candidates_are_refused_before_they_end(cli, tmp_path, monkeypat
             return len(chunk)
 
     toy.write(tmp_path, "toy")
-    sides = Side("fields-1", ["m"]), Side("fields-1", ["tile"])
-    metadata = Metadata("toy", "mm", *sides, [Known({"tile": 64})])
+    sides = RecipeSpec("fields-1", ["m"]), RecipeSpec("fields-1", ["tile"])
+    metadata = Metadata("toy", "mm", *sides, [KnownCandidate({"tile": 64})])
     save(assemble(metadata, toy.linear(np.eye(1)), toy.linear(np.eye(1))), tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Endless())))
     asked = ["--solver", *solver, "m=1"] if solver else [KEY]

@@ -7,7 +7,7 @@ import numpy as np
 
 from heurcache import ConvProblem
 from heurcache.dispatch import Deadlines, Kernel
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from tests import toy
 from tests.toy import HANG_S
 
@@ -84,4 +84,4 @@ def eventually(condition):
 
 
 def write_model(folder, names, seed=0):
-    return toy.write(folder, "cpu", seed=seed, candidates=[Known(name) for name in names])
+    return toy.write(folder, "cpu", seed=seed, candidates=[KnownCandidate(name) for name in names])

@@ -5,7 +5,7 @@ import pytest
 
 from heurcache import ConvProblem, InvalidInput, ModelCache
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.model.metadata import KnownCandidate, Metadata, RecipeSpec
 from heurcache.ranking.verification import save
 from tests import toy
 
@@ -82,8 +82,10 @@ def test_an_erratum_for_a_solver_covers_its_configurations(cache_with):
 
 
 def test_an_erratum_rules_out_a_tables_configurations_by_their_values(cache_with, tmp_path):
-    sides = Side("fields-1", ["m"]), Side("fields-1", ["tile"])
-    metadata = Metadata("sm90", "mm", *sides, [Known({"tile": 64}), Known({"tile": 256})])
+    sides = RecipeSpec("fields-1", ["m"]), RecipeSpec("fields-1", ["tile"])
+    metadata = Metadata(
+        "sm90", "mm", *sides, [KnownCandidate({"tile": 64}), KnownCandidate({"tile": 256})]
+    )
     save(assemble(metadata, toy.linear(np.eye(1)), toy.linear(np.eye(1))), tmp_path)
     cache = cache_with(
         '[[erratum]]\narch = "sm90"\nkernel = "mm"\nreason = "spills"\n'
@@ -160,10 +162,15 @@ def write_table(folder, arch="sm90", solver="mm"):
     def side(number, text, texts):
         parts = [f"={value}" for value in texts]
         columns = [{"name": number}, {"name": text, "parts": parts, "texts": texts}]
-        return Side("table-1", [number, *(text + part for part in parts)], {"columns": columns})
+        return RecipeSpec(
+            "table-1", [number, *(text + part for part in parts)], {"columns": columns}
+        )
 
     sides = side("M", "dtype", ["fp16", "bf16"]), side("TILE", "order", ["Row", "Col"])
-    known = [Known({"TILE": 64, "order": "Row"}), Known({"TILE": 256, "order": "Col"})]
+    known = [
+        KnownCandidate({"TILE": 64, "order": "Row"}),
+        KnownCandidate({"TILE": 256, "order": "Col"}),
+    ]
     graphs = toy.linear(np.eye(3)), toy.linear(np.eye(3))
     save(assemble(Metadata(arch, solver, *sides, known), *graphs), folder)
 

@@ -9,10 +9,10 @@ from heurcache.families.conv import CONV
 from heurcache.families.conv.convolution import ROW_FIELDS
 from heurcache.formats.base import Dataset
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Doubt, Known, Metadata, Rules, Side
+from heurcache.model.metadata import KnownCandidate, LossCurve, Metadata, RecipeSpec, Rules
 from heurcache.model.recipes.plain import CONV_SIDE
 from heurcache.ranking.verification import with_checks
-from heurcache.training.calibration import with_winners
+from heurcache.training.measured_winners import with_winners
 from tests import toy
 
 NAIVE, GEMM, WINO = "ConvDirectNaiveConvFwd", "GemmFwdRest", "ConvBinWinogradRxSf3x2"
@@ -34,12 +34,18 @@ def package(overruled=()):
     nodes = [("Gemm", ["row", "zeros", "bias"], "encoding")]
     weights = {"zeros": np.zeros((len(ROW_FIELDS), 1)), "bias": [1]}
     metadata = Metadata(
-        *("gfx942", None, CONV_SIDE, Side("one-hot-1", list(SCORES)), list(map(Known, SCORES))),
+        *(
+            "gfx942",
+            None,
+            CONV_SIDE,
+            RecipeSpec("one-hot-1", list(SCORES)),
+            list(map(KnownCandidate, SCORES)),
+        ),
         domain=[{"batch": {"max": 64}}, {"batch": {"max": 128}}],
         trained_compute_units=[304, 228],
         format=2,
         rules=Rules(overruled, [{"flops": {"max": TINY_FLOPS}}]),
-        doubt=Doubt([0.0, 4.0], [0.08, 0.0], lent_regions=1, lent_loss=0.02),
+        doubt=LossCurve([0.0, 4.0], [0.08, 0.0], lent_regions=1, lent_loss=0.02),
     )
     heads = [[score] for score in SCORES.values()], np.log([[time] for time in TIMES_MS.values()])
     encoder = toy.graph(nodes, {"row": len(ROW_FIELDS)}, ["encoding"], weights)

@@ -174,7 +174,7 @@ def test_regions_hold_exactly_where_their_conditions_do():
     for problem in some_problems(300):
         facts = problem.facts() | {"flops": network.family.flops(problem)}
         expected = [number for number, region in enumerate(regions) if all_hold(region, facts)]
-        assert list(quick.holding(problem)) == expected
+        assert list(quick.containing(problem)) == expected
         found.update(expected)
     assert len(found) > 10
 

@@ -144,7 +144,7 @@ def test_errata_keep_an_unknown_solver_from_being_offered(cache, tmp_path):
 
 def test_a_named_product_gets_no_solver_whose_workspace_it_cannot_hold(rank):
     problem = conv(1, size=2300, dtype="fp32")
-    assert 11 * 2**30 < CONV.workspace_bytes(GEMM, problem) < 12 * 2**30
+    assert 11 * 2**30 < CONV.rules.workspace_bytes(GEMM, problem) < 12 * 2**30
     for arch, fits in [("RX 9070 XT", False), ("R9700", True), ("gfx1201@32", True)]:
         assert (GEMM in rank(problem, arch=arch, borrow="gfx942").names) == fits, arch
 

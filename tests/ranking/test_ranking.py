@@ -8,7 +8,7 @@ import pytest
 from heurcache import ConvProblem, InvalidProblem, ModelCache, ModelCorrupt
 from heurcache.families.conv.convolution import conv_rows
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.model.metadata import KnownCandidate, Metadata, RecipeSpec
 from heurcache.ranking.verification import save
 from tests import toy
 from tests.toy import PROBLEM
@@ -73,12 +73,14 @@ def test_only_candidates_that_can_serve_are_offered(cache, problem, offered):
 
 
 def test_a_type_that_no_candidate_has_seen_still_gets_an_answer(tmp_path):
-    toy.write(tmp_path, candidates=[Known(name, seen={"dtype": "fp16"}) for name in "ab"])
+    toy.write(tmp_path, candidates=[KnownCandidate(name, seen={"dtype": "fp16"}) for name in "ab"])
     assert sorted(ModelCache([tmp_path]).rank("gfx942", conv(dtype="fp8")).names) == ["a", "b"]
 
 
 def test_rules_may_test_sizes(tmp_path):
-    toy.write(tmp_path, candidates=[Known("any"), Known("big", {"batch": {"min": 9}})])
+    toy.write(
+        tmp_path, candidates=[KnownCandidate("any"), KnownCandidate("big", {"batch": {"min": 9}})]
+    )
     rankings = ModelCache([tmp_path]).rank_many("gfx942", [conv(8), conv(9), conv(8)])
     assert [len(ranking.names) for ranking in rankings] == [1, 2, 1]
 
@@ -138,7 +140,9 @@ def test_changing_a_list_changes_no_ranking(cache):
 @pytest.mark.parametrize("count", [5, 200])
 @pytest.mark.parametrize("passed", [False, True])
 def test_rank_many_agrees_with_rank(tmp_path, count, passed):
-    known = [Known(f"k{i}", {"filter_1x1": True} if i % 3 == 1 else {}) for i in range(count)]
+    known = [
+        KnownCandidate(f"k{i}", {"filter_1x1": True} if i % 3 == 1 else {}) for i in range(count)
+    ]
     toy.write(tmp_path, candidates=known)
     cache = ModelCache([tmp_path])
     candidates = ["new", *(entry.name for entry in known[::-1])] if passed else None
@@ -181,8 +185,8 @@ def test_explain_names_the_model_and_what_was_dropped(cache):
 
 
 def fields_cache(folder, inputs, configs, scorer=None):
-    known = [Known({"a": 1, "b": 0}), Known({"a": 0, "b": 1})]
-    sides = Side("fields-1", ["m", "n"]), Side("fields-1", ["a", "b"])
+    known = [KnownCandidate({"a": 1, "b": 0}), KnownCandidate({"a": 0, "b": 1})]
+    sides = RecipeSpec("fields-1", ["m", "n"]), RecipeSpec("fields-1", ["a", "b"])
     metadata = Metadata("sm90", "mm", *sides, known)
     save(assemble(metadata, toy.linear(*inputs), toy.linear(*configs), scorer), folder)
     return ModelCache([folder])

@@ -4,7 +4,7 @@ from heurcache.devices.names import Arch
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.ranking.verification import save
-from heurcache.training.learners.base import Job
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 from heurcache.triton import record
 from tests.triton.doubler import SIZES, Doubler
@@ -27,6 +27,6 @@ def folder(tmp_path_factory):
             double(size)
     columns = {"problem": ["N", "dtype"], "config": ["BLOCK", "num_warps"], "time": "time_ms"}
     datasets = read_datasets([folder / "double.csv"], ReadOptions("double", **columns))
-    package = train(Job(Arch("cpu"), "double", settings={"steps": 100}), datasets)
+    package = train(TrainingJob(Arch("cpu"), "double", settings={"steps": 100}), datasets)
     save(package, folder)
     return folder

@@ -2,7 +2,7 @@
 
     python tools/bench/baselines.py --data DIR [gfx942 ...]
 
-Prints the tables of docs/reference/models.md.
+Prints the tables of docs/reference/accuracy.md.
 Our own figures are those stored in the model files. Needs
 lightgbm; TunaNet is read from DIR/miopen-models.
 """
@@ -18,17 +18,18 @@ import numpy as np
 from heurcache._runtime.arrays import Floats
 from heurcache.cli._output import BAD_INPUT, complain, say
 from heurcache.errors import HeurcacheError, InvalidInput
-from heurcache.evaluation.judging import Outcome, is_usable, judge, outcome
+from heurcache.evaluation.judging import Outcome, judge, outcome
 from heurcache.evaluation.scoring import summarise
 from heurcache.families.base import Record
 from heurcache.families.conv.convolution import conv_rows
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.miopen.models import load_any
+from heurcache.formats.records import is_usable
 from heurcache.model.model import load_model, metadata_of
+from heurcache.training.folds import folds_for, split
 from heurcache.training.learners.conv_features import GEMM_TERMS, ConvFeatures
 from heurcache.training.learners.solver import SolverLearner
 from heurcache.training.manifest import Entry, read_manifest
-from heurcache.training.pipeline import folds_for, split
 
 TOOLS = Path(__file__).resolve().parents[1]
 

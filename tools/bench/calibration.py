@@ -4,7 +4,7 @@
 
 Two models are trained, as `heurcache train` would, and scored on November's database: one without
 a fifth of its layers (not the fifth from which the model learns its doubt), and one without any of
-it. Prints the tables of docs/reference/models.md. Needs PyTorch.
+it. Prints the tables of docs/reference/accuracy.md. Needs PyTorch.
 """
 
 import argparse
@@ -20,8 +20,9 @@ from heurcache.formats.base import Dataset
 from heurcache.model.build import open_package
 from heurcache.model.model import Model, load_model
 from heurcache.ranking.verification import save
+from heurcache.training.folds import split
 from heurcache.training.manifest import Entry
-from heurcache.training.pipeline import split, train
+from heurcache.training.pipeline import train
 
 _USER = "user-db/gfx942130.*.ufdb.txt"
 _OCTOBER = "system-db/gfx942130.HIP.fdb.txt*"

@@ -29,11 +29,11 @@ from heurcache.model.model import load_model, metadata_of
 from heurcache.model.package import unpack
 from heurcache.model.recipes.instance import demands
 from heurcache.ranking.ranker import Ranker
-from heurcache.training.learners.base import Job
+from heurcache.training.folds import folds_for, split
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.config import ConfigLearner
-from heurcache.training.learners.config.contest import solver_requires
+from heurcache.training.learners.config.winner_table import solver_requires
 from heurcache.training.manifest import Entry, build, read_manifest
-from heurcache.training.pipeline import folds_for, split
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -100,7 +100,7 @@ def report(entries: Sequence[Entry], afresh: bool) -> int:
         ranker = Ranker(model)
         own = [one for one in entry.read(entry.data) if one.solver == entry.solver]
         places: dict[str, list[int]] = defaultdict(list)
-        for held in folds_for(Job(entry.arch, entry.solver), own, ConfigLearner):
+        for held in folds_for(TrainingJob(entry.arch, entry.solver), own, ConfigLearner):
             kept, tests = split(own, held)
             learnt = [record for one in kept for record in one.records]
             for test in tests:

@@ -24,7 +24,7 @@ from heurcache.devices.names import Arch
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.ranking.verification import save
-from heurcache.training.learners.base import Job
+from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 from tools import simulate_table
 from tools.bench.convolutions import Workload, build, read_layers
@@ -270,7 +270,7 @@ def table_model(folder: Path) -> hc.ModelCache:
     if not (folder / "sm90.mm.hcm").exists():
         path = simulate_table.write(folder / "mm.csv", 200, 30)
         options = ReadOptions("mm", None, simulate_table.PROBLEM, simulate_table.CONFIG, "time_ms")
-        job = Job(Arch("sm90"), "mm", settings={"steps": 10})
+        job = TrainingJob(Arch("sm90"), "mm", settings={"steps": 10})
         save(train(job, read_datasets([path], options)), folder)
     return hc.ModelCache([folder])
 

@@ -3,7 +3,7 @@
     python tools/bench/plan.py --data DIR [--keep FOLDER]
 
 For the last, a model is trained without a fifth of the MI300X's layers, which needs PyTorch;
-`calibration.py` keeps the same one in FOLDER. Prints the tables of docs/guides/miopen.md.
+`calibration.py` keeps the same one in FOLDER. Prints the tables of docs/reference/accuracy.md.
 """
 
 import argparse
@@ -18,17 +18,19 @@ from pathlib import Path
 
 from heurcache import ConvProblem, ModelCache, default_cache
 from heurcache.devices.names import Arch
-from heurcache.evaluation.judging import is_usable, judge
+from heurcache.evaluation.judging import judge
 from heurcache.families.conv.solvers import is_naive
 from heurcache.formats.miopen.databases import read_database
+from heurcache.formats.records import is_usable
 from heurcache.miopen import Advisor
 from heurcache.miopen.export import export
 from heurcache.miopen.measurements import CLEAR_LOSS
 from heurcache.miopen.rivals import RivalFinder
 from heurcache.ranking.ranking import rows_of
 from heurcache.ranking.verification import save
+from heurcache.training.folds import split
 from heurcache.training.manifest import Entry
-from heurcache.training.pipeline import split, train
+from heurcache.training.pipeline import train
 from heurcache.workload import Workload
 from heurcache.workload.plan import Plan
 

@@ -53,11 +53,11 @@ def largest_errors(program: Path, model: hc.Model) -> tuple[int, float, float]:
         values = np.array(line.split(), float).reshape(-1, len(model.candidates))
         family, kernels = network.input.family, list(map(network.kernel, ranking.names))
         # Measured winners, the last resort and peak rates are the caller's part.
-        kept = [not family.is_last_resort(kernel) for kernel in kernels]
+        kept = [not family.rules.is_last_resort(kernel) for kernel in kernels]
         kept[0] &= not ranking.measured
         scores += list(abs(values[0, ranking.order] - ranking.scores)[kept])
         if not ranking.measured and ranking.times_ms and (first := ranking.times_ms[0]):
-            [least] = family.least_ms(model.arch, kernels[:1], network.accept(problem))
+            [least] = family.rules.min_times_ms(model.arch, kernels[:1], network.accept(problem))
             times.append(abs(np.log(max(values[1, ranking.order[0]], least) / first)))
     return len(scores), max(scores, default=np.inf), max(times)
 

@@ -12,7 +12,7 @@ from typing import Any
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.model.metadata import Known, Metadata, metadata_from_json
+from heurcache.model.metadata import KnownCandidate, Metadata, metadata_from_json
 from heurcache.model.recipes import config_recipe, input_recipe
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def complete_metadata(document: Mapping[str, Any]) -> Metadata:
 
 def _full_entry(candidate: object) -> dict[str, Any]:
     """Return a candidate's entry. A mapping with any other keys than an entry's is a name."""
-    if isinstance(candidate, dict) and {"name"} <= candidate.keys() <= set(Known._fields):
+    if isinstance(candidate, dict) and {"name"} <= candidate.keys() <= set(KnownCandidate._fields):
         return candidate
     return {"name": candidate}
 

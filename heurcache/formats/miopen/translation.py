@@ -14,7 +14,7 @@ from heurcache.errors import ModelCorrupt
 from heurcache.families.conv.keys import DIRECTIONS_BY_LETTER
 from heurcache.families.conv.solvers import directions_of
 from heurcache.formats.miopen.fdeep import Tower
-from heurcache.model.metadata import Known, Metadata, Side
+from heurcache.model.metadata import KnownCandidate, Metadata, RecipeSpec
 from heurcache.model.recipes.two_tower_config import engineered_config_width
 from heurcache.model.recipes.two_tower_input import LAYOUT_PARAMS, engineered_input_width
 from heurcache.onnx_graph.builder import GraphBuilder
@@ -90,11 +90,11 @@ def describe_tunanet(
     metadata = Metadata(
         arch,
         None,
-        Side("tunanet-1", features, options),
-        Side("one-hot-1", names),
+        RecipeSpec("tunanet-1", features, options),
+        RecipeSpec("one-hot-1", names),
         # The directions go in `seen` and not in `requires`, so that a solver that a caller passes
         # keeps exactly the score that MIOpen would give it.
-        [Known(name, seen={"direction": directions_of(name)}) for name in names],
+        [KnownCandidate(name, seen={"direction": directions_of(name)}) for name in names],
         domain=[_TUNANET_DOMAIN | (_GFX908_DOMAIN if arch == "gfx908" else _LATER_ARCHS_DOMAIN)],
     )
     return metadata, graph.finish([encoding])
@@ -154,8 +154,8 @@ def describe_two_tower(
     return Metadata(
         arch,
         solver,
-        Side(TWO_TOWER_RECIPE, input_params, input_options),
-        Side(TWO_TOWER_RECIPE, config_params, config_options),
+        RecipeSpec(TWO_TOWER_RECIPE, input_params, input_options),
+        RecipeSpec(TWO_TOWER_RECIPE, config_params, config_options),
         domain=[_two_tower_domain(input_encodings, input_constants, solver)],
     )
 

@@ -24,7 +24,7 @@ from heurcache.formats.serving.files import MAX_CHARS, FileName, Rows, read_name
 
 MAX_FILES = 20_000
 
-KEPT = "tuned_files"  # The key in a model's provenance under which the files are kept.
+TUNED_FILES_KEY = "tuned_files"  # The key in a model's provenance under which the files are kept.
 
 _FIRST_ROW = re.compile(r'\s*\{.{0,200}?"[0-9]+"\s*:\s*\{[^{}]*"BLOCK_SIZE_M"', re.DOTALL)
 _MEMBER_NAME = re.compile(r"=[0-9]+,device_name=|\bconfigs/")
@@ -82,7 +82,7 @@ def device_among(records: Sequence[Record]) -> Arch:
 
 def kept_files(provenance: Mapping[str, Any], path: str) -> dict[FileName, Rows]:
     """Return the files that the model at `path` learnt from. Raises `ModelCorrupt`."""
-    kept = provenance.get(KEPT, {"configs": [], "files": {}})
+    kept = provenance.get(TUNED_FILES_KEY, {"configs": [], "files": {}})
     files: dict[FileName, Rows] = {}
     try:
         # A row that refers to an incomplete configuration fails below, when `None` is unpacked.
@@ -92,7 +92,7 @@ def kept_files(provenance: Mapping[str, Any], path: str) -> dict[FileName, Rows]
             if name := read_name(spelling):
                 files[name] = rows
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelCorrupt(f"{path}: its {KEPT} are malformed: {error!r}") from error
+        raise ModelCorrupt(f"{path}: its {TUNED_FILES_KEY} are malformed: {error!r}") from error
     return files
 
 

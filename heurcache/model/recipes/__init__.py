@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.base import ConfigRecipe, InputRecipe
 from heurcache.model.recipes.instance import InstanceConfig, StrictInstanceConfig
 from heurcache.model.recipes.plain import ConvInput, FieldsConfig, FieldsInput, OneHotConfig
@@ -19,14 +19,14 @@ from heurcache.model.recipes.two_tower_input import TwoTowerInput
 
 _RecipeT = TypeVar("_RecipeT")
 
-_INPUT_RECIPES: dict[str, Callable[[Side], InputRecipe]] = {
+_INPUT_RECIPES: dict[str, Callable[[RecipeSpec], InputRecipe]] = {
     "conv-1": ConvInput,
     "fields-1": FieldsInput,
     "table-1": TableInput,
     "tunanet-1": TunaNetInput,
     "miopen-two-tower-1": TwoTowerInput,
 }
-_CONFIG_RECIPES: dict[str, Callable[[Side], ConfigRecipe]] = {
+_CONFIG_RECIPES: dict[str, Callable[[RecipeSpec], ConfigRecipe]] = {
     "one-hot-1": OneHotConfig,
     "fields-1": FieldsConfig,
     "instance-1": InstanceConfig,
@@ -36,17 +36,17 @@ _CONFIG_RECIPES: dict[str, Callable[[Side], ConfigRecipe]] = {
 }
 
 
-def input_recipe(side: Side) -> InputRecipe:
+def input_recipe(side: RecipeSpec) -> InputRecipe:
     """Build the recipe for a model's problems, or raise `ModelCorrupt`."""
     return _build(side, _INPUT_RECIPES)
 
 
-def config_recipe(side: Side) -> ConfigRecipe:
+def config_recipe(side: RecipeSpec) -> ConfigRecipe:
     """Build the recipe for a model's candidates, or raise `ModelCorrupt`."""
     return _build(side, _CONFIG_RECIPES)
 
 
-def _build(side: Side, recipes: Mapping[str, Callable[[Side], _RecipeT]]) -> _RecipeT:
+def _build(side: RecipeSpec, recipes: Mapping[str, Callable[[RecipeSpec], _RecipeT]]) -> _RecipeT:
     if side.recipe not in recipes:
         raise ModelCorrupt(
             f"it needs the recipe {brief(side.recipe)}; this heurcache has {', '.join(recipes)}"

@@ -13,7 +13,7 @@ from heurcache.errors import HeurcacheError
 from heurcache.families.base import Candidate, Family
 from heurcache.families.conditions import Conditions, Facts
 from heurcache.families.table import TABLE
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 
 
 class Unencodable(HeurcacheError):
@@ -27,7 +27,7 @@ class Recipe:
     afterwards, so threads share it.
     """
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         self.params = tuple(side.params)
         # The names of the fields that the recipe reads. A table's recipe makes several params
         # from one column, so there the two differ.

@@ -12,7 +12,7 @@ from heurcache._runtime.text import brief
 from heurcache.errors import ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Conditions, check_conditions
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 from heurcache.model.recipes.instance_text import (
     CK_LAYOUTS,
@@ -46,7 +46,7 @@ PARAMS = ("name", "family", *FIELDS)
 class InstanceConfig(ConfigRecipe):
     """The recipe `instance-1`."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         if self.params != PARAMS:
             raise ModelCorrupt(f"the recipe {side.recipe} has the params {', '.join(PARAMS)}")
@@ -81,12 +81,12 @@ class StrictInstanceConfig(InstanceConfig):
         return {**self._solver_requires, **demands(str(candidate))}
 
 
-def instance_side(candidates: Sequence[str], requires: Conditions) -> Side:
+def instance_side(candidates: Sequence[str], requires: Conditions) -> RecipeSpec:
     """Return the recipe of a model that learns from `candidates`, whose solver has `requires`."""
     families = {read_instance(candidate).family for candidate in candidates}
     names = sorted(set(map(plain_name, candidates)))
     options = {"names": names, "families": sorted(filter(None, families)), "requires": requires}
-    return Side("instance-2", PARAMS, options)
+    return RecipeSpec("instance-2", PARAMS, options)
 
 
 def _layout_name(family: str) -> str:

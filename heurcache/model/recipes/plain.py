@@ -17,10 +17,10 @@ from heurcache.families.conditions import Facts
 from heurcache.families.conv import CONV
 from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows, row_of
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.base import ConfigRecipe, InputRecipe, Unencodable
 
-CONV_SIDE = Side("conv-1", ROW_FIELDS)
+CONV_SIDE = RecipeSpec("conv-1", ROW_FIELDS)
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -43,7 +43,7 @@ class ConvInput(ConvRecipe):
     # A problem holds its row ready-made, so it is returned without going through numpy.
     row = staticmethod(row_of)  # type: ignore[assignment]
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         if self.params != ROW_FIELDS:
             raise ModelCorrupt(f"the recipe conv-1 has the params {', '.join(ROW_FIELDS)}")
@@ -97,7 +97,7 @@ def read_numbers(
 class OneHotConfig(ConfigRecipe):
     """`one-hot-1`: for candidates that are only names. Each of `params` is one of the names."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         self._names = frozenset(self.params)
 

@@ -19,7 +19,7 @@ from heurcache.errors import HeurcacheError, InvalidProblem
 from heurcache.families.base import Candidate
 from heurcache.families.conditions import Facts
 from heurcache.families.table.values import Value, element_bits, folded, meaning, plain
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.base import ConfigRecipe, InputRecipe, Recipe, Unencodable
 
 RECIPE = "table-1"
@@ -158,7 +158,7 @@ class Field:
 class _TableRecipe(Recipe):
     """What the recipes for problems and for configurations share: a `Field` for each column."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         self.fields = [Field(**column) for column in side.options["columns"]]
         self.columns = tuple(field.name for field in self.fields)

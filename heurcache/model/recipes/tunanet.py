@@ -18,7 +18,7 @@ from heurcache.families.conditions import Facts
 from heurcache.families.conv.convolution import SIZE_FIELDS, conv_rows, form_of
 from heurcache.families.conv.keys import DIRECTION_LETTERS, in_key_order
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.plain import ConvRecipe
 
 # MIOpen's names for each size, which differ between the generations of TunaNet. The sizes are
@@ -61,7 +61,7 @@ _DEFAULT_CATEGORIES = {"Direction": "F", "Precision": "FP16", "Layout": "NCHW"}
 class TunaNetInput(ConvRecipe):
     """Gives TunaNet the same numbers that MIOpen gives it."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         for name in self.params:
             if name not in (*_COLUMN_OF_NAME, *_ALWAYS_ONE, *_DEFAULT_CATEGORIES):

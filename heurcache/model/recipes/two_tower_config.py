@@ -18,7 +18,7 @@ from heurcache._runtime.arrays import Floats
 from heurcache._runtime.text import brief, pattern
 from heurcache.errors import InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.base import ConfigRecipe, Unencodable
 from heurcache.model.recipes.two_tower_tokens import KernelLayout, tokenize
 
@@ -41,7 +41,7 @@ def engineered_config_width(params: Sequence[str], encodings: Mapping[str, Any])
 class TwoTowerConfig(ConfigRecipe):
     """Reads the name of a Composable Kernel (CK) instance as MIOpen reads it."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         options = side.options
         self._engineered = bool(options["engineered"])

@@ -23,7 +23,7 @@ from heurcache.families.conditions import Facts
 from heurcache.families.conv.convolution import SIZE_FIELDS, form_of, sizes_of
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.plain import ConvRecipe
 
 LAYOUT_PARAMS = ("in_layout", "fil_layout", "out_layout")
@@ -63,7 +63,7 @@ def engineered_input_width(encodings: Mapping[str, Any]) -> int:
 class TwoTowerInput(ConvRecipe):
     """Gives a set's input encoder the same numbers that MIOpen gives it."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: RecipeSpec) -> None:
         super().__init__(side)
         options = side.options
         self._engineered = bool(options["engineered"])

@@ -10,7 +10,7 @@ from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
 from heurcache.families.base import Family, Record
 from heurcache.formats.base import Dataset
-from heurcache.model.metadata import Doubt
+from heurcache.model.metadata import LossCurve
 from heurcache.model.model import Model
 from heurcache.model.package import Package
 
@@ -44,9 +44,6 @@ class TrainingJob(NamedTuple):
         return defaults._replace(**self.settings)
 
 
-Job = TrainingJob  # TEMPORARY
-
-
 class Learner(ABC):
     """Trains one kind of model.
 
@@ -59,8 +56,8 @@ class Learner(ABC):
     """
 
     # A job with fewer usable records, or fewer groups of problems, raises `TooFewRecords`.
-    least_records = 20
-    least_groups = 5
+    min_records = 20
+    min_groups = 5
     # With fewer records than this, the score on one fold is too noisy, so each fold is held out in
     # turn.
     cross_validate_below = 0
@@ -94,13 +91,13 @@ class Learner(ABC):
     ) -> Package:
         """Train and return a model. Only the `final` model is kept; the others are only scored."""
 
-    def doubt(self, held_out: Doubt | None) -> Doubt | None:
+    def doubt(self, held_out: LossCurve | None) -> LossCurve | None:
         """Return the calibration to store, given the one measured on the held-out folds.
 
         A learner overrides this to add what only its final fit can know.
         """
         return held_out
 
-    def affordable(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
+    def sample_to_score(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
         """Return the records to score `model` on. A learner of slow models takes a sample."""
         return records

@@ -13,7 +13,7 @@ from heurcache import InvalidInput
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets, read_for
 from heurcache.model.model import load_model
-from heurcache.training.learners.base import Job
+from heurcache.training.learners.base import TrainingJob
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tuners"
 WITH_RUNS = sorted(path.name for path in FIXTURES.iterdir() if path.name != "triton.log")
@@ -231,8 +231,10 @@ def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
     cli, cache, tmp_path, monkeypatch
 ):
     pytest.importorskip("torch")
-    usual = Job.adjusted
-    monkeypatch.setattr(Job, "adjusted", lambda job, given: usual(job, given)._replace(steps=100))
+    usual = TrainingJob.adjusted
+    monkeypatch.setattr(
+        TrainingJob, "adjusted", lambda job, given: usual(job, given)._replace(steps=100)
+    )
     table, model = tmp_path / "t.csv", tmp_path / "m" / "sm90.mine.hcm"
     naming = "--arch", "sm90", "--solver", "mine", "-o", model.parent
     status, _, err = cli("train", cache, *naming, "--where", "kernel=add")

@@ -13,7 +13,7 @@ from heurcache.model.recipes import config_recipe
 from heurcache.model.recipes.base import Unencodable
 from heurcache.model.recipes.instance import PARAMS, demands, instance_side, read_instance
 from heurcache.ranking.verification import verify
-from heurcache.training.learners.config.contest import solver_requires
+from heurcache.training.learners.config.winner_table import solver_requires
 from tests.training.winners import ASSEMBLY, SOLVER, ck, conv
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "instance-1"

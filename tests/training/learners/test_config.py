@@ -64,7 +64,7 @@ def test_the_graphs_score_as_the_network_does(rule, monkeypatch):
     own, related = ([dataset(winners(rule), name, SOLVER)] for name in (MINE, THEIRS))
     learner = config.ConfigLearner(job, own, related)
     model = open_package(learner.fit(own, related, lambda: None, final=True))
-    network, contest = networks[0].eval(), networks[0]._contest
+    network, contest = networks[0].eval(), networks[0]._winner_table
     for index in (0, 25, 59):
         expected = network(torch.tensor([index]))[0].detach().numpy()
         ranking = Ranker(model).rank(contest.wins[index].problem)

@@ -11,7 +11,6 @@ from heurcache.devices.names import Arch
 from heurcache.families.table import TABLE
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets, read_for
-from heurcache.formats.tables.arrays import measurements_of
 from heurcache.formats.tables.measurements import read_records
 from heurcache.model.build import open_package
 from heurcache.model.package import pack
@@ -22,6 +21,7 @@ from heurcache.training import folds, pipeline
 from heurcache.training.learners import table
 from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.table.lists import MAX_LIST_LENGTH, Lists
+from heurcache.training.learners.table.measurements import measurements_of
 from tools import simulate_table as simulated
 
 CONFIGS = simulated.configs(36)

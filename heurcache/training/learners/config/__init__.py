@@ -18,7 +18,6 @@ from heurcache.model.metadata import Metadata
 from heurcache.model.package import Package
 from heurcache.model.recipes.instance import instance_side, read_instance
 from heurcache.model.recipes.plain import CONV_SIDE
-from heurcache.training.descent import seeded
 from heurcache.training.learners.base import Learner, TrainingJob
 from heurcache.training.learners.config.settings import settings_for
 from heurcache.training.learners.config.start import GUESSES, guessed_wins
@@ -29,6 +28,7 @@ from heurcache.training.learners.config.winner_table import (
     are_twins,
     solver_requires,
 )
+from heurcache.training.loop import seeded
 
 # A win's weight is its dataset's size to this power, so that a large dataset does not drown a small
 # one. A very small dataset counts as having the minimum size.
@@ -44,7 +44,7 @@ class ConfigLearner(Learner):
     It also learns from the solver's 2D or 3D twin, and from the winners of other devices.
     """
 
-    least_records = 10
+    min_records = 10
     cross_validate_below = 5000
 
     def __init__(

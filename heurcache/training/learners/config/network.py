@@ -15,11 +15,11 @@ from torch.nn import functional
 
 from heurcache.families.conv.convolution import ROW_FIELDS, conv_rows
 from heurcache.model.recipes.instance import PARAMS, InstanceConfig, instance_side
-from heurcache.training.descent import train_adamw
 from heurcache.training.learners.config import features
 from heurcache.training.learners.config.features import GEMM_WIDTH, TILE_WIDTH
 from heurcache.training.learners.config.settings import ConfigSettings
 from heurcache.training.learners.config.winner_table import WinnerTable
+from heurcache.training.loop import train_adamw
 from heurcache.training.terms import Scaled, Term, compiled, join, write_graph
 
 # The logit of a configuration that is not offered for a problem. Its probability is then zero.
@@ -37,7 +37,7 @@ class ConfigNetwork(nn.Module):
 
     def __init__(self, table: WinnerTable, settings: ConfigSettings) -> None:
         super().__init__()
-        self._contest = table
+        self._winner_table = table
         self._settings = settings
         self._prepare_problems()
         self._prepare_configs()
@@ -56,7 +56,7 @@ class ConfigNetwork(nn.Module):
 
     def _prepare_problems(self) -> None:
         """Compute the features of each win's problem."""
-        wins = self._contest.wins
+        wins = self._winner_table.wins
         rows = conv_rows([win.problem for win in wins])
         self._compute_units = [win.device.compute_units or _TYPICAL_COMPUTE_UNITS for win in wins]
         gemm = compiled(features.gemm, row=len(ROW_FIELDS), units=1)
@@ -73,7 +73,7 @@ class ConfigNetwork(nn.Module):
 
     def _prepare_configs(self) -> None:
         """Compute the features and the tile of each configuration."""
-        names = self._contest.names
+        names = self._winner_table.names
         recipe = InstanceConfig(instance_side(names, {}))
         rows = np.array([recipe.row(name) for name in names], np.float32)
         self._config_features = features.config_features(rows)
@@ -87,8 +87,8 @@ class ConfigNetwork(nn.Module):
     def learn(self, on_step: Callable[[], Any]) -> None:
         """Make each winner likely among the configurations that could have served its problem."""
         settings = self._settings
-        winners = torch.from_numpy(self._contest.winner)
-        weights = torch.tensor([win.weight for win in self._contest.wins])
+        winners = torch.from_numpy(self._winner_table.winner)
+        weights = torch.tensor([win.weight for win in self._winner_table.wins])
         drawn = torch.multinomial(weights, settings.steps * settings.batch, replacement=True)
         batches = iter(drawn.view(-1, settings.batch))
 
@@ -110,7 +110,7 @@ class ConfigNetwork(nn.Module):
 
     def forward(self, batch: Tensor) -> Tensor:
         """Return the score of every configuration, for each of the wins that `batch` indexes."""
-        settings, table = self._settings, self._contest
+        settings, table = self._settings, self._winner_table
         detail = functional.dropout(self._detail_values[batch], settings.dropout, self.training)
         source = torch.eye(len(self._sources))[self._source_of_win[batch]]
         inputs = torch.cat([self._outline_values[batch], detail * settings.detail, source], dim=1)

@@ -16,7 +16,7 @@ from heurcache.families.conditions import Conditions, Facts, holds
 from heurcache.families.conv.convolution import kind_of
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.catalog import Catalog
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from heurcache.model.recipes.instance import demands, read_instance
 
 # With this many configurations, a model's file is about 1 MB. Beyond it, the rarest are left out.
@@ -104,7 +104,7 @@ class WinnerTable:
             offered = catalogs[group].offered(self._facts_by_class[problem_class])
             self.offers[row, indexes[group][offered]] = True
 
-    def _known_in(self, group: WinGroup) -> list[Known]:
+    def _known_in(self, group: WinGroup) -> list[KnownCandidate]:
         """Return the configurations that the group's model offers, with their conditions."""
         well_covered = {
             dtype
@@ -129,7 +129,7 @@ class WinnerTable:
                 if dtypes & _16_BIT_DTYPES:
                     dtypes = dtypes | (_16_BIT_DTYPES - well_covered)
                 seen["dtype"] = sorted(dtypes)
-            known.append(Known(name, requires, seen))
+            known.append(KnownCandidate(name, requires, seen))
         return known
 
     def _dtypes_by_name(self, group: WinGroup, well_covered: set[str]) -> dict[str, set[str]]:

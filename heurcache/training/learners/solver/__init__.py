@@ -18,10 +18,9 @@ from heurcache.families.conv import CONV
 from heurcache.families.conv.domain import close_domain
 from heurcache.formats.base import Dataset
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Doubt, Metadata, Rules, Side
+from heurcache.model.metadata import LossCurve, Metadata, RecipeSpec, Rules
 from heurcache.model.package import OFFER_ENCODINGS, Package
 from heurcache.model.recipes.plain import CONV_SIDE
-from heurcache.training.descent import seeded
 from heurcache.training.learners.base import Learner, TrainingJob
 from heurcache.training.learners.conv_features import MIRRORED_TERMS, STEPPED_TERMS
 from heurcache.training.learners.solver.examples import examples_of
@@ -38,6 +37,7 @@ from heurcache.training.learners.solver.sources import (
     with_scaled_times,
 )
 from heurcache.training.learners.solver.start import rehearsal, starting_network
+from heurcache.training.loop import seeded
 
 MAX_SOLVERS = 1000  # MIOpen has about 200.
 
@@ -147,7 +147,7 @@ class SolverLearner(Learner):
             arch=self._job.arch.name,
             solver=None,
             input=CONV_SIDE,
-            config=Side("one-hot-1", names),
+            config=RecipeSpec("one-hot-1", names),
             candidates=known,
             domain=[*_domain(own_sources), *borrowed_domain],
             compute_units=self._job.arch.compute_units,
@@ -155,7 +155,7 @@ class SolverLearner(Learner):
         )
         return _package(metadata, network)
 
-    def doubt(self, held_out: Doubt | None) -> Doubt | None:
+    def doubt(self, held_out: LossCurve | None) -> LossCurve | None:
         """Add what picks lose in the regions of the domain that are borrowed from other devices."""
         if held_out is None or not self._borrowed_regions:
             return held_out

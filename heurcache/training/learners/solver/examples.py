@@ -13,7 +13,7 @@ from heurcache.families.conv.convolution import conv_rows
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solvers import is_naive
 from heurcache.model.catalog import Catalog
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from heurcache.training.learners.solver.screen import Screen, rule_kind
 
 
@@ -31,7 +31,9 @@ class Examples(NamedTuple):
     offered: NDArray[np.bool_]
 
 
-def examples_of(records: Sequence[Record], known: Sequence[Known], screen: Screen) -> Examples:
+def examples_of(
+    records: Sequence[Record], known: Sequence[KnownCandidate], screen: Screen
+) -> Examples:
     """Return the arrays for these records. A solver's index is its place in `known`."""
     catalog = Catalog(known)
     problems = [cast(ConvProblem, record.problem) for record in records]

@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.nn import Linear, functional
 
 from heurcache._runtime.arrays import Floats
-from heurcache.training.descent import train_adamw
 from heurcache.training.learners.conv_features import ConvFeatures
 from heurcache.training.learners.solver.examples import Examples
 from heurcache.training.learners.solver.loss import (
@@ -31,6 +30,7 @@ from heurcache.training.learners.solver.loss import (
 )
 from heurcache.training.learners.solver.network import Layer, SolverWeights
 from heurcache.training.learners.solver.settings import SolverSettings
+from heurcache.training.loop import train_adamw
 
 _WARM_UP = 0.05
 _BETA2 = 0.98

@@ -15,7 +15,7 @@ from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.convolution import TRAIT_BITS, form_of
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.records import is_usable, winner_of
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from heurcache.training.learners.solver.screen import Screen, rule_kind
 
 # What the name of one of MIOpen's solvers says that it requires, as (fact, pattern, condition). For
@@ -38,7 +38,7 @@ _BY_NAME: tuple[tuple[str, str, Any], ...] = (
 )
 _MIOPEN_NAME = re.compile("Conv|Gemm|fft$")
 
-# The facts that `Known.seen` can hold, in the order in which they narrow a ranking.
+# The facts that `KnownCandidate.seen` can hold, in the order in which they narrow a ranking.
 _FORM_FACTS = ("direction", "spatial_dim", "dtype", "layout")
 _SHAPE_FACTS = ("filter_1x1", "filter_3x3", "grouped", "strided", "dilated")
 # A solver's absence from the records of some shape is taken as a limit of the solver only if, at
@@ -105,7 +105,7 @@ def _naive_kind(problem: ConvProblem) -> _NaiveKind:
     )
 
 
-def known_solvers(records: Iterable[Record], screen: Screen) -> list[Known]:
+def known_solvers(records: Iterable[Record], screen: Screen) -> list[KnownCandidate]:
     """Return every solver that the records list, sorted by name, with the problems it serves."""
     example_by_kind: dict[int, ConvProblem] = {}
     records_by_kind: Counter[int] = Counter()
@@ -138,7 +138,7 @@ def known_solvers(records: Iterable[Record], screen: Screen) -> list[Known]:
     return [first, *map(_without_redundant_conditions, rest)]
 
 
-def _without_redundant_conditions(known: Known) -> Known:
+def _without_redundant_conditions(known: KnownCandidate) -> KnownCandidate:
     """Drop each condition in `seen` that only repeats one in `requires`."""
     seen = {}
     for fact, condition in known.seen.items():
@@ -148,10 +148,10 @@ def _without_redundant_conditions(known: Known) -> Known:
     return known._replace(seen=seen)
 
 
-def _solver_with_rules(name: str, listings: _Tally, chances: _Tally) -> Known:
+def _solver_with_rules(name: str, listings: _Tally, chances: _Tally) -> KnownCandidate:
     """Describe a solver that MIOpen's rules cover, noting any type or layout it never ran on."""
     if solvers.is_sure(name):
-        return Known(name, seen={})
+        return KnownCandidate(name, seen={})
     seen = {}
     for fact in ("dtype", "layout"):
         listed = {facts[fact] for facts, _ in listings}
@@ -161,10 +161,10 @@ def _solver_with_rules(name: str, listings: _Tally, chances: _Tally) -> Known:
                 missed[facts[fact]] += count
         if never := [value for value, count in missed.items() if count >= _MIN_MISSED_CHANCES]:
             seen[fact] = {"not": sorted(never)}
-    return Known(name, seen=seen)
+    return KnownCandidate(name, seen=seen)
 
 
-def _solver_without_rules(name: str, listings: _Tally, chances: _Tally) -> Known:
+def _solver_without_rules(name: str, listings: _Tally, chances: _Tally) -> KnownCandidate:
     """Describe a solver by what its name says, and by the problems on which it was listed."""
     listed = {fact: sorted({facts[fact] for facts, _ in listings}) for fact in TRAIT_BITS}
     requires = {
@@ -184,7 +184,7 @@ def _solver_without_rules(name: str, listings: _Tally, chances: _Tally) -> Known
         missed = sum(count for facts, count in comparable if facts[fact] not in listed[fact])
         if fact not in requires and missed * listing_rate >= _MIN_EXPECTED_LISTINGS:
             seen[fact] = listed[fact]
-    return Known(name, requires, seen)
+    return KnownCandidate(name, requires, seen)
 
 
 def _conditions_in_name(name: str) -> dict[str, Any]:

@@ -18,20 +18,20 @@ from heurcache.families.conditions import Conditions
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
 from heurcache.formats.records import is_usable
-from heurcache.formats.tables.arrays import Measurements, measurements_of
 from heurcache.formats.tables.table import Indexes
 from heurcache.model.build import assemble
-from heurcache.model.metadata import Known, Metadata
+from heurcache.model.metadata import KnownCandidate, Metadata
 from heurcache.model.model import Model
 from heurcache.model.package import Package
-from heurcache.training.descent import seeded
 from heurcache.training.learners.base import Learner, TooFewRecords, TrainingJob
 from heurcache.training.learners.table.columns import describe
 from heurcache.training.learners.table.limits import limits_of
 from heurcache.training.learners.table.lists import FOREIGN
+from heurcache.training.learners.table.measurements import Measurements, measurements_of
 from heurcache.training.learners.table.roles import COMPUTE_UNITS, Columns
 from heurcache.training.learners.table.scope import best_configs, domain_of, known_candidates
 from heurcache.training.learners.table.start import records_from_model
+from heurcache.training.loop import seeded
 
 if TYPE_CHECKING:
     from heurcache.training.learners.table.fitting import TimingsFit
@@ -73,7 +73,7 @@ class TableSettings(NamedTuple):
 class TableLearner(Learner):
     """The learner for every job that no more specific learner takes."""
 
-    least_records = least_groups = 0
+    min_records = min_groups = 0
 
     def __init__(
         self, job: TrainingJob, own: Sequence[Dataset], related: Sequence[Dataset]
@@ -132,7 +132,7 @@ class TableLearner(Learner):
         )
         return assemble(metadata, *fit.graphs())
 
-    def affordable(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
+    def sample_to_score(self, records: Sequence[Record], model: Model) -> Sequence[Record]:
         usable = list(filter(is_usable, records))
         pair_count = max(1, sum(len(record.candidates) for record in usable))
         limit = min(
@@ -206,7 +206,9 @@ class TableLearner(Learner):
         groups = [group_of[candidate_key(problem)] for problem in data.problems]
         return WinnersFit(data, self._sides, groups, self._device, members)
 
-    def _known_candidates(self, data: Measurements, encoding_width: int, warn: bool) -> list[Known]:
+    def _known_candidates(
+        self, data: Measurements, encoding_width: int, warn: bool
+    ) -> list[KnownCandidate]:
         """Return as many of the configurations as the model's file has room for."""
         longest = max(len(repr(config)) for config in data.configs)
         limit = min(_MAX_KNOWN, _MAX_ENCODED_VALUES // encoding_width, _MAX_KNOWN_CHARS // longest)

@@ -8,7 +8,7 @@ import numpy as np
 
 from heurcache._runtime.arrays import Floats
 from heurcache.families.table.values import Value, is_number, meaning
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.model.recipes.table import RECIPE, Field, parts_of
 from heurcache.training.learners.table.lists import FOREIGN
 
@@ -21,7 +21,7 @@ _MAX_PARTS = 192
 Mappings = Sequence[Mapping[str, Value]]
 
 
-def describe(mappings: Mappings) -> Side:
+def describe(mappings: Mappings) -> RecipeSpec:
     """Return the recipe that reads these problems, or these configurations."""
     names = dict.fromkeys(name for mapping in mappings for name in mapping if name != FOREIGN)
     columns = []
@@ -29,10 +29,10 @@ def describe(mappings: Mappings) -> Side:
         distinct_values = list(dict.fromkeys(mapping.get(name) for mapping in mappings))
         columns.append(_describe_column(name, distinct_values))
     params = [param for column in columns for param in Field(**column).params]
-    return Side(RECIPE, params, {"columns": columns})
+    return RecipeSpec(RECIPE, params, {"columns": columns})
 
 
-def rows_of(side: Side, mappings: Mappings) -> Floats:
+def rows_of(side: RecipeSpec, mappings: Mappings) -> Floats:
     """Return the recipe's row for each mapping. Each distinct value is read only once."""
     blocks = []
     for field in _fields_of(side):
@@ -42,13 +42,13 @@ def rows_of(side: Side, mappings: Mappings) -> Floats:
     return np.concatenate(blocks, axis=1)
 
 
-def amounts(side: Side) -> list[int]:
+def amounts(side: RecipeSpec) -> list[int]:
     """Return the indexes of the params that are quantities. The other params are flags."""
     is_amount = [flag for field in _fields_of(side) for flag in field.is_amount]
     return [index for index, flag in enumerate(is_amount) if flag]
 
 
-def _fields_of(side: Side) -> list[Field]:
+def _fields_of(side: RecipeSpec) -> list[Field]:
     return [Field(**column) for column in side.options["columns"]]
 
 

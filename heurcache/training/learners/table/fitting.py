@@ -9,16 +9,16 @@ from torch.nn.functional import smooth_l1_loss
 
 from heurcache._runtime.arrays import Floats
 from heurcache.devices.names import Arch
-from heurcache.formats.tables.arrays import Measurements
-from heurcache.model.metadata import Side
-from heurcache.training.descent import train_adamw
+from heurcache.model.metadata import RecipeSpec
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.discovery import discover
 from heurcache.training.learners.table.features import side_features
 from heurcache.training.learners.table.lists import FOREIGN_INPUT, Batch, Lists
+from heurcache.training.learners.table.measurements import Measurements
 from heurcache.training.learners.table.network import Ensemble, Outputs
 from heurcache.training.learners.table.roles import Columns
 from heurcache.training.learners.table.tiling import PairFeatures
+from heurcache.training.loop import train_adamw
 from heurcache.training.terms import Linear, Scaled, Term, join, write_graph
 
 _PAIRS_A_STEP = 480
@@ -50,7 +50,12 @@ class TimingsFit:
     """Features and weights learnt from `data` alone. Make and use it under `seeded`."""
 
     def __init__(
-        self, data: Measurements, sides: tuple[Side, Side], arch: Arch, members: int, seed: int
+        self,
+        data: Measurements,
+        sides: tuple[RecipeSpec, RecipeSpec],
+        arch: Arch,
+        members: int,
+        seed: int,
     ) -> None:
         self._random = random = np.random.default_rng(seed % 2**63)
         self._lists = lists = Lists(data)

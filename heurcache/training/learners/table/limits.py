@@ -3,17 +3,17 @@
 import numpy as np
 
 from heurcache.devices.gpus import Gpu
-from heurcache.formats.tables.arrays import Measurements
-from heurcache.model.limits import Edge, bits_of
-from heurcache.model.metadata import Limits, Side
+from heurcache.model.limits import MeasuredRange, bits_of
+from heurcache.model.metadata import Limits, RecipeSpec
 from heurcache.training.learners.table import columns, roles
+from heurcache.training.learners.table.measurements import Measurements
 from heurcache.training.learners.table.roles import Columns
 
 # Keeps rounding from ruling out the very run that set the slack.
 _SLACK_MARGIN = 1 + 1e-9
 
 
-def limits_of(data: Measurements, sides: tuple[Side, Side], gpu: Gpu | None) -> Limits:
+def limits_of(data: Measurements, sides: tuple[RecipeSpec, RecipeSpec], gpu: Gpu | None) -> Limits:
     """Return the ranges of the configurations that ran.
 
     With a `gpu`, also test the estimate of shared memory against those runs. The slack is the
@@ -30,7 +30,7 @@ def limits_of(data: Measurements, sides: tuple[Side, Side], gpu: Gpu | None) -> 
     param_of_role = _params_by_role(configs)
     bits_param = problems.find(roles.ELEMENT_BITS)
     bits_column = None if bits_param is None else problems.params[bits_param].removesuffix(":bits")
-    measured = Edge(Limits({}, param_of_role, bits_column), configs.params)
+    measured = MeasuredRange(Limits({}, param_of_role, bits_column), configs.params)
 
     rows_that_ran = configs.rows[np.unique(data.config_of[worked])]
     ranges = {}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from heurcache._runtime.arrays import Floats
-from heurcache.formats.tables.arrays import Measurements
 from heurcache.formats.tables.table import Indexes
+from heurcache.training.learners.table.measurements import Measurements
 
 MAX_LIST_LENGTH = 64
 # A problem with this key is foreign: it comes from another device, or from a starting model.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heurcache._runtime.arrays import Floats
-from heurcache.model.metadata import Side
+from heurcache.model.metadata import RecipeSpec
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.tiling import Cut
 
@@ -39,7 +39,7 @@ class Columns(NamedTuple):
     rows: Floats
 
     @classmethod
-    def of(cls, side: Side, rows: Floats | None = None) -> "Columns":
+    def of(cls, side: RecipeSpec, rows: Floats | None = None) -> "Columns":
         """Return the columns of a recipe. Questions about names need no `rows`."""
         if rows is None:
             rows = np.zeros((0, len(side.params)), np.float32)

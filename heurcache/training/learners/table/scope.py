@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heurcache.families.conditions import Conditions
-from heurcache.formats.tables.arrays import Measurements
 from heurcache.formats.tables.table import Indexes
-from heurcache.model.metadata import Known
+from heurcache.model.metadata import KnownCandidate
 from heurcache.model.recipes.table import fact_of
 from heurcache.training.learners.table.columns import MAX_LISTED_TEXTS
 from heurcache.training.learners.table.lists import FOREIGN
+from heurcache.training.learners.table.measurements import Measurements
 
 # A column with more values than this is a size. With fewer, each may be a kind of problem.
 _MAX_KINDS = 8
@@ -37,11 +37,11 @@ def domain_of(problems: Sequence[Mapping[str, Any]]) -> Conditions:
     return conditions
 
 
-def known_candidates(data: Measurements, limit: int) -> list[Known]:
+def known_candidates(data: Measurements, limit: int) -> list[KnownCandidate]:
     """Return the configurations, or the best `limit` of them, each with where it was seen."""
     seen = _where_seen(data)
     best = best_configs(data, limit).tolist()
-    return [Known(data.configs[index], seen=seen[index]) for index in best]
+    return [KnownCandidate(data.configs[index], seen=seen[index]) for index in best]
 
 
 def best_configs(data: Measurements, limit: int) -> Indexes:

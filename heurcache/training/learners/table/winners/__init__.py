@@ -13,13 +13,12 @@ from torch.nn.functional import dropout, silu
 
 from heurcache._runtime.arrays import Floats
 from heurcache.devices.names import Arch
-from heurcache.formats.tables.arrays import Measurements
-from heurcache.model.metadata import Side
-from heurcache.training.descent import train_adamw
+from heurcache.model.metadata import RecipeSpec
 from heurcache.training.learners.table import columns
 from heurcache.training.learners.table.discovery import limits_of_arch
 from heurcache.training.learners.table.features import side_features
 from heurcache.training.learners.table.lists import FOREIGN, FOREIGN_INPUT
+from heurcache.training.learners.table.measurements import Measurements
 from heurcache.training.learners.table.network import Dense, swish
 from heurcache.training.learners.table.roles import Columns
 from heurcache.training.learners.table.winners.classes import Classes
@@ -27,6 +26,7 @@ from heurcache.training.learners.table.winners.coverage import Coverage
 from heurcache.training.learners.table.winners.lookups import LookupGraphBuilder, Lookups
 from heurcache.training.learners.table.winners.neighbours import Neighbours
 from heurcache.training.learners.table.winners.vote import emit_vote
+from heurcache.training.loop import train_adamw
 from heurcache.training.terms import Term, compiled, join, write_graph
 
 _HIDDEN_WIDTHS = (128, 64)
@@ -52,7 +52,7 @@ class WinnersFit:
     def __init__(
         self,
         data: Measurements,
-        sides: tuple[Side, Side],
+        sides: tuple[RecipeSpec, RecipeSpec],
         groups: Sequence[str],
         arch: Arch,
         members: int,

@@ -11,8 +11,8 @@ from itertools import combinations
 import numpy as np
 
 from heurcache._runtime.arrays import Floats
-from heurcache.formats.tables.arrays import Measurements
 from heurcache.formats.tables.table import Indexes
+from heurcache.training.learners.table.measurements import Measurements
 from heurcache.training.learners.table.roles import Columns, tile_params
 from heurcache.training.learners.table.winners.lookups import Lookups
 from heurcache.training.terms import Term, join

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from heurcache._runtime.arrays import Floats
 from heurcache.formats.tables.table import Indexes
-from heurcache.training.descent import train_adamw
 from heurcache.training.learners.table.winners.classes import Classes
 from heurcache.training.learners.table.winners.distances import source_params
 from heurcache.training.learners.table.winners.vote import (
@@ -17,6 +16,7 @@ from heurcache.training.learners.table.winners.vote import (
     Voters,
     max_pairs,
 )
+from heurcache.training.loop import train_adamw
 
 # These keep the graph inside the file format's bounds on memory and work.
 _MAX_PROBLEMS = 11_000
