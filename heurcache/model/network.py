@@ -219,6 +219,7 @@ class Network:
         self._config_encoder = open_graph(members, CONFIG_ENCODER, path, sample)
         encodings = trial_run(self._config_encoder, CONFIG_ENCODER, path, sample)
         width = encodings[0].shape[1]
+        # `_replace` is avoided because torch.compile would trace it, and fail on the arrays.
         self.known = Encodings(stored_encodings(members, ENCODINGS, path, count, width))
         if len(encodings) > 1:
             time = stored_encodings(members, TIME_ENCODINGS, path, count, encodings[1].shape[1])
