@@ -13,7 +13,7 @@ from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
 from heurcache.cache.background import Watcher, in_own_thread
 from heurcache.cache.errata_file import ErrataFile
-from heurcache.cache.load_once import LoadOnce, Stats
+from heurcache.cache.load_once import Entry, LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, keys_tried
 from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings
 from heurcache.cache.source import Source
@@ -230,11 +230,11 @@ class ModelCache:
         """
         # The usual request is keyed by its arch alone, which saves building and hashing a tuple.
         request = arch if solver is None and borrow is None else (arch, solver, borrow)
-        ranker: Ranker
         try:
-            entry, ranker = self._store.shortcuts[request]
+            shortcut: tuple[Entry[Source], Ranker] = self._store.shortcuts[request]
         except (KeyError, TypeError):  # `_open_ranker` explains an argument that is unhashable.
             return None
+        entry, ranker = shortcut
         entry.used = self._tick()
         return ranker
 

@@ -33,7 +33,10 @@ def with_checks(
         names = candidates
         if names is None and model.candidates:
             names = ranker.rank(problem).names[:_CHECKED_VALUES]
-        check = {"problem": network.family.to_json(problem), "candidates": list(names or ())}
+        check: dict[str, Any] = {
+            "problem": network.family.to_json(problem),
+            "candidates": list(names or ()),
+        }
         for name, values in _answers(network, ranker, problem, names).items():
             check[name] = [float(f"{value:.6g}") for value in values]
         checks.append(check)
