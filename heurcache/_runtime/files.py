@@ -134,6 +134,29 @@ def write_atomically(
         stream.write(data.encode() if isinstance(data, str) else data)
 
 
+def append_line(path: Path, line: str, *, owned_like: Path) -> None:
+    """Add a line to a text file, whole or not at all. The caller keeps other writers out.
+
+    It is not flushed to the disk. A new file gets the owner and mode of `owned_like`.
+    """
+    if not path.exists():
+        write_atomically(path, f"{line}\n", owned_like=owned_like)
+        return
+    with open(path, "r+b", buffering=0) as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(0, size - 1))
+        separator = "" if stream.read(1) in (b"", b"\n") else "\n"
+        unwritten = f"{separator}{line}\n".encode()
+        try:
+            while unwritten:  # On a full disk, the first write may be short and the next fails.
+                unwritten = unwritten[stream.write(unwritten) :]
+        except BaseException as error:
+            stream.truncate(size)
+            if isinstance(error, OSError):
+                error.filename = os.fspath(path)
+            raise
+
+
 def make_folders(path: Path) -> None:
     """Create a folder and its missing parents.
 

@@ -1,24 +1,19 @@
 """Writing a whole workload's picks into MIOpen's user databases, before the job starts."""
 
-import math
-import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from heurcache.families.conv import CONV
-from heurcache.families.conv.convolution import MAX_SIZE
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.miopen.advisor import Advice, Advisor
+from heurcache.miopen.splitting import smaller_batches
+from heurcache.miopen.switches import is_fast_find_mode, setting_that_ignores_records
 from heurcache.miopen.user_db import UserDatabase, UserFolder
-from heurcache.workload.calls import with_changes
 from heurcache.workload.pytorch import NHWC_SWITCH, sends_channels_last
 
 NOT_EXPORTED = "it has no record yet, and an export would write one"
 HARMFUL = "its record from an earlier export may crash the job or slow it badly; export again"
-
-# PyTorch runs a tensor of 2**31 elements or more in batches of at most these many elements.
-_PART_ELEMENTS = {"forward": 2**28, "backward_data": 2**27, "backward_weights": 2**29}
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ def export(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
     advice, find_db_before = advisor.write(list(map(advisor.advise, [*wanted, *others])))
     advice = advice[: len(wanted)]
     finds = {entry.problem: entry.reason for entry in advice if entry.action == "find"}
-    if setting := _setting_that_ignores_records():
+    if setting := setting_that_ignores_records():
         notes.append(f"{setting} is set, with which MIOpen runs Find whatever its databases hold")
     return _summary(advice, find_db_before, finds, notes + _notes_on(advice, advisor))
 
@@ -72,9 +67,9 @@ def check(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
     if harmful := advisor.harmful_guesses():
         notes.append(f"{len(harmful):,} records of earlier exports are harmful; export again")
         finds |= {problem: HARMFUL for problem in harmful if problem in wanted}
-    if os.environ.get("MIOPEN_FIND_MODE", "").upper() in ("2", "FAST"):
+    if is_fast_find_mode():
         notes.append("with MIOPEN_FIND_MODE=FAST, MIOpen makes its own guess in place of a Find")
-    if setting := _setting_that_ignores_records():
+    if setting := setting_that_ignores_records():
         finds = {entry.problem: f"{setting} makes MIOpen ignore its records" for entry in advice}
     return _summary(advice, find_db, finds, notes + _notes_on(advice, advisor))
 
@@ -85,7 +80,7 @@ def _as_sent_to_miopen(
     """Return the distinct problems that MIOpen will be asked for, and notes on them."""
     arch = advisor.installation.device.name
     given = dict.fromkeys(CONV.as_run_on(arch, problem) for problem in problems)
-    wanted = given | dict.fromkeys(part for problem in given for part in _smaller_batches(problem))
+    wanted = given | dict.fromkeys(part for problem in given for part in smaller_batches(problem))
     notes = []
     if len(wanted) > len(given):
         notes.append(
@@ -123,24 +118,3 @@ def _notes_on(advice: list[Advice], advisor: Advisor) -> list[str]:
             f"MIOpen only with {NHWC_SWITCH}=1"
         )
     return notes
-
-
-def _setting_that_ignores_records() -> str | None:
-    find_mode = os.environ.get("MIOPEN_FIND_MODE", "")
-    if find_mode.upper() in ("1", "NORMAL"):
-        return f"MIOPEN_FIND_MODE={find_mode}"
-    disabled = os.environ.get("MIOPEN_DEBUG_DISABLE_FIND_DB", "")
-    if disabled.lower() in ("1", "on", "true", "yes", "enable", "enabled"):
-        return f"MIOPEN_DEBUG_DISABLE_FIND_DB={disabled}"
-    enforce = os.environ.get("MIOPEN_FIND_ENFORCE", "")
-    return None if enforce.upper() in ("", "1", "NONE") else f"MIOPEN_FIND_ENFORCE={enforce}"
-
-
-def _smaller_batches(problem: ConvProblem) -> Iterator[ConvProblem]:
-    batch = problem.input_shape[0]
-    elements = max(math.prod(problem.input_shape), math.prod(problem.output_shape))
-    elements_per_image = elements // batch
-    part_batch = max(1, _PART_ELEMENTS[problem.direction] // elements_per_image)
-    if elements > MAX_SIZE > part_batch * elements_per_image:
-        for size in filter(None, (part_batch, batch % part_batch)):
-            yield with_changes(problem, batch=size)

@@ -46,17 +46,22 @@ class Installation:
         system_db: StrPath | Iterable[StrPath] = (),
         arch: str | None = None,
         name: str | None = None,
+        *,
+        running_version: Version | None = None,
     ) -> "Installation":
         """Find what MIOpen would use, wherever an argument does not say. Raises `InvalidInput`.
 
         `db` is the user folder, or one database in it. If neither `name` nor the folder's files
         tell which build is meant, the local MIOpen is run once, which blocks for some seconds.
+        With `running_version`, the files that other versions of MIOpen left are passed over.
         """
         folder, name = user_folder_and_name(db, name)
         wanted = None if arch is None else parse_arch(arch)
-        name, device = _given_name(name, wanted) if name else _discovered_name(folder, wanted)
-        stated = re.search(r"\.HIP\.([0-9]{1,4})_([0-9]{1,4})_([0-9]{1,4})", name)
-        version = tuple(map(int, stated.groups())) if stated else NEWEST_MEASURED
+        if name:
+            name, device = _given_name(name, wanted)
+        else:
+            name, device = _discovered_name(folder, wanted, running_version)
+        version = version_in(name) or NEWEST_MEASURED
         named_memory = named_memory_bytes(arch, device) if arch else None
         memory_choices = [named_memory] if named_memory else possible_memory_bytes(device)
         places = [system_db] if isinstance(system_db, (str, os.PathLike)) else system_db
@@ -90,6 +95,12 @@ def user_folder_and_name(db: StrPath | None, name: str | None) -> tuple[Path, st
     return path, name and Path(name).name
 
 
+def version_in(database_name: str) -> Version | None:
+    """Return the version of MIOpen that a user database's name states."""
+    stated = re.search(r"\.HIP\.([0-9]{1,4})_([0-9]{1,4})_([0-9]{1,4})", database_name)
+    return tuple(map(int, stated.groups())) if stated else None
+
+
 def is_device(arch: Arch | None, wanted: Arch | None) -> bool:
     """Say whether a database's device is the wanted one, whose compute units may be unstated."""
     return wanted is None or (arch is not None and wanted in (arch, Arch(arch.name)))
@@ -103,11 +114,17 @@ def _given_name(file_name: str, wanted: Arch | None) -> tuple[str, Arch]:
     raise InvalidInput(f"the name {brief(file_name)} is no user database's. {_HOW_TO_GET_A_NAME}")
 
 
-def _discovered_name(folder: Path, wanted: Arch | None) -> tuple[str, Arch]:
+def _discovered_name(
+    folder: Path, wanted: Arch | None, version: Version | None
+) -> tuple[str, Arch]:
     # The files that MIOpen leaves beside a database tell its name too.
     file_names = [name.removesuffix(".time") for name in names_in(folder)]
     present = _builds_among([*file_names, *databases_locked_by_miopen(folder)])
-    fitting = {name: device for name, device in present.items() if is_device(device, wanted)}
+    fitting = {
+        name: device
+        for name, device in present.items()
+        if is_device(device, wanted) and version in (None, version_in(name))
+    }
     if len(fitting) == 1:
         return fitting.popitem()
     local = _builds_among(probe_database_names())

@@ -32,28 +32,39 @@ _RETRY_S = 0.005
 _MADE_BY_US = b"heurcache\n"
 
 
-@contextmanager
-def locked(folder: Path, database_names: Sequence[str]) -> Iterator[None]:
-    """Hold these databases of the folder. Raises `InvalidInput` after waiting `TIMEOUT_S`."""
-    deadline = time.monotonic() + TIMEOUT_S
-    in_folder = [folder / LOCK_FOLDER / f"{name}.lock" for name in ("heurcache", *database_names)]
-    with ExitStack() as stack:
+class DatabaseLocks:
+    """All the locks of some databases in one folder."""
+
+    def __init__(self, folder: Path, database_names: Sequence[str]) -> None:
+        self._folder = folder
+        names = ("heurcache", *database_names)
+        self._in_folder = [folder / LOCK_FOLDER / f"{name}.lock" for name in names]
+        # Where we cannot make a lock file, no MIOpen with our rights can be using it.
+        self._in_temp = list(filter(_can_be_made, _locks_in_temp_folders(folder, database_names)))
+
+    @contextmanager
+    def held(self, timeout_s: float | None = None) -> Iterator[None]:
+        """Hold the databases, after waiting for at most `timeout_s`, or else `TIMEOUT_S`.
+
+        Raises `InvalidInput` after that time, and for any `OSError`, also one inside the block.
+        """
+        timeout_s = TIMEOUT_S if timeout_s is None else timeout_s
+        deadline = time.monotonic() + timeout_s
         try:
-            make_folders(folder)
-            for path in in_folder:
-                stack.enter_context(_holding(path, deadline))
-            for path in _locks_in_temp_folders(folder, database_names):
-                if _can_be_made(path):  # Otherwise no MIOpen with our rights can be using it.
+            with ExitStack() as stack:
+                if not self._folder.is_dir():
+                    make_folders(self._folder)
+                for path in (*self._in_folder, *self._in_temp):
                     stack.enter_context(_holding(path, deadline))
+                yield
         except TimeoutError as error:
             raise InvalidInput(
-                f"{folder}: MIOpen or another export has held its databases for {TIMEOUT_S} s"
+                f"{self._folder}: MIOpen or another export has held its databases for {timeout_s} s"
             ) from error
         except OSError as error:
             raise InvalidInput(
-                f"{error.filename or folder}: cannot write it: {error.strerror or error}"
+                f"{error.filename or self._folder}: cannot write it: {error.strerror or error}"
             ) from error
-        yield
 
 
 def databases_locked_by_miopen(folder: Path) -> list[str]:
@@ -128,7 +139,8 @@ if sys.platform == "linux":
         Closing any descriptor of a file drops this process's POSIX locks on it, such as that of a
         MIOpen running here. So we unlock by closing: at that moment MIOpen cannot hold the lock.
         """
-        _make_lock_file(path)
+        if not os.path.lexists(path):
+            _make_lock_file(path)
         with _fork_lock:
             descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
             _open_locks.add(descriptor)

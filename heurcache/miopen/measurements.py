@@ -2,15 +2,21 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import CONV, solvers
+from heurcache.families.conv.convolution import kind_of
 from heurcache.families.conv.keys import format_perf_key
 from heurcache.families.conv.problem import ConvProblem, from_key
+from heurcache.families.conv.solvers.needs import RULE_BITS
+from heurcache.families.conv.solvers.shape import Conv
 from heurcache.formats.miopen.databases import parse_timing, records_in
+from heurcache.miopen.adaptation import Adaptation
 from heurcache.miopen.installation import Installation
-from heurcache.miopen.user_db import UserDatabase
+from heurcache.miopen.neighbours import NeighbourIndex
+from heurcache.miopen.solver_traits import SolverTraits, Witness
 
 # A solver that takes this many times as long as another is clearly the slower of the two.
 CLEAR_LOSS = 1.25
@@ -25,25 +31,34 @@ _KEY_PARTS = re.compile(
 
 
 class Measurements:
-    """It never changes once built, so threads may share it.
+    """It grows as MIOpen runs Find. Its owner keeps threads apart.
 
     A problem's form is its layout, type and direction, spelt as in its key: `NCHW-FP16-F`. Its
     layer is all but its batch and image sizes. `build` is the installation's, with the objections
-    to solvers that the measurements disprove.
+    to solvers that the measurements disprove. `neighbours` holds the user's own records alone,
+    since a system database may have been measured with an older MIOpen than it ships with.
+    `witnesses` holds one item for each of our table's mistakes about this build.
     """
 
-    def __init__(self, installation: Installation, user_find_db: UserDatabase) -> None:
+    def __init__(self, installation: Installation, adaptation: Adaptation | None) -> None:
         self.has_system_find_db = False
+        self.build, self._arch = installation.build, installation.device.name
+        self.neighbours = NeighbourIndex()
+        self._traits = adaptation.traits if adaptation else SolverTraits()
+        self.witnesses: list[Witness] = []
         self._system_keys: set[str] = set()
         self._tuned: set[str] = set()  # Each is `perf-db key=solver`.
         self._forms: set[str] = set()
         self._timings: dict[str, Counter[str]] = defaultdict(Counter)  # By solver, then by form.
         self._clear_losses: Counter[tuple[str, str]] = Counter()  # By solver and form.
         self._winners: dict[tuple[str, ...], list[tuple[str, str]]] = defaultdict(list)  # By layer.
+        self._needs_more_workspace: set[str] = set()
         # For each solver and kind of shape, the largest workspace that it took, and for which key.
-        self._samples: dict[tuple[str, str, str, str, bool], tuple[int, str]] = {}
-        for key, items in user_find_db.measured.items():
-            self._add_record(key, items)
+        # Only these samples are compared with our table, since parsing every key takes too long.
+        self._unchecked_samples: dict[tuple[str, str, str, str, bool], tuple[int, str]] = {}
+        # What our rules say of each solver, by the bits of a problem's kind that the rules read.
+        self._screens: dict[tuple[int, str], str | Callable[[Any], str | None] | None] = {}
+        self._table_solvers: dict[int, list[str]] = {}
         for path in installation.system_databases:
             for key, items in records_in(path):
                 if "-" not in key:
@@ -53,7 +68,48 @@ class Measurements:
                 if any(map(str.strip, items)):
                     self._system_keys.add(key)
                     self._add_record(key, items)
-        self._check_rules(installation)
+        self._check_rules(adaptation.witnesses if adaptation else ())
+
+    def add_user_records(self, records: Mapping[str, Sequence[str]]) -> None:
+        """Learn from records that Find has written, given as their items by key."""
+        for key, items in records.items():
+            self._add_record(key, items)
+            if (problem := _problem_or_none(key)) is None:
+                continue
+            conv, times_ms = Conv(problem), dict[str, float]()
+            for item in items:
+                if (timing := parse_timing(item)) and timing.is_measured:
+                    times_ms.setdefault(timing.solver, timing.time_ms)
+                    self._traits.add(conv, timing.solver, timing.workspace_bytes, item)
+            if times_ms:
+                self.neighbours.add(problem, times_ms)
+        self._check_rules()
+
+    def can_run(self, solver: str, problem: ConvProblem) -> bool:
+        """Say false if a rule keeps the solver from running the problem in this build."""
+        key = kind_of(problem) & RULE_BITS, solver
+        if key not in self._screens:
+            self._screens[key] = solvers.screen(self._arch, solver, problem, self.build)
+        screen = self._screens[key]
+        return not (screen(problem) if callable(screen) else screen)
+
+    def possible_solvers(self, problem: ConvProblem) -> list[str]:
+        """Name the solvers that our table gives the build for such a problem, or that it has timed.
+
+        `can_run` may still rule some of them out.
+        """
+        kind = kind_of(problem) & RULE_BITS
+        if kind not in self._table_solvers:
+            self._table_solvers[kind] = solvers.solvers_for(self._arch, problem, self.build)
+        timed = self._solvers_timed_on_similar_problems(problem)
+        return list(dict.fromkeys([*self._table_solvers[kind], *timed]))
+
+    def has_timed(self, solver: str) -> bool:
+        return solver in self._traits or bool(self._timings.get(solver))
+
+    def algorithm(self, solver: str, problem: ConvProblem) -> str | None:
+        """Return the algorithm that a record must name beside the solver, if it is known."""
+        return self._traits.algorithm(solver, problem) or solvers.algorithm(solver, problem)
 
     def is_in_system_find_db(self, problem: ConvProblem) -> bool:
         return problem.key in self._system_keys
@@ -62,12 +118,17 @@ class Measurements:
         return f"{format_perf_key(problem)}={solver}" in self._tuned
 
     def workspace_bytes(self, solver: str, problem: ConvProblem) -> int | None:
-        """Return the workspace by our formula, or `None` if this build has ever needed more."""
-        if solver in self._needs_more_workspace:
-            return None
-        return solvers.workspace_bytes(solver, problem)
+        """Return the exact workspace, or `None` if it is unknown.
 
-    def solvers_timed_on_similar_problems(self, problem: ConvProblem) -> list[str]:
+        Our table's formula holds unless this build has ever needed more.
+        """
+        if solver not in self._needs_more_workspace:
+            workspace_bytes = solvers.workspace_bytes(solver, problem)
+            if workspace_bytes is not None:
+                return workspace_bytes
+        return self._traits.workspace_bytes(solver, problem)
+
+    def _solvers_timed_on_similar_problems(self, problem: ConvProblem) -> list[str]:
         """Name the solvers that were timed on the problem's form.
 
         If nothing of that form was measured, any of the same direction and dimension counts.
@@ -110,27 +171,36 @@ class Measurements:
         best = min(timings, key=lambda timing: timing.time_ms)
         self._forms.add(form)
         self._winners[layer].append((key, best.solver))
+        samples = self._unchecked_samples
         for solver, time_ms, workspace_bytes, _ in timings:
             self._timings[solver][form] += 1
             if time_ms >= CLEAR_LOSS * best.time_ms:
                 self._clear_losses[solver, form] += 1
             kind = (solver, filters, steps, form, "_g" in suffixes)
-            if kind not in self._samples or workspace_bytes > self._samples[kind][0]:
-                self._samples[kind] = workspace_bytes, key
+            if kind not in samples or workspace_bytes > samples[kind][0]:
+                samples[kind] = workspace_bytes, key
 
-    def _check_rules(self, installation: Installation) -> None:
+    def _check_rules(self, earlier: Iterable[Witness] = ()) -> None:
         """Compare our table of solvers with what this build really ran."""
-        build, arch = installation.build, installation.device.name
-        disproved: set[tuple[str, str]] = set()
-        self._needs_more_workspace: set[str] = set()
-        for (solver, *_), (workspace_bytes, key) in self._samples.items():
-            if problem := _problem_or_none(key):
-                objections = solvers.disproved_by_timing(arch, solver, problem, build)
-                disproved.update((solver, objection) for objection in objections)
-                expected_bytes = solvers.workspace_bytes(solver, problem)
-                if expected_bytes is not None and workspace_bytes > expected_bytes:
-                    self._needs_more_workspace.add(solver)
-        self.build = build._replace(disproved=frozenset(disproved))
+        samples = [Witness(kind[0], *sample) for kind, sample in self._unchecked_samples.items()]
+        self._unchecked_samples.clear()
+        disproved = set(self.build.disproved)
+        for sample in (*earlier, *samples):
+            solver, problem = sample.solver, _problem_or_none(sample.key)
+            if problem is None:
+                continue
+            known_mistakes = len(disproved) + len(self._needs_more_workspace)
+            objections = solvers.disproved_by_timing(self._arch, solver, problem, self.build)
+            disproved.update((solver, objection) for objection in objections)
+            expected_bytes = solvers.workspace_bytes(solver, problem)
+            if expected_bytes is not None and sample.workspace_bytes > expected_bytes:
+                self._needs_more_workspace.add(solver)
+            if len(disproved) + len(self._needs_more_workspace) > known_mistakes:
+                self.witnesses.append(sample)
+        if disproved != self.build.disproved:
+            self.build = self.build._replace(disproved=frozenset(disproved))
+            self._screens.clear()
+            self._table_solvers.clear()
 
 
 def _form_of(key: str) -> str:

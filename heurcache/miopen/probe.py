@@ -57,6 +57,7 @@ def _names_written_by(program: str, command: list[str]) -> list[str]:
             "MIOPEN_CUSTOM_CACHE_DIR": os.path.join(scratch, "kernels"),
             "MIOPEN_FIND_MODE": "HYBRID",
             "MIOPEN_FIND_ENFORCE": "NONE",
+            "HEURCACHE_RUN": "",  # Under `heurcache run`, the probe must not ask for a probe.
         }
         try:
             done = subprocess.run(

@@ -4,7 +4,7 @@ Find would time such a rival, and a record keeps Find from running. So a pick is
 rival is expected to be clearly slower.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from heurcache.cache.model_cache import ModelCache
@@ -38,6 +38,7 @@ class RivalFinder:
 
     A model gives an estimate only for a problem in its domain, unless `out_of_domain` is set.
     `distrusted_solvers` are known to the model by name, but count as rivals all the same.
+    `absent_solvers` are no rivals, since `adapt` found that the build never lists them.
     """
 
     def __init__(
@@ -48,7 +49,9 @@ class RivalFinder:
         cache: ModelCache,
         *,
         out_of_domain: bool = False,
+        absent_solvers: Collection[str] = (),
     ) -> None:
+        self._absent_solvers = absent_solvers
         self._arch, self._model_arch = arch, model.arch
         self._measurements, self._cache = measurements, cache
         self._out_of_domain = out_of_domain
@@ -60,17 +63,16 @@ class RivalFinder:
 
     def rivals(self, problem: ConvProblem, scored: Sequence[Row], ignored: set[str]) -> list[Rival]:
         """Return the solvers that may run the problem, besides those `scored` or `ignored`."""
-        measurements, build = self._measurements, self._measurements.build
-        names = solvers.solvers_for(self._arch, problem, build)
-        names += measurements.solvers_timed_on_similar_problems(problem)
+        measurements = self._measurements
         passed_over = ignored | {row.name for row in scored}
         return [
             Rival(solver, self.estimate_ms(solver, problem, scored))
-            for solver in dict.fromkeys(names)
+            for solver in measurements.possible_solvers(problem)
             if solver not in passed_over
             and not solvers.is_naive(solver)
-            and not solvers.why_not(self._arch, solver, problem, build)
+            and measurements.can_run(solver, problem)
             and not measurements.always_lost(solver, problem)
+            and (solver not in self._absent_solvers or measurements.has_timed(solver))
         ]
 
     def estimate_ms(self, rival: str, problem: ConvProblem, scored: Sequence[Row]) -> float | None:
@@ -96,6 +98,14 @@ class RivalFinder:
             return {}
         rows = rows_of(ranking) if ranking.in_domain or self._out_of_domain else []
         return {row.name: row.time_ms for row in rows if row.time_ms}
+
+
+def may_be_newer_than_databases(arch: str, solver: str) -> bool:
+    """Say whether a build may have the solver although its system database never lists it.
+
+    The databases of the MI100 and MI200 were measured before MIOpen ran CK on those GPUs.
+    """
+    return arch in ("gfx908", "gfx90a") and _is_ck(solver)
 
 
 def _is_ck(solver: str) -> bool:

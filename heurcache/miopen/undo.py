@@ -71,7 +71,7 @@ def _undo_pair(folder: UserFolder, find_name: str, perf_name: str | None = None)
     undone = []
     for database in reversed(databases):
         name = database.path.name
-        listed = items_of(folder.ledger[name].lines if name in folder.ledger else ())
+        listed = folder.listed_items(name)
         changed = {key for key, _ in listed} - database.guessed.keys()
         changed_count = 0 if database.content is None else len(changed)
         counts = (len(database.guessed), changed_count, unsure.get(name, 0))

@@ -17,7 +17,6 @@ from heurcache._runtime.files import write_atomically
 from heurcache.errors import InvalidInput
 from heurcache.formats.miopen.databases import parse_timing
 from heurcache.formats.miopen.guesses import (
-    LEDGER,
     Exported,
     Item,
     has_guessed_time,
@@ -25,7 +24,7 @@ from heurcache.formats.miopen.guesses import (
     read_ledger,
     write_ledger,
 )
-from heurcache.miopen.locks import locked
+from heurcache.miopen.locks import DatabaseLocks
 
 MAX_BYTES = 2**30  # AMD's own largest database has a tenth of this.
 
@@ -34,22 +33,65 @@ Guesses = Mapping[str, str | None]
 
 
 class UserDatabase:
-    """One text database as it was read. `measured` and `guessed` hold its items by key."""
+    """One text database as it was last read. `measured` and `guessed` hold its items by key.
+
+    `exported_keys` are those of `guessed` that the ledger lists.
+    """
 
     def __init__(self, path: Path, listed: set[Item]) -> None:
         """`listed` are the items that the ledger knows for guesses."""
-        self.path, self.content = path, _read(path)
-        self._lines = (self.content or b"").splitlines(keepends=True)
+        self.path, self._listed = path, listed
+        self._signature = _signature_of(path)
+        self.content = _read(path)
+        self._start_afresh()
+        self._take_in(self.content or b"")
+
+    def refresh(self, *, reads_ledger: bool = False) -> dict[str, list[str]]:
+        """Catch up with the file, and return the measured items of each key that has new ones."""
+        signature = _signature_of(self.path)
+        if signature == self._signature and not reads_ledger:
+            return {}
+        old, content = self.content or b"", _read(self.path)
+        has_only_grown = (content or b"").startswith(old) and old[-1:] in (b"", b"\n")
+        if has_only_grown and not reads_ledger:
+            changed_keys = self._take_in((content or b"")[len(old) :])
+        else:
+            self._listed = UserFolder(self.path.parent).listed_items(self.path.name)
+            before = self.measured
+            self._start_afresh()
+            keys = self._take_in(content or b"")
+            changed_keys = [key for key in keys if self.measured[key] != before.get(key)]
+        self._signature, self.content = signature, content
+        return {key: self.measured[key] for key in changed_keys}
+
+    def _start_afresh(self) -> None:
+        self._lines: list[bytes] = []
         self.measured: dict[str, list[str]] = {}
         self.guessed: dict[str, list[str]] = {}
+        self.exported_keys: set[str] = set()
         self._keys_without_items: set[str] = set()
-        for line in self._lines:
+
+    def _take_in(self, text: bytes) -> list[str]:
+        """Add some lines, and return the keys that gain a measurement."""
+        measured_keys: dict[str, None] = {}
+        for line in text.splitlines(keepends=True):
+            self._lines.append(line)
             key, items = _parse(line)
             if not items and b"=" in line:
                 self._keys_without_items.add(key)
             for item in items:
-                is_guess = (key, item) in listed or has_guessed_time(item)
-                (self.guessed if is_guess else self.measured).setdefault(key, []).append(item)
+                is_listed = (key, item) in self._listed
+                if is_listed:
+                    self.exported_keys.add(key)
+                if is_listed or has_guessed_time(item):
+                    self.guessed.setdefault(key, []).append(item)
+                else:
+                    self.measured.setdefault(key, []).append(item)
+                    measured_keys[key] = None
+        return list(measured_keys)
+
+    def has_key(self, key: str) -> bool:
+        return key in self.measured or key in self.guessed or key in self._keys_without_items
 
     def has_guess(self, record: str) -> bool:
         """Say whether the database holds exactly this guessed record."""
@@ -99,8 +141,11 @@ class UserFolder:
         self.path, self.ledger = path, read_ledger(path)
 
     def database(self, name: str) -> UserDatabase:
-        exported = self.ledger.get(name)
-        return UserDatabase(self.path / name, items_of(exported.lines if exported else ()))
+        return UserDatabase(self.path / name, self.listed_items(name))
+
+    def listed_items(self, name: str) -> set[Item]:
+        """Return the items that the ledger lists for the database of this name."""
+        return items_of(self.ledger[name].lines if name in self.ledger else ())
 
     def write(self, edits: Mapping[UserDatabase, Guesses], *, for_running_job: bool) -> None:
         """Give each database these guesses, in the order of `edits`.
@@ -118,15 +163,22 @@ class UserFolder:
         try:
             for database, content in contents.items():
                 if self._replace(database, content, like):
-                    _announce_change(database.path, for_running_job)
+                    announce_change(database.path, for_running_job=for_running_job)
         finally:
             with suppress(InvalidInput):  # A ledger that lists too much is trimmed the next time.
                 self._update_ledger({db.path.name: self._remaining(db.path) for db in edits}, like)
 
     def _listing(self, database: UserDatabase, guesses: Guesses) -> Exported:
         before, records = self.ledger.get(database.path.name, (_digest(database.content), []))
+        # An export adopts the same guess by a running job, which is then not dropped with age.
+        listed = {record for entry in self.ledger.values() for record in entry.lines}
+        adopted = [
+            record
+            for record in guesses.values()
+            if record and record not in listed and database.has_guess(record)
+        ]
         added = database.new_records(guesses)
-        return Exported(before, list(dict.fromkeys([*records, *added])))
+        return Exported(before, list(dict.fromkeys([*records, *adopted, *added])))
 
     def _remaining(self, path: Path) -> Exported:
         """MIOpen adds to a perf-db's line, so a guess may live on in a line that has changed."""
@@ -162,12 +214,8 @@ class UserFolder:
 @contextmanager
 def locked_folder(path: Path, database_names: Sequence[str]) -> Iterator[UserFolder]:
     """Hold these databases against MIOpen, and the whole folder against our other writers."""
-    with locked(path, database_names):
-        try:
-            yield UserFolder(path)
-        except OSError as error:
-            name = error.filename or path / LEDGER
-            raise InvalidInput(f"{name}: {error.strerror or error}") from error
+    with DatabaseLocks(path, database_names).held():
+        yield UserFolder(path)
 
 
 def _check_that_owner_keeps_access(path: Path) -> None:
@@ -185,17 +233,32 @@ def _check_that_owner_keeps_access(path: Path) -> None:
         )
 
 
-def _announce_change(database: Path, for_running_job: bool) -> None:
+def announce_change(database: Path, *, for_running_job: bool) -> None:
     """A running MIOpen reads a database again if `.time` holds a count later than its last read.
 
     The count is of the monotonic clock. Once the machine has restarted or the folder has moved, it
     can lie in the future and make MIOpen read at every call, so an export leaves none behind.
     """
     time_file = Path(f"{database}.time")
-    if for_running_job and database.exists():
-        write_atomically(time_file, str(time.monotonic_ns()), owned_like=database)
-    else:
+    count = str(time.monotonic_ns()).encode()
+    if not (for_running_job and database.exists()):
         time_file.unlink(missing_ok=True)
+    elif time_file.exists():
+        # In place, which is far quicker. MIOpen reads this file only under the lock that we hold.
+        with open(time_file, "r+b", buffering=0) as stream:
+            stream.write(count)
+            stream.truncate()
+    else:
+        write_atomically(time_file, count, owned_like=database)
+
+
+def _signature_of(path: Path) -> tuple[int, int, int] | None:
+    """Return what changes whenever the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _read(path: Path) -> bytes | None:

@@ -48,11 +48,13 @@ class Rules(NamedTuple):
 
     `overruled` names the kernels that ran, in training, on problems that the rules say they cannot
     run. The kernel of last resort may be ranked first on problems that meet any one of
-    `last_resort_wins`, whose conditions may also test `flops`.
+    `last_resort_wins`, whose conditions may also test `flops`. `absent` names the kernels that the
+    library which the model is for does not have.
     """
 
     overruled: Sequence[str] = ()
     last_resort_wins: Sequence[Conditions] = ()
+    absent: Sequence[str] = ()
 
 
 class LossCurve(NamedTuple):
@@ -158,7 +160,11 @@ def metadata_from_json(document: object) -> Metadata:
 
 def _parse_rules(value: object) -> Rules:
     fields = _expect("rules", value, dict)
-    return Rules(_list_of(str, fields, "overruled"), _parse_regions(fields, "last_resort_wins"))
+    return Rules(
+        _list_of(str, fields, "overruled"),
+        _parse_regions(fields, "last_resort_wins"),
+        _list_of(str, fields, "absent"),
+    )
 
 
 def _parse_limits(value: object, config: object) -> Limits:

@@ -103,11 +103,14 @@ class Screening:
         self._kernels: list[str] = []
         self._screened_kernels: dict[int, str] = {}
         self._last_resorts: list[int] = []
+        self._absent: dict[int, str] = {}
         if network.metadata.rules is not None:
             self._kernels = list(map(network.kernel, candidates.catalog.names))
             for index, kernel in enumerate(self._kernels):
+                if kernel in network.metadata.rules.absent:
+                    self._absent[index] = "this build of the library never lists it"
                 # A kernel that ran in training where the rules said it could not is exempt.
-                if kernel not in network.metadata.rules.overruled:
+                elif kernel not in network.metadata.rules.overruled:
                     self._screened_kernels[index] = kernel
                 if self._rules.is_last_resort(kernel):
                     self._last_resorts.append(index)
@@ -135,7 +138,7 @@ class Screening:
 
     def _apply_rules(self, problem: Any, facts: Facts, errata: Sequence[Erratum]) -> _Findings:
         network, names = self._network, self._candidates.catalog.names
-        cannot_run: dict[int, str] = {}
+        cannot_run = dict(self._absent)
         tests: dict[int, Test] = {}
         for index, kernel in self._screened_kernels.items():
             verdict = self._rules.screen(self._arch, kernel, problem)
@@ -240,6 +243,7 @@ class Screening:
         if metadata.rules is None or metadata.solver is not None:
             return {}
         kernels = self._rules.kernels_for(self._arch, problem, self._kernels)
+        kernels = [kernel for kernel in kernels if kernel not in metadata.rules.absent]
         ruled_out = forbidden(errata, None, kernels)
         unscored: dict[int, str] = {}
         unused_index = len(indexes)

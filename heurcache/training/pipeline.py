@@ -16,7 +16,7 @@ from heurcache.formats.base import Dataset
 from heurcache.formats.tables.shortlists import shortlisted
 from heurcache.model.build import open_package
 from heurcache.model.metadata import Metadata
-from heurcache.model.model import network_of
+from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
 from heurcache.ranking.ranker import Ranker
@@ -31,6 +31,8 @@ from heurcache.training.target import measuring_device
 
 # It is called with the number of steps done and the total number of steps.
 Progress = Callable[[int, int], None]
+# It is called with each model that is fitted without a fold, its training data, and that fold.
+OnFold = Callable[[Model, Sequence[Dataset], Sequence[Dataset]], None]
 
 _TEST_VECTORS = 3  # How many problems a model's file holds, with their scores, to verify it by.
 
@@ -51,6 +53,7 @@ def train(
     datasets: Sequence[Dataset],
     related: Sequence[Dataset] = (),
     progress: Progress | None = None,
+    on_fold: OnFold | None = None,
 ) -> Package:
     """Train the job's model, and return it with its held-out scores. Raises `InvalidInput`.
 
@@ -80,7 +83,7 @@ def train(
     require_torch()
     on_step = _step_counter(progress, total=(len(folds) + 1) * learner.steps)
 
-    held_out = _cross_validate(learner, own, others, folds, on_step)
+    held_out = _cross_validate(learner, own, others, folds, on_step, on_fold)
     noun = own[0].group_noun
     if not held_out:
         _log.warning("too few %ss to hold any out, so the model's quality is unknown", noun)
@@ -90,7 +93,7 @@ def train(
     model_outcomes = [outcome for outcomes in held_out.values() for outcome in outcomes.model]
     metadata = package.metadata._replace(
         product=job.arch.product,
-        trained_compute_units=_compute_units(job.arch, own, package.metadata),
+        trained_compute_units=_compute_units(job.arch, own, package.metadata, start),
         provenance=_provenance(job, own, other_devices, start),
         held_out=[
             held_out_entry(name, outcomes.model, outcomes.fixed_order, method, outcomes.nearest)
@@ -119,6 +122,7 @@ def _cross_validate(
     others: Sequence[Dataset],
     folds: Sequence[int],
     on_step: Callable[[], None],
+    on_fold: OnFold | None,
 ) -> dict[str, _HeldOutOutcomes]:
     """Fit a model without each fold, and judge it and the baselines on that fold.
 
@@ -133,6 +137,8 @@ def _cross_validate(
         except TooFewRecords:
             continue
         model = open_package(_in_current_format(package))
+        if on_fold is not None:
+            on_fold(model, training, held_out)
         for trained, tested in zip(training, held_out, strict=True):
             # The baselines learn from the same dataset, or from all if the fold took all of it.
             seen = trained.records or [record for part in training for record in part.records]
@@ -178,10 +184,14 @@ def _common_family(job: TrainingJob, own: Sequence[Dataset], start: Network | No
     return own[0].family
 
 
-def _compute_units(arch: Arch, own: Sequence[Dataset], fitted: Metadata) -> Sequence[int]:
+def _compute_units(
+    arch: Arch, own: Sequence[Dataset], fitted: Metadata, start: Network | None
+) -> Sequence[int]:
     """Return the compute-unit counts of the measured devices, or the learner's if none is known."""
     devices = [arch, *(dataset.device for dataset in own)]
     counts = {device.compute_units for device in devices if device and device.compute_units}
+    if counts and start is not None and start.metadata.arch == arch.name:
+        counts.update(start.metadata.trained_compute_units)
     return sorted(counts) or fitted.trained_compute_units
 
 

@@ -3,9 +3,12 @@ import pytest
 from heurcache import ModelCache
 from heurcache.miopen import Advisor
 from heurcache.miopen import export as exporting
-from heurcache.miopen.guessing import Policy
+from heurcache.miopen.installation import Installation
+from heurcache.miopen.records import Policy
 from tests import fixed
 from tests.miopen.folder import CK, FIND, MEASURED, PERF, TIMES, TUNED, Result
+
+LEARNT = {"miopen_versions": ["3.5.2"]}
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +22,7 @@ def _no_local_miopen(monkeypatch, tmp_path):
 
 @pytest.fixture
 def models(tmp_path):
-    fixed.write(tmp_path / "models", TIMES, domain=[{"dtype": "fp32"}])
+    fixed.write(tmp_path / "models", TIMES, domain=[{"dtype": "fp32"}], provenance=LEARNT)
     fixed.write(tmp_path / "models", {"Guess<1>": 1, "Other<2>": 2}, solver=CK)
     return tmp_path / "models"
 
@@ -39,7 +42,8 @@ def export(models, db):
 
     def run(*problems, folder=db, name=None, system_db=(), errata=None, **policy):
         cache = ModelCache([models], errata=errata)
-        advisor = Advisor(folder, system_db, name=name, policy=Policy(**policy), cache=cache)
+        installation = Installation.find(folder, system_db, name=name)
+        advisor = Advisor(installation, policy=Policy(**policy), cache=cache)
         return Result(exporting.export(problems, advisor))
 
     return run

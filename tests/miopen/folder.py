@@ -43,9 +43,9 @@ class Result:
         self.new, self.withdrawn, self.notes = export.new, export.withdrawn, export.notes
 
 
-def measure(path, problem, times_ms, workspace_bytes=0):
+def measure(path, problem, times_ms, workspace_bytes=0, algorithm="x"):
     """Append a record, as a Find does."""
-    items = ";".join(f"{name}:{ms},{workspace_bytes},x" for name, ms in times_ms.items())
+    items = ";".join(f"{name}:{ms},{workspace_bytes},{algorithm}" for name, ms in times_ms.items())
     with open(path, "a") as stream:
         stream.write(f"{problem.key}={items}\n")
 

@@ -8,7 +8,7 @@ import heurcache as hc
 from heurcache import ConvProblem
 from heurcache.families.conv.keys import format_perf_key
 from heurcache.miopen import Advisor
-from heurcache.miopen.guessing import Policy
+from heurcache.miopen.records import Policy
 from heurcache.workload import Workload
 from tests import fixed
 from tests.miopen.folder import (
@@ -39,9 +39,7 @@ DEPTHWISE = ConvProblem((32, 384, 14, 14), (384, 1, 7, 7), padding=3, groups=384
 
 def advise(folder, name, problem, arch=None, **policy):
     """Ask the shipped models, for the build that has this name."""
-    return Advisor(folder, arch=arch, name=f"{name}.ufdb.txt", policy=Policy(**policy)).advise(
-        problem
-    )
+    return Advisor(folder / f"{name}.ufdb.txt", arch=arch, policy=Policy(**policy)).advise(problem)
 
 
 def test_a_record_lists_the_pick_and_the_fall_backs_ahead_of_the_naive_solver(export, db):
@@ -111,9 +109,10 @@ def test_a_solver_that_only_this_builds_measurements_name_may_win(export, db):
 def test_a_solver_that_always_loses_in_this_builds_measurements_is_no_rival(export, db):
     for batch in range(10, 29):
         measure(db / FIND, layer(batch), {"ConvFuture": 3, GEMM: 2})
-    assert export(A).written == []
+    pointwise = ConvProblem((2, 64, 8, 8), (64, 64, 1, 1))  # No measured problem is of its kind.
+    assert export(pointwise).written == []
     measure(db / FIND, layer(29), {"ConvFuture": 3, GEMM: 2})
-    assert export(A).written == [A]
+    assert export(pointwise).written == [pointwise]
 
 
 def test_a_related_gpus_model_tells_where_ck_cannot_win(tmp_path):

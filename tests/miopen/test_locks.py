@@ -60,7 +60,9 @@ def test_exports_with_different_temporary_folders_exclude_each_other(
 ):
     monkeypatch.setattr(locks, "TIMEOUT_S", 0)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with locks.locked(db, ["gfx950100.HIP.3_5_2_a.ufdb.txt"]):  # It shares only the ledger.
+    with locks.DatabaseLocks(
+        db, ["gfx950100.HIP.3_5_2_a.ufdb.txt"]
+    ).held():  # It shares only the ledger.
         monkeypatch.setenv("TMPDIR", str(db))
         with pytest.raises(InvalidInput, match="another export"):
             export(A)
@@ -70,7 +72,7 @@ def test_exports_with_different_temporary_folders_exclude_each_other(
 def test_miopen_is_kept_out_and_any_user_can_open_the_lock_afterwards(db, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     paths = [lock_in_folder(db, tmp_path), lock_in_temp(db, tmp_path)]
-    with locks.locked(db, [FIND]):
+    with locks.DatabaseLocks(db, [FIND]).held():
         assert not any(map(is_free, paths))
     assert all(map(is_free, paths))
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o666}
@@ -80,7 +82,7 @@ def test_miopen_is_kept_out_and_any_user_can_open_the_lock_afterwards(db, tmp_pa
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_forked_meanwhile_does_not_keep_the_lock(db):
     (started, tell_started), (finish, tell_finish) = os.pipe(), os.pipe()
-    with locks.locked(db, [FIND]):
+    with locks.DatabaseLocks(db, [FIND]).held():
         if (child := os.fork()) == 0:
             os.write(tell_started, b".")
             os.read(finish, 1)

@@ -3,6 +3,8 @@
 import fcntl
 import itertools
 import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,9 @@ import pytest
 import heurcache as hc
 from heurcache import ConvProblem
 from heurcache.families.conv import CONV
-from heurcache.miopen import Advisor, locks
-from heurcache.miopen.guessing import Policy
+from heurcache.miopen import Advisor, enable, locks
 from heurcache.miopen.installation import Installation
+from heurcache.miopen.records import Policy
 from tests.miopen.folder import A
 from tools.check.miopen import (
     check_export,
@@ -122,7 +124,7 @@ def test_a_deterministic_job_runs_find_and_not_a_naive_fall_back(miopen, tmp_pat
     shapes = (128, 64, 56, 56), (64, 64, 3, 3)
     problem = ConvProblem(*shapes, 1, 1, dtype="fp16", layout="NHWC", direction="backward_weights")
     empty_database(miopen, CARDS["gfx942"], tmp_path)
-    assert Advisor(tmp_path, policy=Policy(no_immediate=True)).prepare(problem).action == "guessed"
+    assert Advisor(tmp_path).prepare(problem, immediate=False, runs_find=False).guess
     with MIOpenProcess(miopen, CARDS["gfx942"], tmp_path) as process:
         assert process.run(problem, "find", deterministic=True).ran_find
 
@@ -134,7 +136,7 @@ def test_a_running_miopen_takes_up_a_prepared_record(miopen, tmp_path):
         assert not process.run(first, "find").ran_find  # Its copy of the file is now up to date.
         advisor = Advisor(tmp_path)
         assert advisor.prepare(first).action == "measured"
-        advice = advisor.prepare(second)
+        advice = advisor.prepare(second, runs_find=False)
         outcome = process.run(second, "find")
     assert (outcome.ran_find, outcome.solver) == (False, advice.guess.solver)
 
@@ -143,7 +145,7 @@ def test_we_take_the_very_lock_files_that_miopen_does(miopen, tmp_path, monkeypa
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     find_db = empty_database(miopen, CARDS["gfx942"], tmp_path / "db")
     (theirs,) = tmp_path.glob(f"**/*{find_db.name}.lock")
-    held = locks.locked(find_db.parent, [find_db.name])
+    held = locks.DatabaseLocks(find_db.parent, [find_db.name]).held()
     with held, open(theirs, "w") as lock, pytest.raises(BlockingIOError):
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
@@ -157,3 +159,52 @@ def test_the_name_is_learnt_from_one_convolution(miopen, tmp_path, monkeypatch):
         monkeypatch.setenv(variable, value)
     expected = empty_database(miopen, CARDS["gfx1030"], tmp_path / "other").name
     assert Installation.find(tmp_path / "db").find_db == tmp_path / "db" / expected
+
+
+def test_a_job_of_changing_sizes_on_32_cold_threads_skips_find_wherever_it_guessed(
+    miopen, tmp_path, monkeypatch
+):
+    """Each convolution goes on to the real MIOpen, at the moment at which PyTorch would send it."""
+    torch = pytest.importorskip("torch")
+    empty_database(miopen, CARDS["gfx942"], tmp_path)
+    hc.default_cache().clear()
+    network = torch.nn.Sequential(
+        torch.nn.Conv2d(16, 32, 3, padding=1),
+        torch.nn.Conv2d(32, 16, 1),
+        torch.nn.ConvTranspose2d(16, 8, 2, stride=2),
+    )
+    actions, outcomes, prepare = {}, {}, Advisor.prepare
+    advised, sending, start = threading.local(), threading.Lock(), threading.Barrier(32)
+
+    def recording(self, problem, **options):
+        advice = prepare(self, problem, **options)
+        actions[problem] = advice.action
+        advised.problems.append(problem)
+        return advice
+
+    def advise_then_send(*call):
+        advised.problems = []
+        advise(*call)
+        for problem in advised.problems:
+            with sending:  # Meanwhile, other threads go on adding guesses.
+                outcomes[problem] = process.run(problem, "find")
+
+    def step(side):
+        start.wait(60)
+        network(torch.ones(2, 16, side, side + 1)).sum().backward()
+
+    monkeypatch.setattr(Advisor, "prepare", recording)
+    with (
+        MIOpenProcess(miopen, CARDS["gfx942"], tmp_path) as process,
+        enable(tmp_path, rehearse=True) as hook,
+        ThreadPoolExecutor(32) as pool,
+    ):
+        advise, hook._watch._on_new_call = hook._watch._on_new_call, advise_then_send
+        list(pool.map(step, range(14, 46)))
+    assert len(outcomes) == 32 * 8 and not any(outcome.failure for outcome in outcomes.values())
+    assert all(outcome.key == problem.key for problem, outcome in outcomes.items())
+    ran_find = {problem for problem, outcome in outcomes.items() if outcome.ran_find}
+    assert ran_find == {problem for problem, action in actions.items() if action == "find"}
+    assert hook.stats().guessed >= 128
+    measured = Advisor(tmp_path).user_find_db.measured
+    assert {problem.key for problem in ran_find} <= measured.keys()

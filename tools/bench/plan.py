@@ -62,7 +62,7 @@ def _coverage(data: Path, scratch: Path) -> None:
     print("|---|---|--:|--:|--:|---|")
     for name, path in product(_NAMES, sorted((data / "workloads").iterdir())):
         problems = Workload.read(path).counts
-        done = export(problems, Advisor(scratch / path.name, name=f"{name}.ufdb.txt"))
+        done = export(problems, Advisor(scratch / path.name / f"{name}.ufdb.txt"))
         advice = [entry for entry in done.advice if entry.problem in problems]
         written = sum(entry.guess is not None for entry in advice)
         configured = sum(entry.configuration is not None for entry in advice)
@@ -73,7 +73,7 @@ def _coverage(data: Path, scratch: Path) -> None:
 
 def _rivals(data: Path, scratch: Path) -> None:
     """Hide CK from the MI355X's model, and see what the picks that are still written lose to it."""
-    advisor, cache = Advisor(scratch, name=f"{_NAMES[1]}.ufdb.txt"), default_cache()
+    advisor, cache = Advisor(scratch / f"{_NAMES[1]}.ufdb.txt"), default_cache()
     finder = RivalFinder("gfx950", cache.get_model("gfx950"), advisor.measurements, cache)
     losses: dict[bool, list[float]] = {True: [], False: []}  # By whether the pick is written.
     for path in data.glob("user-db*/gfx950*.ufdb.txt"):

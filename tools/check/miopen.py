@@ -24,7 +24,7 @@ from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.solvers.table import FLOATS, FUSION_ID, SOLVERS
 from heurcache.miopen import Advisor
 from heurcache.miopen.export import export
-from heurcache.miopen.guessing import Policy
+from heurcache.miopen.records import Policy
 from tools.real_miopen.layers import random_layers
 from tools.real_miopen.process import CARDS, FOLDER_VARIABLE, Card, MIOpenProcess, built_folder
 

@@ -6,41 +6,24 @@ from typing import Annotated
 import typer
 
 from heurcache._runtime.text import counted
-from heurcache.cli import _options, _workloads
+from heurcache.cli import _miopen, _options, _workloads
 from heurcache.cli._output import CHECK_FAILED, complain, say, say_json
 from heurcache.errors import InvalidInput
 from heurcache.miopen import export as exporting
 from heurcache.miopen import undo as undoing
+from heurcache.miopen.adaptation import adapted_folders
 from heurcache.miopen.advisor import Advisor
 from heurcache.miopen.folders import installed_system_folders
-from heurcache.miopen.guessing import Policy
 from heurcache.miopen.installation import Installation, user_folder_and_name
+from heurcache.miopen.records import Policy
 
 
 def command(
     files: _workloads.FilesArgument = None,
-    arch: Annotated[
-        str | None,
-        typer.Option(metavar="A", help="Such as MI300X. Default: as the databases' name says."),
-    ] = None,
-    db: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="MIOpen's user databases. Default: where MIOpen keeps them."
-        ),
-    ] = None,
-    name: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="The find-db's name. Default: as MIOpen wrote it in DIR."
-        ),
-    ] = None,
-    system_db: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="DIR", help="MIOpen's system databases. Default: those that are installed."
-        ),
-    ] = None,
+    arch: _miopen.ArchOption = None,
+    db: _miopen.DbOption = None,
+    name: _miopen.NameOption = None,
+    system_db: _miopen.SystemDbOption = None,
     check: Annotated[
         bool,
         typer.Option("--check", help="Write nothing, and exit with 1 if any problem runs Find."),
@@ -91,8 +74,9 @@ def command(
         max_workspace=_options.size_in_bytes(max_workspace),
         borrow=borrow,
     )
-    cache = _options.open_cache(models, errata)
-    advisor = Advisor(db, system_db or (), arch, name=name, policy=policy, cache=cache)
+    installation = Installation.find(db, system_db or (), arch, name)
+    cache = _options.open_cache([*(models or ()), *adapted_folders(installation)], errata)
+    advisor = Advisor(installation, policy=policy, cache=cache)
     warnings = [] if advisor.measurements.has_system_find_db else [_no_system_db(system_db)]
     for warning in warnings:
         complain(f"warning: {warning}")

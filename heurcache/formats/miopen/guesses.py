@@ -20,6 +20,9 @@ from heurcache.errors import InvalidInput
 LEDGER = "heurcache-guesses.json"
 LEDGER_FORMAT = 1
 MAX_LEDGER_CHARS = 2**28  # This is room for half a million problems.
+# A running job has no time to replace the ledger, so it appends its lines here. Whoever next writes
+# the ledger moves them into it. Each line is a database's name, a space and a record.
+JOURNAL = "heurcache-guesses.journal"
 
 # The file name of a user find-db or perf-db. The group names the device and the build of MIOpen.
 USER_DATABASE = re.compile(r"(gfx\w+\.HIP\.[\w.+-]+)\.(?:ufdb|udb)\.txt", re.ASCII)
@@ -85,7 +88,31 @@ def guesses_in(path: StrPath) -> set[Item]:
 
 def read_ledger(folder: Path) -> dict[str, Exported]:
     """Return what was exported to `folder`, by the database's name. Raises `InvalidInput`."""
-    path = folder / LEDGER
+    # The journal is read first. If a writer moves its lines meanwhile, the ledger then has them.
+    journaled = _read_journal(folder / JOURNAL)
+    ledger = _read_ledger_file(folder / LEDGER)
+    for name, lines in journaled.items():
+        before, listed = ledger.get(name, Exported(None, []))
+        ledger[name] = Exported(before, list(dict.fromkeys([*listed, *lines])))
+    return ledger
+
+
+def journal_line(database_name: str, record: str) -> str:
+    return f"{database_name} {record}"
+
+
+def _read_journal(path: Path) -> dict[str, list[str]]:
+    records: dict[str, list[str]] = {}
+    if os.path.isfile(path):
+        with open_text(path) as stream:
+            for line in stream.read(MAX_LEDGER_CHARS).splitlines():
+                name, _, record = line.partition(" ")
+                if USER_DATABASE.fullmatch(name):
+                    records.setdefault(name, []).append(record)
+    return records
+
+
+def _read_ledger_file(path: Path) -> dict[str, Exported]:
     if not os.path.isfile(path):
         return {}
     with open_text(path) as stream:
@@ -114,6 +141,7 @@ def write_ledger(folder: Path, ledger: Mapping[str, Exported], owned_like: Path 
         write_atomically(folder / LEDGER, text, owned_like=owned_like or folder)
     else:
         (folder / LEDGER).unlink(missing_ok=True)
+    (folder / JOURNAL).unlink(missing_ok=True)
 
 
 def _parse_entry(name: str, entry: Mapping[str, object]) -> Exported:

@@ -27,6 +27,7 @@ class TrainingJob(NamedTuple):
     The model ranks the configurations of `solver`, or ranks solvers if `solver` is `None`. `start`
     is an existing model to start from. `credit` says who measured the data, and is kept in the
     model's file. `settings` overrides some of the learner's default settings, by name.
+    `absent_solvers` are solvers that `start` may know, and that the new model is not to learn.
     """
 
     arch: Arch
@@ -35,6 +36,7 @@ class TrainingJob(NamedTuple):
     start: Model | None = None
     credit: str | None = None
     settings: Mapping[str, Any] = FrozenDict()
+    absent_solvers: Sequence[str] = ()
 
     def adjusted(self, defaults: _Settings) -> _Settings:
         """Return a learner's default settings with this job's overrides applied."""

@@ -15,6 +15,7 @@ from heurcache.formats.base import Dataset
 from heurcache.formats.records import winner_of
 from heurcache.model.build import assemble
 from heurcache.model.metadata import Metadata
+from heurcache.model.model import network_of
 from heurcache.model.package import Package
 from heurcache.model.recipes.instance import instance_side, read_instance
 from heurcache.model.recipes.plain import CONV_SIDE
@@ -28,6 +29,7 @@ from heurcache.training.learners.config.winner_table import (
     are_twins,
     solver_requires,
 )
+from heurcache.training.learners.rehearsal import kept_domain
 from heurcache.training.loop import seeded
 
 # A win's weight is its dataset's size to this power, so that a large dataset does not drown a small
@@ -51,6 +53,7 @@ class ConfigLearner(Learner):
         self, job: TrainingJob, own: Sequence[Dataset], related: Sequence[Dataset]
     ) -> None:
         self._job = job
+        self._kept_domain = kept_domain(job.start and network_of(job.start).metadata, job.arch)
         self._guesses: list[Win] = []
         if job.start is not None:
             problems = [record.problem for dataset in own for record in dataset.records]
@@ -87,6 +90,7 @@ class ConfigLearner(Learner):
         domain = []
         for dataset in own:
             domain += close_domain([record.problem for record in dataset.records])
+        domain += [region for region in self._kept_domain if region not in domain]
         metadata = Metadata(
             arch=arch.name,
             solver=solver,

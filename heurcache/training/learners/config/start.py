@@ -11,8 +11,9 @@ from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model, metadata_of
 from heurcache.ranking.ranker import Ranker
 from heurcache.training.learners.config.winner_table import Win
+from heurcache.training.learners.rehearsal import rehearsed_problems
 
-GUESSES = 1200  # How many problems the starting model is asked about.
+GUESSES = 1200  # How many problems of each sort the starting model is asked about.
 
 # A varied size is the original times one of these, drawn at random.
 _SIZE_FACTORS = (0.25, 0.5, 1, 1, 1, 2, 4)
@@ -21,15 +22,17 @@ _SIZE_FACTORS = (0.25, 0.5, 1, 1, 1, 2, 4)
 def guessed_wins(
     start: Model, problems: Sequence[ConvProblem], seed: int, weight: float
 ) -> list[Win]:
-    """Return winners for random variations of the problems, drawn by the model's probabilities.
+    """Return winners for random variations of the problems, and for common layers.
 
-    This needs nothing of the model but its answers, so its arch, recipe and sizes do not matter.
+    Each is drawn by the model's probabilities. This needs nothing of the model but its answers,
+    so its arch, recipe and sizes do not matter.
     """
     if not start.candidates:
         raise InvalidInput(f"{start.path.name} holds no configurations to start from")
     random = np.random.default_rng(seed % 2**63)
     chosen = random.integers(len(problems), size=GUESSES)
     varied = [_vary(problems[index], random) for index in chosen]
+    varied += rehearsed_problems(metadata_of(start), GUESSES)
     device = Arch(start.arch, next(iter(metadata_of(start).trained_compute_units), None))
     wins = []
     for problem, ranking in zip(varied, rank_each(Ranker(start), varied), strict=True):

@@ -19,10 +19,12 @@ from heurcache.families.conv.domain import close_domain
 from heurcache.formats.base import Dataset
 from heurcache.model.build import assemble
 from heurcache.model.metadata import LossCurve, Metadata, RecipeSpec, Rules
+from heurcache.model.model import network_of
 from heurcache.model.package import OFFER_ENCODINGS, Package
 from heurcache.model.recipes.plain import CONV_SIDE
 from heurcache.training.learners.base import Learner, TrainingJob
 from heurcache.training.learners.conv_features import MIRRORED_TERMS, STEPPED_TERMS
+from heurcache.training.learners.rehearsal import kept_domain
 from heurcache.training.learners.solver.examples import examples_of
 from heurcache.training.learners.solver.network import SolverWeights, standardised
 from heurcache.training.learners.solver.rules import known_solvers, last_resort_wins
@@ -63,6 +65,7 @@ class SolverLearner(Learner):
                 f"the records name {len(solvers)} solvers; the limit is {MAX_SOLVERS}"
             )
         self._job = job
+        self._kept_domain = kept_domain(job.start and network_of(job.start).metadata, job.arch)
         record_count = len(own_records) + sum(len(dataset.records) for dataset in related)
         self._settings = job.adjusted(settings_for(record_count, from_start=job.start is not None))
         self.steps = self._settings.steps
@@ -71,7 +74,7 @@ class SolverLearner(Learner):
         if job.start is not None:
             # This raises if the model is unfit to start from, before it is asked anything.
             starting_network(job.start, np.ones((1, len(CONV_SIDE.params)), np.float32))
-            self._rehearsal = rehearsal(job.start)
+            self._rehearsal = rehearsal(job.start, job.absent_solvers)
 
         self._overruled = overruled(job.arch.name, own_records)
         if self._overruled:
@@ -143,13 +146,15 @@ class SolverLearner(Learner):
         can_borrow = settings.borrow_domain and comparison.loss is not None
         borrowed_domain = _domain(related_sources) if can_borrow else []
         self._borrowed_regions, self._transfer_loss = len(borrowed_domain), comparison.loss
+        domain = _domain(own_sources)
+        domain += [region for region in self._kept_domain if region not in domain]
         metadata = Metadata(
             arch=self._job.arch.name,
             solver=None,
             input=CONV_SIDE,
             config=RecipeSpec("one-hot-1", names),
             candidates=known,
-            domain=[*_domain(own_sources), *borrowed_domain],
+            domain=[*domain, *borrowed_domain],
             compute_units=self._job.arch.compute_units,
             rules=Rules(self._overruled, last_resort_wins(records)),
         )

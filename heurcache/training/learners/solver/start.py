@@ -4,40 +4,31 @@ The model's weights are read back from its file. Its answers to common problems 
 training data (rehearsal), so that it does not forget them while it learns from the new records.
 """
 
-import random
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 
 from heurcache._runtime.arrays import Floats
-from heurcache.errors import InvalidInput, InvalidProblem
+from heurcache.errors import InvalidInput
 from heurcache.evaluation.judging import rank_each
 from heurcache.families.base import Record
-from heurcache.families.conditions import Conditions
 from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.model import Model, network_of
 from heurcache.model.package import INPUT_ENCODER, digest_of, read_file, unpack
 from heurcache.onnx_graph.builder import constants_of
 from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.ranking import rows_of
 from heurcache.training.learners.conv_features import (
     GEMM_TERMS,
     MIRRORED_TERMS,
     STEPPED_TERMS,
     ConvFeatures,
 )
+from heurcache.training.learners.rehearsal import rehearsed_problems
 from heurcache.training.learners.solver.network import Layer, SolverWeights, standardised
 
 _REHEARSED_PROBLEMS = 8000
 _REHEARSED_SOLVERS = 4  # This is as many as a find-db lists for a problem.
-
-# The rehearsed problems are drawn from these values. A value that is repeated is drawn more often.
-_CHANNELS = (3, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048)
-_SIZES = (7, 8, 13, 14, 17, 19, 28, 32, 35, 38, 56, 64, 75, 100, 112, 128, 224, 256)
-_BATCHES = (1, 2, 3, 4, 8, 16, 24, 32, 64, 100, 128, 256)
-_FILTER_SIZES = (1, 1, 1, 3, 3, 3, 5, 7)
-_STRIDES = (1, 1, 1, 2)
-_DEPTHWISE_SHARE = 0.1
 
 
 def starting_network(start: Model, rows: Floats) -> SolverWeights:
@@ -76,50 +67,16 @@ def _hidden_layers(constants: dict[str, Floats], rows: Floats) -> tuple[ConvFeat
     return features, layers
 
 
-def rehearsal(start: Model) -> list[Record]:
+def rehearsal(start: Model, absent_solvers: Collection[str]) -> list[Record]:
     """Return the model's own rankings of common layers, as records that keep it from forgetting."""
-    rng = random.Random(0)
-    regions = network_of(start).metadata.domain or [{}]
-    problems = []
-    for _ in range(_REHEARSED_PROBLEMS):
-        try:
-            problems.append(_common_problem(rng, rng.choice(regions)))
-        except InvalidProblem:
-            # Some regions have a form that only MIOpen's keys can express, such as mixed types.
-            continue
+    problems = rehearsed_problems(network_of(start).metadata, _REHEARSED_PROBLEMS)
     records = []
     for problem, ranking in zip(problems, rank_each(Ranker(start), problems), strict=True):
-        if ranking is not None:
-            names = tuple(ranking.names[:_REHEARSED_SOLVERS])
+        rows = rows_of(ranking) if ranking else []
+        rows = [row for row in rows if row.time_ms and row.name not in absent_solvers]
+        if rows := rows[:_REHEARSED_SOLVERS]:
             # The model's scores are more reliable than its times. So the times are sorted, which
             # gives the best-scored solver the shortest time.
-            times = np.sort(np.array(ranking.times_ms, float)[:_REHEARSED_SOLVERS])
-            records.append(Record(problem, names, tuple(times.tolist())))
+            times_ms = sorted(row.time_ms or 0 for row in rows)
+            records.append(Record(problem, tuple(row.name for row in rows), tuple(times_ms)))
     return records
-
-
-def _common_problem(rng: random.Random, region: Conditions) -> ConvProblem:
-    """Draw a convolution of common sizes, with a type, layout and direction that `region` has."""
-
-    def draw_allowed(fact: str, default: Any) -> Any:
-        allowed = region.get(fact, default)
-        return rng.choice(allowed) if isinstance(allowed, list) else allowed
-
-    spatial_dim = 3 if draw_allowed("spatial_dim", 2) == 3 else 2
-    in_channels, out_channels = rng.choices(_CHANNELS, k=2)
-    groups = 1
-    if rng.random() < _DEPTHWISE_SHARE:
-        groups = out_channels = in_channels
-    filter_size = rng.choice(_FILTER_SIZES)
-    batch = rng.choice(_BATCHES)
-    image_size = rng.choice(_SIZES)
-    return ConvProblem(
-        (batch, in_channels, *[image_size] * spatial_dim),
-        (out_channels, in_channels // groups, *[filter_size] * spatial_dim),
-        stride=rng.choice(_STRIDES),
-        padding=filter_size // 2,
-        groups=groups,
-        dtype=draw_allowed("dtype", "fp32"),
-        layout=draw_allowed("layout", None),
-        direction=draw_allowed("direction", "forward"),
-    )

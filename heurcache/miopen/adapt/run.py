@@ -1,0 +1,209 @@
+"""The steps of `adapt`: gather the databases, train each model, keep the better, and publish."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from heurcache._runtime.files import make_folders
+from heurcache.cache.model_cache import ModelCache
+from heurcache.devices.names import Arch
+from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.formats.base import Dataset
+from heurcache.miopen import adaptation as store
+from heurcache.miopen.adapt import sources as gathering
+from heurcache.miopen.adapt.contest import Contest, Scores, overall_loss
+from heurcache.miopen.adaptation import Adaptation
+from heurcache.miopen.installation import Installation
+from heurcache.miopen.solver_traits import SolverTraits
+from heurcache.miopen.user_db import UserFolder
+from heurcache.model.model import Model
+from heurcache.model.package import SUFFIX, Package, check_solver_name, read_file, unpack
+from heurcache.ranking.verification import save
+from heurcache.training.learners.base import TooFewRecords, TrainingJob
+from heurcache.training.loop import require_torch
+from heurcache.training.pipeline import Progress, train
+from heurcache.training.planning import solvers_to_train
+
+# With this many tuned records, a configuration model learns from them alone. It then offers only
+# configurations that this build has, spelt as this build spells them.
+_ENOUGH_TUNED_RECORDS = 2000
+
+Verdict = Literal["new", "incumbent", "fixed order", "too few records"]
+
+
+class ModelReport(NamedTuple):
+    """What became of one model. `solver` is `None` for the model that ranks solvers.
+
+    `verdict` names what scored best, or says that there was too little to train on.
+    """
+
+    solver: str | None
+    records: int
+    verdict: Verdict
+    scores: Sequence[Scores] = ()
+
+
+class Listener(NamedTuple):
+    """`progress` gives a context in which one model is trained, for a title."""
+
+    on_datasets: Callable[[Sequence[Dataset]], None]
+    progress: Callable[[str], AbstractContextManager[Progress]]
+    on_model: Callable[[ModelReport], None]
+
+
+def adapt(installation: Installation, further: Sequence[Path], listener: Listener) -> Path | None:
+    """Learn from the installation's databases and the `further` files.
+
+    Return the folder of the models, or `None` if the databases held nothing new. This blocks for up
+    to a quarter of an hour, and raises `InvalidInput`.
+    """
+    sources = gathering.find_sources(installation, further)
+    if not sources:
+        raise InvalidInput(
+            f"nothing to learn from: no system database of {installation.device.name} was found "
+            f"(see --system-db), and {installation.find_db} has no measurement"
+        )
+    folder = store.folder_of(installation)
+    previous = store.read_adaptation(installation)
+    if previous and all(source.digest in previous.sources for source in sources):
+        return None
+    require_torch()
+    try:
+        make_folders(folder)
+        with FileLock(folder / "adapt.lock", timeout=0, mode=0o666):
+            return _adapt_locked(installation, sources, listener)
+    except Timeout as error:
+        raise InvalidInput(f"another `heurcache adapt` is at work in {folder}") from error
+    except OSError as error:
+        raise InvalidInput(f"{error.filename or folder}: {error.strerror}") from error
+
+
+def _adapt_locked(
+    installation: Installation, sources: Sequence[gathering.Source], listener: Listener
+) -> Path:
+    previous = store.read_adaptation(installation)
+    cache = store.cache_for(previous)
+    user_find_db = UserFolder(installation.user_folder).database(installation.find_db.name)
+    datasets = gathering.read_sources(sources)
+    listener.on_datasets(datasets)
+    traits = previous.traits if previous else SolverTraits()
+    gathering.learn_traits(datasets, traits)
+    witnesses = gathering.find_witnesses(datasets, installation)
+    inputs = dict(previous.inputs) if previous else {}
+    folder = store.new_generation(installation)
+    try:
+        for path in previous.models_folder.glob(f"*{SUFFIX}") if previous else ():
+            shutil.copy(path, folder)
+        for solver in solvers_to_train(datasets, only=None):
+            digest = _digest_of_records(datasets, solver)
+            if inputs.get(solver or "") == digest or not _is_file_name(solver):
+                continue
+            inputs[solver or ""] = digest
+            report, package = _contest(installation, solver, datasets, traits, cache, listener)
+            if package is not None:
+                save(package, folder)
+            listener.on_model(report)
+        adaptation = Adaptation(
+            models_folder=folder,
+            traits=traits,
+            witnesses=list(dict.fromkeys([*(previous.witnesses if previous else ()), *witnesses])),
+            sources={source.digest for source in sources}
+            | set(previous.sources if previous else ()),
+            inputs=inputs,
+            user_records=len(user_find_db.measured),
+        )
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    store.publish(adaptation, previous)
+    return folder
+
+
+def _contest(
+    installation: Installation,
+    solver: str | None,
+    datasets: Sequence[Dataset],
+    traits: SolverTraits,
+    cache: ModelCache,
+    listener: Listener,
+) -> tuple[ModelReport, Package | None]:
+    """Train one model, and return the package to store, which may be the incumbent's or none."""
+    arch = installation.device.name
+    records = sum(len(dataset.records) for dataset in datasets if dataset.solver == solver)
+    incumbent = _incumbent(cache, installation.device, solver)
+    incumbent_package = incumbent and unpack(read_file(incumbent.path))
+    absent = [] if solver else gathering.absent_solvers(datasets, traits, arch, incumbent)
+    is_self_sufficient = solver is not None and records >= _ENOUGH_TUNED_RECORDS
+    start = None if is_self_sufficient else incumbent
+    job = TrainingJob(Arch(arch), solver, start=start, absent_solvers=absent)
+    contest = Contest(incumbent_package)
+    try:
+        with listener.progress(f"learning {solver or 'the solvers'}") as progress:
+            package = train(job, datasets, progress=progress, on_fold=contest.judge_fold)
+    except TooFewRecords:
+        return ModelReport(solver, records, "too few records"), None
+    if not (scores := contest.scores()):
+        return ModelReport(solver, records, "too few records"), None
+
+    best, verdict = [entry.new for entry in scores], "new"
+    of_incumbent = [entry.incumbent for entry in scores if entry.incumbent]
+    if incumbent_package and overall_loss(of_incumbent) <= overall_loss(best):
+        best, package, verdict = of_incumbent, incumbent_package, "incumbent"
+    # A solver model that beats its incumbent is stored in any case, or the worse one would stay.
+    is_improvement = solver is None and incumbent is not None and verdict == "new"
+    if overall_loss(best) > overall_loss([e.fixed_order for e in scores]) and not is_improvement:
+        return ModelReport(solver, records, "fixed order", scores), None
+    own_spelling = is_self_sufficient or incumbent is None
+    package = _for_build(package, installation, absent, verdict == "new" and own_spelling)
+    return ModelReport(solver, records, "new" if verdict == "new" else "incumbent", scores), package
+
+
+def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | None:
+    """Return the model that now answers for the device, if heurcache trained it."""
+    try:
+        model = cache.get_model(str(device), solver)
+    except ModelNotFound:
+        return None
+    return model if model.path.suffix == SUFFIX and model.arch == device.name else None
+
+
+def _for_build(
+    package: Package, installation: Installation, absent: Sequence[str], has_own_spelling: bool
+) -> Package:
+    """State in the model that it has been tested on this device and this version of MIOpen."""
+    metadata = package.metadata
+    version = ".".join(map(str, installation.version))
+    versions = sorted({*metadata.provenance.get("miopen_versions", ()), version})
+    provenance = {**metadata.provenance, "miopen_versions": versions}
+    if has_own_spelling:
+        provenance["spelt_for"] = version  # So the advisor does not respell its configurations.
+    units = {*metadata.trained_compute_units, installation.device.compute_units}
+    metadata = metadata._replace(
+        compute_units=None,
+        trained_compute_units=sorted(filter(None, units)),
+        provenance=provenance,
+        rules=metadata.rules and metadata.rules._replace(absent=absent),
+    )
+    return package._replace(metadata=metadata)
+
+
+def _digest_of_records(datasets: Sequence[Dataset], solver: str | None) -> str:
+    digest = hashlib.sha256()
+    for dataset in datasets:
+        for problem, candidates, times_ms in dataset.records if dataset.solver == solver else ():
+            digest.update(f"{problem.key}{candidates}{times_ms}".encode())
+    return digest.hexdigest()
+
+
+def _is_file_name(solver: str | None) -> bool:
+    """A model's file is named after its solver, so a solver with a very odd name gets no model."""
+    try:
+        check_solver_name(solver)
+    except ModelNotFound:
+        return False
+    return True
