@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from heurcache._runtime.files import open_text
 from heurcache._runtime.text import brief
-from heurcache.devices.names import Arch, parse_arch
+from heurcache.devices.names import Arch, arch_of_database, parse_arch
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.scoring import Figures
+from heurcache.families.conv.solvers.versions import version_in
 from heurcache.formats.base import Dataset, ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.model.metadata import Metadata
-from heurcache.model.package import file_name, pack
+from heurcache.model.package import Package, file_name, pack
+from heurcache.model.versions import parse_version, with_versions
 from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 
@@ -32,6 +34,7 @@ _FIELDS = {
     "seed": int,
     "credit": str,
     "settings": dict,
+    "system_db_version": str,
     "device": str,
     "time": str,
     "time_unit": str,
@@ -44,8 +47,9 @@ _FIELDS = {
 class Entry(NamedTuple):
     """One model of a manifest.
 
-    `data` and `related` are glob patterns under `folder`. The fields from `device` onwards say how
-    to read those files, and mean what they do in `ReadOptions`.
+    `data` and `related` are glob patterns under `folder`. `system_db_version` is the MIOpen that
+    shipped the system databases among them, which their names do not tell. The fields from `device`
+    onwards say how to read the files, and mean what they do in `ReadOptions`.
     """
 
     folder: Path
@@ -56,6 +60,7 @@ class Entry(NamedTuple):
     seed: int = 0
     credit: str | None = None
     settings: Mapping[str, Any] | None = None
+    system_db_version: str | None = None
     device: str | None = None
     problem: Sequence[str] | None = None
     config: Sequence[str] | None = None
@@ -130,7 +135,17 @@ def read_manifest(path: Path, folder: Path) -> list[Entry]:
 
 def build(entry: Entry) -> bytes:
     """Train one model and return its file's bytes. This is the task that a worker runs."""
-    return pack(train(entry.job, entry.read(entry.data), entry.read(entry.related)))
+    package = train(entry.job, entry.read(entry.data), entry.read(entry.related))
+    return pack(with_system_db_version(package, entry))
+
+
+def with_system_db_version(package: Package, entry: Entry) -> Package:
+    """Add the entry's version of MIOpen to the model's, if it learnt from a system database."""
+    version = parse_version(entry.system_db_version)
+    file_names = package.metadata.provenance["data"]
+    if version and any(arch_of_database(name) and not version_in(name) for name in file_names):
+        return package._replace(metadata=with_versions(package.metadata, [version]))
+    return package
 
 
 def objections(new: Metadata, size: int, old: Metadata | None) -> list[str]:
@@ -177,6 +192,8 @@ def _check_fields(fields: Mapping[str, Any], where: str) -> None:
             raise InvalidInput(f"{where}: {brief(name)} is not one of {', '.join(_FIELDS)}")
         if type(value) is not _FIELDS[name]:
             raise InvalidInput(f"{where}: {name} must be a {_FIELDS[name].__name__}")
+        if name == "system_db_version" and parse_version(value) is None:
+            raise InvalidInput(f"{where}: {name} must be a version such as 3.3.0")
         if not isinstance(value, list):
             continue
         is_text = all(isinstance(item, str) and item for item in value)

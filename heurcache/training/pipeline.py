@@ -12,6 +12,7 @@ from heurcache.evaluation.judging import Outcome, rank_each
 from heurcache.evaluation.nearest import judge_nearest
 from heurcache.evaluation.scoring import held_out_entry, judge_held_out
 from heurcache.families.base import Family, Problem
+from heurcache.families.conv.solvers.versions import Version, version_in
 from heurcache.formats.base import Dataset
 from heurcache.formats.tables.shortlists import shortlisted
 from heurcache.model.build import open_package
@@ -19,6 +20,7 @@ from heurcache.model.metadata import Metadata
 from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
+from heurcache.model.versions import learnt_versions, with_versions
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import with_checks
 from heurcache.training import learners
@@ -101,6 +103,7 @@ def train(
         ],
         doubt=learner.doubt(calibrate(model_outcomes)),
     )
+    metadata = with_versions(metadata, _miopen_versions(job.arch, own, start))
     package = with_checks(package._replace(metadata=metadata), _test_problems(package, own))
     return with_winners(package, own)
 
@@ -193,6 +196,17 @@ def _compute_units(
     if counts and start is not None and start.metadata.arch == arch.name:
         counts.update(start.metadata.trained_compute_units)
     return sorted(counts) or fitted.trained_compute_units
+
+
+def _miopen_versions(arch: Arch, own: Sequence[Dataset], start: Network | None) -> list[Version]:
+    """Return the versions that the databases' names state, and those of the starting model.
+
+    What was measured on another arch does not count, since one version has other solvers there.
+    """
+    versions = list(filter(None, map(version_in, _file_names(own))))
+    if start is not None and start.metadata.arch == arch.name:
+        versions += learnt_versions(start.metadata)
+    return versions
 
 
 def _provenance(

@@ -68,6 +68,12 @@ _GEMM_WITH_WORKSPACE = ("GemmFwdRest", "GemmBwdRest", "GemmWrwUniversal")
 _SPLIT_K_FROM_3_5 = ("ConvHipImplicitGemmGroupBwdXdlops", "ConvHipImplicitGemm3DGroupWrwXdlops")
 
 
+def version_in(database_name: str) -> Version | None:
+    """Return the version of MIOpen that a user database's name states."""
+    stated = re.search(r"\.HIP\.([0-9]{1,4})_([0-9]{1,4})_([0-9]{1,4})", database_name)
+    return tuple(map(int, stated.groups())) if stated else None
+
+
 def build_objections(arch: str, solver: str, conv: Conv, build: Build) -> Iterator[str]:
     """Yield each reason why this build runs the solver on no problem of this form."""
     if build.xnack and re.fullmatch(_WRITTEN_IN_ASSEMBLY, solver):
