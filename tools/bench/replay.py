@@ -11,6 +11,7 @@ trained, which needs PyTorch and some minutes, and is kept in FOLDER for the nex
 """
 
 import argparse
+import math
 import random
 import tempfile
 from collections import defaultdict
@@ -53,14 +54,18 @@ class Case(NamedTuple):
 
 
 class Score(NamedTuple):
+    """`loss` is a geometric mean, like every slowdown in the manual. `mean_loss` is arithmetic."""
+
     skipped: float
     loss: float
+    mean_loss: float
 
     @classmethod
     def of(cls, losses: Sequence[float | None]) -> "Score":
         """`None` stands for a Find."""
         guessed = [loss for loss in losses if loss is not None]
-        return cls(len(guessed) / len(losses), fmean(guessed or [0]))
+        geometric = math.expm1(fmean(map(math.log1p, guessed or [0])))
+        return cls(len(guessed) / len(losses), geometric, fmean(guessed or [0]))
 
 
 def main() -> None:
@@ -73,14 +78,16 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also try other thresholds")
     options = parser.parse_args()
     cases = list(_cases(options.data, _november_model(options.data, options.keep), options.seed))
-    print("| Case | Problems | Finds skipped | Loss | Model alone | Nearest problem alone |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print(
+        "| Case | Problems | Finds skipped | Loss | Arithmetic mean | Model alone | Nearest problem alone |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for case in cases:
         ours, nearest = _score(case, _by_advisor), _score(case, _by_nearest)
         model = f"{_score(case, _by_model).loss:.1%}" if case.folders else "no model"
         size = round(fmean(map(len, case.jobs)))
-        figures = f"{ours.skipped:.0%} | {ours.loss:.1%} | {model} | {nearest.loss:.1%}"
-        print(f"| {case.title} | {size} | {figures} |", flush=True)
+        figures = f"{ours.skipped:.0%} | {ours.loss:.1%} | {ours.mean_loss:.1%}"
+        print(f"| {case.title} | {size} | {figures} | {model} | {nearest.loss:.1%} |", flush=True)
     if options.plot:
         _plot(cases, options.plot)
 
@@ -213,10 +220,10 @@ def _plot(cases: Sequence[Case], path: Path) -> None:
         for threshold in _THRESHOLDS:
             with patch.object(neighbour_guess, "MAX_EXPECTED_LOSS", threshold):
                 scores.append(_score(case, _by_advisor))
-        skipped, losses = ([100 * value for value in axis] for axis in zip(*scores, strict=True))
+        skipped, losses, _ = ([100 * value for value in axis] for axis in zip(*scores, strict=True))
         shipped = [_THRESHOLDS.index(neighbour_guess.MAX_EXPECTED_LOSS)]
         axes.plot(skipped, losses, marker="o", markevery=shipped, label=case.title)
-    axes.set(xlabel="Finds skipped (%)", ylabel="Mean loss of the guesses (%)", yscale="log")
+    axes.set(xlabel="Finds skipped (%)", ylabel="Loss of the guesses (%)", yscale="log")
     axes.set_title("Each line varies the threshold. The dot is the shipped one.")
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "replay"}):
