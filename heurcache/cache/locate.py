@@ -23,6 +23,7 @@ _NAME_PATTERNS = (
     # One of the two files of MIOpen's solver model.
     r"(?P<arch>[a-z0-9]+)(?:_metadata)?\.tn\.model",
 )
+_RDNA3_OR_LATER = "gfx1[1-9].."
 _ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL)
 
 
@@ -201,7 +202,14 @@ def _not_found(folders: Sequence[StrPath], key: Key) -> ModelNotFound:
     if solvers:
         lines.append(f"Models for {key.arch}: {', '.join(solvers)}.")
     borrowable = [other.arch.name for other in available(folders) if other.solver == key.solver]
-    if lender := nearest(key.arch.name, borrowable):
+    lender = nearest(key.arch.name, borrowable)
+    is_miopens = key.arch.name.startswith("gfx") and (key.solver or "Conv").startswith("Conv")
+    if is_miopens:
+        lines.append(
+            "Run `heurcache adapt` where MIOpen is installed. It learns models from that MIOpen's "
+            "own databases, and --db then uses them."
+        )
+    if lender and not (is_miopens and _is_later_radeon(key.arch.name, lender)):
         lines.append(
             f"The nearest is {lender}: --borrow {lender} (in Python, borrow={lender!r}) lets its "
             "model answer, out of domain."
@@ -211,3 +219,8 @@ def _not_found(folders: Sequence[StrPath], key: Key) -> ModelNotFound:
     if key.solver is not None and any(name.endswith(".ktn.model") for name in names):
         lines.append("The .ktn.model files there are KernelTuningNet, which is not supported.")
     return ModelNotFound("\n".join(lines))
+
+
+def _is_later_radeon(arch: str, lender: str) -> bool:
+    """From RDNA 3 on, other solvers win, and an earlier GPU's model loses to a fixed order."""
+    return re.fullmatch(_RDNA3_OR_LATER, arch) is not None and not re.match(_RDNA3_OR_LATER, lender)

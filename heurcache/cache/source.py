@@ -54,7 +54,7 @@ class Source:
             family = network.input.family
             if memory_bytes is not None:
                 family = family.with_memory(memory_bytes)
-            caveats = tuple(_caveats(self._key, network.metadata, device))
+            caveats = tuple(device_caveats(network.metadata, device))
             ranker = Ranker(self.model, Device(device, caveats, family), errata)
             remember(self._rankers, (device, memory_bytes), ranker, _MAX_RANKERS)
         return ranker
@@ -95,9 +95,9 @@ def build_model(paths: tuple[Path, ...], key: Key) -> Model:
         return load_miopen_model(paths, key.arch.name, key.solver)
 
 
-def _caveats(key: Key, metadata: Metadata, device: Arch) -> list[str]:
+def device_caveats(metadata: Metadata, device: Arch) -> list[str]:
     """Say how a device differs from those that the model was trained on."""
-    model_arch = parse_arch(str(key.arch))
+    model_arch = parse_arch(str(metadata.device))
     is_for_device = model_arch in (*device.widening(), ANY)
     is_for_sibling_product = model_arch.product is not None and model_arch.name == device.name
     if not is_for_device and not is_for_sibling_product:

@@ -118,7 +118,9 @@ def is_model_file(name: str) -> bool:
     return name.lower().endswith((".hcm", ".tn.model", ".ktn.model"))
 
 
-def open_model(name: str, solver: str | None, cache: ModelCache) -> Model:
+def open_model(
+    name: str, solver: str | None, cache: ModelCache, borrow: str | None = None
+) -> Model:
     """Return the model that `name` means: a file, or an arch whose model the cache finds."""
     if is_model_file(name) or os.path.isfile(name) or os.sep in name:
         if not os.path.lexists(name):
@@ -126,4 +128,4 @@ def open_model(name: str, solver: str | None, cache: ModelCache) -> Model:
         from heurcache.formats.miopen.models import load_any
 
         return load_any(Path(name))
-    return cache.get_model(str(parse_arch(name)), solver)
+    return cache.get_model(str(parse_arch(name)), solver, borrow=borrow)

@@ -44,6 +44,7 @@ def command(
         typer.Option(metavar="PERCENT", help="Exit with 1 if the first model's is above this."),
     ] = None,
     as_json: _options.JsonOption = False,
+    borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
 ) -> None:
     """Score models on measured records, and list the worst picks.
@@ -55,7 +56,7 @@ def command(
     """
     limit = None if max_slowdown is None else _percentage(max_slowdown)
     paths = [name for name in files if not _options.is_model_file(name)]
-    model_names = [arch] if arch else []
+    model_names = [inputs.with_compute_units(arch, paths)] if arch else []
     model_names += [name for name in files if _options.is_model_file(name)]
     model_names += model or []
     if not paths:
@@ -70,7 +71,7 @@ def command(
     if not model_names:
         datasets, measured_on = inputs.read_with_device(paths, options)
         model_names = [str(measured_on)]
-    scored = [_options.open_model(name, solver, cache) for name in model_names]
+    scored = [_options.open_model(name, solver, cache, borrow) for name in model_names]
     inputs.check_comparable(scored)
     datasets = inputs.datasets_for(scored[0], paths, options, already_read=datasets)
     report_datasets(datasets)

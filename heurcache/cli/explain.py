@@ -1,6 +1,6 @@
 """`heurcache explain`."""
 
-from heurcache.cli import _options, _problems
+from heurcache.cli import _miopen, _options, _problems, _rankers
 from heurcache.cli._output import say
 from heurcache.errors import InvalidInput
 from heurcache.model.model import network_of
@@ -15,6 +15,8 @@ def command(
     candidate: _problems.CandidateOption = None,
     candidates: _problems.CandidatesOption = None,
     max_workspace: _options.MaxWorkspaceOption = None,
+    db: _rankers.DbOption = None,
+    name: _miopen.NameOption = None,
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
@@ -28,12 +30,12 @@ def command(
     if not problem:
         raise InvalidInput("give a PROBLEM; see --help for an example")
     _problems.check_no_unknown_options(problem)
-    cache = _options.open_cache(models, errata)
-    arch = _options.choose_arch(arch, cache)
-    network = network_of(cache.get_model(arch, solver, borrow=borrow))
+    installation = _rankers.named_installation(db, arch, name)
+    ranker = _rankers.open_ranker(installation, arch, solver, borrow, models, errata)
+    network = network_of(ranker.model)
     given = _problems.candidates_from(candidate, candidates, network)
     family = network.family
-    problems = _problems.as_run_on(arch, family.parse(" ".join(problem)), family)
+    problems = _problems.as_run_on(ranker.device.arch.name, family.parse(" ".join(problem)), family)
     limit = _options.size_in_bytes(max_workspace)
-    rankings = cache.rank_many(arch, problems, solver, given, borrow=borrow, max_workspace=limit)
+    rankings = ranker.rank_many(problems, given, limit)
     say("\n\n".join(ranking.explain() for ranking in rankings))

@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from heurcache._runtime.files import label, write_atomically
-from heurcache.cli import _options, _workloads
+from heurcache.cli import _miopen, _options, _rankers, _workloads
 from heurcache.cli._output import complain, say, say_json, say_table
-from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidProblem
 from heurcache.evaluation.page import require_matplotlib
 from heurcache.workload import command_or_key
@@ -32,11 +31,15 @@ def command(
     ] = None,
     size: _workloads.SizeOption = None,
     as_json: _options.JsonOption = False,
+    db: _rankers.DbOption = None,
+    name: _miopen.NameOption = None,
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
 ) -> None:
     """Show a workload's convolutions by their share of the predicted time.
+
+    Models that `heurcache adapt` has left in MIOpen's user folder are used for their own GPU.
 
     \b
     Examples:
@@ -47,11 +50,11 @@ def command(
         require_matplotlib()
         _options.check_report_path(report, files or ())
     workload = _workloads.read_workloads(files, size)
-    cache = _options.open_cache(models, errata)
-    # The plan gets the name as it was given, because a product's name also tells its memory size.
-    device_name = _options.choose_arch(arch, cache)
-    plan = Plan(workload, cache, device_name, borrow)
-    arch = str(parse_arch(device_name))
+    installation = _rankers.named_installation(db, arch, name)
+    installation = installation or _rankers.adapted_installation(arch)
+    ranker = _rankers.open_ranker(installation, arch, None, borrow, models, errata)
+    plan = Plan(workload, ranker)
+    arch = str(ranker.device.arch)
     chosen = plan.worth_tuning(budget or 0)
     if report is not None:
         title = f"{', '.join(Path(label(name)).name for name in files or ())} on {arch}"
@@ -69,9 +72,11 @@ def _say_tables(plan: Plan, top: int | None) -> None:
     say_table(table.header, table.rows, right=table.numeric)
     if more := len(plan.steps) - len(table.rows):
         say(f"and {more:,} more")
-    say("\n".join(["", *reports.summary(plan), ""]))
+    say("\n".join(["", *reports.summary(plan)]))
     table = reports.change_table(plan)
-    say_table(table.header, table.rows, right=table.numeric)
+    if table.rows:
+        say()
+        say_table(table.header, table.rows, right=table.numeric)
 
 
 def _say_script(plan: Plan, chosen: Sequence[Step]) -> None:

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from heurcache._runtime.text import mebibytes
-from heurcache.cache.view import CacheView
-from heurcache.cli import _options, _problems, _workloads
+from heurcache.cli import _miopen, _options, _problems, _rankers, _workloads
 from heurcache.cli._output import complain, say, say_json, say_table
-from heurcache.devices.names import Arch, parse_arch
+from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, InvalidProblem, NothingToRank
 from heurcache.families.base import Candidate, Problem, candidate_text
 from heurcache.model.model import network_of
@@ -54,6 +53,8 @@ def command(
     candidate: _problems.CandidateOption = None,
     candidates: _problems.CandidatesOption = None,
     max_workspace: _options.MaxWorkspaceOption = None,
+    db: _rankers.DbOption = None,
+    name: _miopen.NameOption = None,
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
@@ -64,6 +65,7 @@ def command(
     Examples:
       heurcache rank --arch MI300X "convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -p 1 -q 1 -F 1"
       heurcache rank --arch gfx950 --solver ConvHipImplicitGemmGroupFwdXdlops --file run.log --json
+      heurcache rank --db ~/.config/miopen --file run.log
     """
     _problems.check_no_unknown_options(problem or ())
     if bool(problem) == (file is not None):
@@ -72,9 +74,9 @@ def command(
         raise InvalidInput(f"--json and --format {output_format} contradict each other")
     sizes = _workloads.parse_sizes(size, [] if file is None else [file])
     limit = _options.size_in_bytes(max_workspace)
-    cache = _options.open_cache(models, errata)
-    arch = _options.choose_arch(arch, cache)
-    model = cache.get_model(arch, solver, borrow=borrow)
+    installation = _rankers.named_installation(db, arch, name)
+    ranker = _rankers.open_ranker(installation, arch, solver, borrow, models, errata)
+    model, device = ranker.model, ranker.device.arch
     network = network_of(model)
     family = network.family
     given = _problems.candidates_from(candidate, candidates, network)
@@ -84,9 +86,8 @@ def command(
     else:
         problems = _workloads.read_problems(file, family, sizes)
 
-    problems = _problems.as_run_on(arch, problems, family)
-    results = _rank_all(CacheView(cache, arch).ranker(solver, borrow), problems, given, limit)
-    device = parse_arch(arch)
+    problems = _problems.as_run_on(device.name, problems, family)
+    results = _rank_all(ranker, problems, given, limit)
     for number, (ranked, ranking) in enumerate(results):
         if as_json or output_format == Output.JSON:
             say_json(_document(family.to_json(ranked), device, solver, ranking, top))

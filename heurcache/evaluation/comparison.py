@@ -1,9 +1,10 @@
 """Several models judged on the same records, with tables of the results for people to read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from heurcache.devices.names import Arch
 from heurcache.evaluation.fixed_order import FIXED_ORDER, best_fixed_order
 from heurcache.evaluation.judging import Outcome, judge, judge_order
 from heurcache.evaluation.nearest import NEAREST, judge_nearest
@@ -54,6 +55,7 @@ class Evaluation:
     subset of the records, such as `ALL` or the forward convolutions. The baselines have figures
     only for `ALL`.
 
+    `by_device` holds the records under the device that measured them, which is `None` if unknown.
     `group` names the group that a problem belongs to. If it is given and the problems are a
     table's, the baselines include copying the winner of the nearest problem in another group.
     """
@@ -61,15 +63,18 @@ class Evaluation:
     def __init__(
         self,
         models: Sequence[Model],
-        records: Sequence[Record],
+        by_device: Mapping[Arch | None, Sequence[Record]],
         group: Callable[[Problem], str] | None = None,
     ) -> None:
         self._family = network_of(models[0]).family
         self.names = _distinct_names(models)
-        self.outcomes = {
-            name: judge(model, records) for name, model in zip(self.names, models, strict=True)
-        }
-        self.outcomes[FIXED_ORDER] = judge_order(best_fixed_order(records), models[0], records)
+        records = [record for measured in by_device.values() for record in measured]
+        order = best_fixed_order(records)
+        self.outcomes: dict[str, list[Outcome]] = {name: [] for name in (*self.names, FIXED_ORDER)}
+        for device, measured in by_device.items():
+            for name, model in zip(self.names, models, strict=True):
+                self.outcomes[name] += judge(model, measured, device)
+            self.outcomes[FIXED_ORDER] += judge_order(order, models[0], measured, device)
         if group is not None and self._family.is_tabular:
             groups = [group(record.problem) for record in records]
             if len(set(groups)) > 1:

@@ -6,11 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from heurcache._runtime.text import some_of
-from heurcache.devices.names import ANY, Arch
-from heurcache.errors import InvalidInput
+from heurcache.cache.source import device_caveats
+from heurcache.devices.names import ANY, Arch, arch_of_database, parse_arch
+from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.evaluation.comparison import ALL, Evaluation
 from heurcache.evaluation.nearest import NEAREST
 from heurcache.families.base import Family, Problem, Record
+from heurcache.families.conv import CONV
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, ReadOptions, device_of
 from heurcache.formats.reading import detect_format, fitted_to, read_datasets, read_for
@@ -45,6 +47,16 @@ def read_with_device(paths: Sequence[str], options: ReadOptions) -> tuple[list[D
     return datasets, device
 
 
+def with_compute_units(arch: str, paths: Sequence[str]) -> str:
+    """Add to a bare arch, such as gfx942, the compute units that the databases' names all state."""
+    devices = set(map(arch_of_database, paths))
+    if len(devices) == 1 and (device := devices.pop()):
+        with suppress(ModelNotFound):  # It may be a model file's name instead.
+            if parse_arch(arch) == Arch(device.name):
+                return str(device)
+    return arch
+
+
 def datasets_for(
     model: Model, paths: Sequence[str], options: ReadOptions, already_read: Sequence[Dataset] = ()
 ) -> list[Dataset]:
@@ -73,9 +85,11 @@ def evaluate(
         if choices:
             hint = f"there are records for {', '.join(sorted(choices))}"
         raise InvalidInput(f"no record to score {models[0].path.name} on: {hint}")
-    records = [record for dataset in relevant for record in dataset.records if is_usable(record)]
+    by_device: dict[Arch | None, list[Record]] = {}
+    for dataset in relevant:
+        by_device.setdefault(_gpu_of(dataset), []).extend(filter(is_usable, dataset.records))
     grouped = relevant[0] if hold_out_by is None else relevant[0].held_out_by(hold_out_by)
-    return Evaluation(models, records, grouped.group)
+    return Evaluation(models, by_device, grouped.group)
 
 
 def notes_on(
@@ -95,6 +109,10 @@ def notes_on(
             notes.append(
                 f"{model.path.name} is a model of {model.arch}, but these are {device}'s records."
             )
+        for gpu in dict.fromkeys(filter(None, map(_gpu_of, datasets))):
+            if gpu.name == model.arch:
+                caveats = device_caveats(metadata_of(model), gpu)
+                notes += [f"{model.path.name} is out of its domain: {why}." for why in caveats]
     nearest = evaluation.figures[ALL].get(NEAREST)
     if nearest is not None and evaluation.overall.loses_to(nearest):
         notes.append(f"{evaluation.names[0]} loses to copying the nearest other problem's winner.")
@@ -134,6 +152,11 @@ def read_measurements_or_workloads(
             if dataset.solver == model.solver:
                 records += dataset.records
     return problems, records
+
+
+def _gpu_of(dataset: Dataset) -> Arch | None:
+    """Return the device whose rules and compute units a dataset's convolutions are judged by."""
+    return dataset.device if dataset.family is CONV else None
 
 
 def _may_be_workload(path: str, family: Family) -> bool:

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from heurcache.cache.source import device_caveats
+from heurcache.devices.names import Arch
 from heurcache.errors import NothingToRank
 from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
 from heurcache.formats.records import is_usable, times_of
-from heurcache.model.model import Model
+from heurcache.model.model import Model, metadata_of
+from heurcache.ranking.candidates import Device
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking, margin_of
 
@@ -78,10 +81,14 @@ def outcome(
     )
 
 
-def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
-    """Return the model's outcome for each usable record, in the records' order."""
+def judge(model: Model, records: Iterable[Record], device: Arch | None = None) -> list[Outcome]:
+    """Return the model's outcome for each usable record, in the records' order.
+
+    `device` is the one that measured the records. By default it is the model's own arch.
+    """
     usable = list(filter(is_usable, records))
-    open_rankings = _open_rankings(model, usable)
+    ranker = _ranker(model, device)
+    open_rankings = _open_rankings(ranker, usable)
     outcomes: dict[int, Outcome] = {}
 
     for index, (record, ranking) in enumerate(zip(usable, open_rankings, strict=True)):
@@ -92,7 +99,6 @@ def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
         else:
             outcomes[index] = outcome(record, [], in_domain=False)
 
-    ranker = Ranker(model)
     for candidates, indexes in _timed_records_by_candidates(usable):
         rankings = ranker.rank_many([usable[index].problem for index in indexes], candidates)
         for index, ranking in zip(indexes, rankings, strict=True):
@@ -108,7 +114,7 @@ def judge(model: Model, records: Iterable[Record]) -> list[Outcome]:
 
 
 def judge_order(
-    order: Sequence[Candidate], model: Model, records: Iterable[Record]
+    order: Sequence[Candidate], model: Model, records: Iterable[Record], device: Arch | None = None
 ) -> list[Outcome]:
     """Return the outcomes of always preferring candidates in this order.
 
@@ -128,7 +134,7 @@ def judge_order(
     # Many problems are offered the same candidates, so each such set is sorted only once.
     ranked_by_set: dict[tuple[int, ...], list[Candidate]] = {(): []}
     outcomes = []
-    for index, ranking in enumerate(_open_rankings(model, usable)):
+    for index, ranking in enumerate(_open_rankings(_ranker(model, device), usable)):
         offered = tuple(sorted(ranking.order)) if ranking else ()
         if ranking and offered not in ranked_by_set:
             names = dict(zip(ranking.order, ranking.names, strict=True))
@@ -161,7 +167,13 @@ def _first_place_of(winners: Iterable[Candidate], ranked: Sequence[Candidate]) -
     return math.inf
 
 
-def _open_rankings(model: Model, records: Sequence[Record]) -> list[Ranking | None]:
+def _ranker(model: Model, device: Arch | None) -> Ranker:
+    if device is None:
+        return Ranker(model)
+    return Ranker(model, Device(device, tuple(device_caveats(metadata_of(model), device))))
+
+
+def _open_rankings(ranker: Ranker, records: Sequence[Record]) -> list[Ranking | None]:
     """Rank each record's problem without telling the model which candidates were recorded for it.
 
     A model that holds no candidates of its own is given every candidate that any record names.
@@ -169,14 +181,14 @@ def _open_rankings(model: Model, records: Sequence[Record]) -> list[Ranking | No
     if not records:
         return []
     candidates = None
-    if not model.candidates:
+    if not ranker.model.candidates:
         distinct = {
             candidate_key(candidate): candidate
             for record in records
             for candidate in record.candidates
         }
         candidates = sorted(distinct.values(), key=candidate_text)
-    return rank_each(Ranker(model), [record.problem for record in records], candidates)
+    return rank_each(ranker, [record.problem for record in records], candidates)
 
 
 def _timed_records_by_candidates(

@@ -24,7 +24,10 @@ table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabula
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #ddd; text-align: left }
 td { white-space: nowrap }
 .number { text-align: right }
+td.long { white-space: normal; min-width: 11rem }
 """
+# The cells of these columns may wrap, so that the columns beside them stay in view.
+_LONG_COLUMNS = ("layer", "problem")
 
 
 def require_matplotlib() -> None:
@@ -86,7 +89,11 @@ def plot(title: str, draw: Callable[[Any], None], inches: tuple[float, float] = 
 def _row(tag: str, cells: Sequence[str], table: TextTable) -> str:
     elements = []
     for heading, cell in zip(table.header, cells, strict=True):
-        attribute = ' class="number"' if heading in table.numeric else ""
+        attribute = ""
+        if heading in table.numeric:
+            attribute = ' class="number"'
+        elif heading in _LONG_COLUMNS:
+            attribute = ' class="long"'
         elements.append(f"<{tag}{attribute}>{_text(cell)}</{tag}>")
     return f"<tr>{''.join(elements)}</tr>\n"
 

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from heurcache.cache.model_cache import ModelCache
-from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, NothingToRank
-from heurcache.families.conv import CONV
+from heurcache.families.conv import CONV, solvers
 from heurcache.families.conv.problem import ConvProblem
+from heurcache.ranking.ranker import Ranker
 from heurcache.workload import Workload
 from heurcache.workload.calls import with_changes
 
@@ -41,6 +40,10 @@ class Step(NamedTuple):
         return self.calls * self.time_ms
 
     @property
+    def is_naive(self) -> bool:
+        return solvers.is_naive(self.pick)
+
+    @property
     def saving_ms(self) -> float:
         """The time that tuning is expected to save, or all of it if the model cannot say."""
         slowdown = self.expected_slowdown
@@ -70,16 +73,14 @@ class Plan:
     problem that has no step.
     """
 
-    def __init__(
-        self, workload: Workload, cache: ModelCache, arch: str, borrow: str | None = None
-    ) -> None:
-        self._cache, self._arch, self._borrow = cache, arch, borrow
-        self.model = cache.get_model(arch, borrow=borrow)
+    def __init__(self, workload: Workload, ranker: Ranker) -> None:
+        self._ranker = ranker
+        self.model = ranker.model
         self.steps: list[Step] = []
         self.unranked: dict[ConvProblem, str] = {}
         counts: Counter[ConvProblem] = Counter()
         for problem, calls in workload.counts.items():
-            counts[CONV.as_run_on(parse_arch(arch).name, problem)] += calls
+            counts[CONV.as_run_on(ranker.device.arch.name, problem)] += calls
         for problem, calls in counts.items():
             try:
                 self.steps.append(self._step(problem, calls))
@@ -120,7 +121,7 @@ class Plan:
         return None if step.caveats else step.total_ms
 
     def _step(self, problem: ConvProblem, calls: int) -> Step:
-        ranking = self._cache.rank(self._arch, problem, borrow=self._borrow)
+        ranking = self._ranker.rank(problem)
         times_ms = ranking.times_ms
         if times_ms is None:
             raise InvalidInput(f"{self.model.path} predicts no times, which a plan needs")

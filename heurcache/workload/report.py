@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from heurcache._runtime.text import mebibytes
+from heurcache._runtime.text import counted, mebibytes
 from heurcache.evaluation import page
 from heurcache.evaluation.comparison import TextTable
 from heurcache.families.conv.form import DIRECTIONS
+from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload import command_or_key
 from heurcache.workload.plan import Plan, Step
 
@@ -25,9 +26,13 @@ _LEGEND = (
 )
 _CHANGES_LEGEND = (
     "Each counts the problems that are in the model's domain both ways, and leaves the others as "
-    "they are. Converting tensors, and all other layers, are not counted."
+    "they are. Converting tensors, and all other layers, are not counted. A change is not shown if "
+    "those problems take less than a quarter of the time."
 )
+# A change that is known for less of the time than this says little about the whole workload.
+_MIN_SHARE_COVERED = 0.25
 _MAX_BARS = 20
+_TIMES, _ARROW = "\N{MULTIPLICATION SIGN}", "\N{RIGHTWARDS ARROW}"
 
 
 def summary(plan: Plan) -> list[str]:
@@ -42,6 +47,12 @@ def summary(plan: Plan) -> list[str]:
         lines.append(
             f"Out of the model's domain: {len(outside):,} problems with {share:.0%} of that time, "
             f"as: {outside[0].caveats[0]}."
+        )
+    if naive := [step for step in plan.steps if step.is_naive]:
+        share = sum(step.total_ms for step in naive) / plan.total_ms
+        lines.append(
+            f"The pick is MIOpen's naive solver, its last resort, for "
+            f"{counted(len(naive), 'problem')} with {share:.0%} of that time."
         )
     lines += [f"Not in the total: {problem}: {why}" for problem, why in plan.unranked.items()]
     return lines
@@ -66,17 +77,16 @@ def step_table(plan: Plan, top: int | None = None) -> TextTable:
 
 
 def change_table(plan: Plan) -> TextTable:
-    """Return a table of the workload's total time in each other layout and data type."""
-    numeric_columns = ["problems known", "total ms", "change"]
+    """Return the workload's total time in each other layout and type that the model can judge."""
+    numeric_columns = ["problems known", "time covered", "total ms", "change"]
     rows = []
     for change in plan.changes():
-        row = [change.name, f"{change.known:,} of {change.affected:,}"]
-        if change.known:
-            added_ms = change.after_ms - change.before_ms
+        covered = change.before_ms / plan.total_ms
+        added_ms = change.after_ms - change.before_ms
+        if covered >= _MIN_SHARE_COVERED:
+            row = [change.name, f"{change.known:,} of {change.affected:,}", f"{covered:.0%}"]
             row += [_format_ms(plan.total_ms + added_ms), f"{added_ms / plan.total_ms:+.0%}"]
-        else:
-            row += ["-", "-"]
-        rows.append(row)
+            rows.append(row)
     return TextTable(["with", *numeric_columns], rows, numeric_columns)
 
 
@@ -98,30 +108,72 @@ def render_report(plan: Plan, title: str, notes: Sequence[str], chosen: Sequence
     shown = plan.steps[:_MAX_BARS]
     share = sum(step.total_ms for step in shown) / plan.total_ms
     caption = f"{len(shown)} of {len(plan.steps):,} problems take {share:.0%} of the time"
-    size_inches = (10, 1.4 + 0.22 * len(shown))
-    parts = [
-        page.plot(caption, partial(_plot_shares, plan=plan), size_inches),
-        page.section("Another layout or type", change_table(plan), _CHANGES_LEGEND),
-    ]
+    size_inches = (11, 1.4 + 0.24 * len(shown))
+    parts = [page.plot(caption, partial(_plot_shares, plan=plan), size_inches)]
+    if (changes := change_table(plan)).rows:
+        parts.append(page.section("Another layout or type", changes, _CHANGES_LEGEND))
     if chosen:
         commands = [[f"{TUNING_SETTING} {command_or_key(step.problem)}"] for step in chosen]
         words = " ".join([tuning_summary(plan, chosen), *HOW_TO_TUNE])
         parts.append(page.section("Worth tuning", TextTable(["command"], commands, []), words))
-    parts.append(page.section("Convolutions", step_table(plan), _LEGEND))
+    parts.append(page.section("Convolutions", _step_table_for_page(plan), _LEGEND))
     return page.render(title, [*summary(plan), *notes], *parts)
+
+
+def describe_layer(problem: ConvProblem) -> str:
+    """Describe a problem's layer and sizes, without its direction, data type and layout."""
+    batch, in_channels, *image = problem.input_shape
+    out_channels, _, *filter_size = problem.weight_shape
+    parts = [f"{_sizes(filter_size)} {in_channels}{_ARROW}{out_channels}"]
+    for name, values in (("stride", problem.stride), ("dilation", problem.dilation)):
+        if max(values) > 1:
+            parts.append(f"{name} {values[0] if len(set(values)) == 1 else _sizes(values)}")
+    if problem.groups > 1:
+        parts.append("depthwise" if problem.groups == in_channels else f"{problem.groups} groups")
+    return f"{', '.join(parts)} on {_sizes(image)}, batch {batch}"
+
+
+def _step_table_for_page(plan: Plan) -> TextTable:
+    """Return the steps with their layers, and with the pick ahead of the long column of keys."""
+    table = step_table(plan)
+    rows = [
+        [*figures, f"{pick} (naive)" if step.is_naive else pick, describe_layer(step.problem), key]
+        for step, (*figures, key, pick) in zip(plan.steps, table.rows, strict=True)
+    ]
+    return TextTable([*table.numeric, "pick", "layer", "problem"], rows, table.numeric)
 
 
 def _plot_shares(axes: Any, plan: Plan) -> None:
     """Draw a bar for each of the longest steps, coloured by its direction."""
     shown = plan.steps[:_MAX_BARS]
+    shares = [100 * step.total_ms / plan.total_ms for step in shown]
     for number, direction in enumerate(DIRECTIONS):
         if positions := [i for i, step in enumerate(shown) if step.problem.direction == direction]:
-            shares = [100 * shown[i].total_ms / plan.total_ms for i in positions]
-            axes.barh(positions, shares, label=direction.replace("_", " "), color=f"C{number}")
-    names = [f"{step.calls:,} \N{MULTIPLICATION SIGN} {step.problem.key}" for step in shown]
-    axes.set_yticks(range(len(shown)), names, fontsize=8)
+            widths = [shares[i] for i in positions]
+            axes.barh(positions, widths, label=direction.replace("_", " "), color=f"C{number}")
+    if naive := [i for i, step in enumerate(shown) if step.is_naive]:
+        widths = [shares[i] for i in naive]
+        axes.barh(naive, widths, label="naive solver", fill=False, hatch="////", linewidth=0.5)
+    axes.set_yticks(range(len(shown)), bar_labels(shown), fontsize=9)
     axes.set(xlabel="% of the predicted time", ylim=(len(shown) - 0.4, -0.6), axisbelow=True)
     axes.grid(False, axis="y")
+
+
+def bar_labels(steps: Sequence[Step]) -> list[str]:
+    """Name each step's layer, and its data type and layout too if the steps differ in those."""
+    facts = [step.problem.facts() for step in steps]
+    varying = [name for name in ("dtype", "layout") if len({own[name] for own in facts}) > 1]
+    labels = []
+    for step, own in zip(steps, facts, strict=True):
+        parts = [describe_layer(step.problem), *(own[name] for name in varying)]
+        if step.calls > 1:
+            parts.append(counted(step.calls, "call"))
+        labels.append(", ".join(parts) + (" (naive)" if step.is_naive else ""))
+    return labels
+
+
+def _sizes(sizes: Sequence[int]) -> str:
+    return _TIMES.join(map(str, sizes))
 
 
 def _format_ms(time_ms: float) -> str:

@@ -118,3 +118,29 @@ def test_diff_on_a_workload(cli, files, tmp_path):
     )
     change = json.loads(cli("diff", *files[:2], tmp_path / "log", "--json")[1])
     assert change == {"problem": KEY, "old": "FwdB", "new": "FwdA", "old_ms": None, "new_ms": None}
+
+
+def overall(cli, *arguments):
+    """Return the first model's name and its figures on all the records."""
+    status, out, err = cli("eval", "--json", *arguments)
+    assert status == 0, err
+    return json.loads(out.splitlines()[0])
+
+
+def test_eval_borrows_a_model_for_an_arch_that_has_none(cli, files):
+    model, _, database = files
+    database = database.rename(database.with_name("gfx1031_20.HIP.fdb.txt"))
+    assert "--borrow" in cli("eval", database)[2]
+    figures = overall(cli, database, "--borrow", "gfx942", "--models", model.parent)
+    assert (figures["picked_by"], figures["records"], figures["in_domain"]) == ("gfx942.hcm", 2, 0)
+
+
+def test_eval_goes_by_the_compute_units_in_the_name_of_a_database(cli, files, tmp_path):
+    database, folder = files[2], tmp_path / "models"
+    toy.write(folder, trained_compute_units=[304])
+    assert overall(cli, database, "--models", folder)["in_domain"] == 1
+    database = database.rename(database.with_name("gfx94250.HIP.fdb.txt"))
+    assert overall(cli, database, "--models", folder)["in_domain"] == 0
+    toy.write(folder, compute_units=80)
+    figures = overall(cli, database, "--arch", "gfx942", "--models", folder)
+    assert (figures["picked_by"], figures["in_domain"]) == ("gfx942@80.hcm", 1)

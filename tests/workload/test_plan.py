@@ -4,8 +4,10 @@ import subprocess
 import pytest
 
 from heurcache import ConvProblem, ModelCache, Ranking, default_cache
+from heurcache.cache.view import CacheView
 from heurcache.workload import Workload
 from heurcache.workload.plan import Plan
+from heurcache.workload.report import bar_labels, summary
 from tests import fixed, toy
 
 GTC = "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC"
@@ -41,7 +43,11 @@ def test_problems_are_sorted_by_their_share_of_the_time(plan):
     ]
     assert lines[5].startswith("Total: 5.00 ms")
     assert "1 problems with 30% of that time" in lines[6]
-    assert {"channels-last 0 of 2 - -", "bf16 2 of 3 5.00 +0%"} <= set(lines)
+    # The change to fp32 alters 30% of the time, but none of that is in the domain.
+    assert lines[8:] == [
+        "with problems known time covered total ms change",
+        "bf16 2 of 3 70% 5.00 +0%",
+    ]
     document = json.loads(plan("--json", "--top", "1", "--budget", "1"))
     assert document["total_ms"] == pytest.approx(5)
     assert [(row["problem"], row["calls"]) for row in document["problems"]] == [(LARGE.key, 6)]
@@ -50,11 +56,12 @@ def test_problems_are_sorted_by_their_share_of_the_time(plan):
 
 def test_a_change_predicts_the_plan_of_the_changed_workload(tmp_path):
     toy.write(tmp_path)
-    cache, backward = ModelCache([tmp_path]), layer(1, direction="backward_weights")
-    plan = Plan(Workload({SMALL: 2, ODD: 5, backward: 1}), cache, "gfx942")
+    ranker = CacheView(ModelCache([tmp_path]), "gfx942").ranker()
+    backward = layer(1, direction="backward_weights")
+    plan = Plan(Workload({SMALL: 2, ODD: 5, backward: 1}), ranker)
     assert list(plan.unranked) == [backward]
     change = next(change for change in plan.changes() if change.name == "channels-last")
-    after = Plan(Workload({layer(1, layout="NHWC"): 2, ODD: 5}), cache, "gfx942")
+    after = Plan(Workload({layer(1, layout="NHWC"): 2, ODD: 5}), ranker)
     assert (change.affected, change.known) == (1, 1)
     assert change.after_ms != change.before_ms
     assert plan.total_ms + change.after_ms - change.before_ms == pytest.approx(after.total_ms)
@@ -84,6 +91,19 @@ def test_the_report_is_one_page_with_names_escaped(plan, tmp_path):
     assert all(text in page for text in (SMALL.key, LARGE.driver_line, "Total: 5.00 ms"))
 
 
+def test_bars_name_layers_and_naive_picks_are_marked(tmp_path):
+    fixed.write(tmp_path, {"ConvDirectNaiveConvFwd": 1})
+    depthwise = ConvProblem((8, 32, 20, 30), (32, 1, 5, 3), 2, groups=32, dtype="fp16")
+    workload = Workload({depthwise: 4, SMALL: 1})
+    plan = Plan(workload, CacheView(ModelCache([tmp_path]), "gfx942").ranker())
+    labels = [label.replace("\N{MULTIPLICATION SIGN}", "x") for label in bar_labels(plan.steps)]
+    assert labels == [
+        "5x3 32→32, stride 2, depthwise on 20x30, batch 8, fp16, 4 calls (naive)",
+        "3x3 64→64 on 8x8, batch 1, fp32 (naive)",
+    ]
+    assert "naive solver, its last resort, for 2 problems with 100%" in summary(plan)[-1]
+
+
 def test_mistakes_are_named(cli, tmp_path):
     path = tmp_path / "net.txt"
     Workload({SMALL: 1}).save(path)
@@ -100,5 +120,5 @@ def test_mistakes_are_named(cli, tmp_path):
 
 def test_tf32_counts_as_fp32_on_a_gpu_without_it():
     workload = Workload({SMALL: 2, layer(1, tf32=True): 3})
-    (step,) = Plan(workload, default_cache(), "MI250").steps
+    (step,) = Plan(workload, CacheView(default_cache(), "MI250").ranker()).steps
     assert (step.problem, step.calls) == (SMALL, 5)

@@ -17,6 +17,7 @@ from itertools import product
 from pathlib import Path
 
 from heurcache import ConvProblem, ModelCache, default_cache
+from heurcache.cache.view import CacheView
 from heurcache.devices.names import Arch
 from heurcache.evaluation.judging import judge
 from heurcache.families.conv.solvers import is_naive
@@ -123,7 +124,8 @@ def _recovered(
     source: random.Random,
 ) -> list[float]:
     """Return what each way of choosing a quarter recovers; nothing if the picks lose nothing."""
-    plan, quarter = Plan(Workload(dict.fromkeys(problems, 1)), cache, _ARCH), len(problems) // 4
+    plan = Plan(Workload(dict.fromkeys(problems, 1)), CacheView(cache, _ARCH).ranker())
+    quarter = len(problems) // 4
     choices = (
         [step.problem for step in plan.worth_tuning(quarter)],
         [step.problem for step in plan.steps[:quarter]],
