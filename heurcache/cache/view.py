@@ -9,7 +9,7 @@ from heurcache.cache.model_cache import ModelCache
 from heurcache.devices.names import parse_arch
 from heurcache.families.base import Family
 from heurcache.families.conditions import Facts
-from heurcache.model.errata import forbidden
+from heurcache.model.errata import Erratum, forbidden
 from heurcache.ranking.ranker import Ranker
 
 
@@ -33,6 +33,10 @@ class CacheView:
     def mark_used(self) -> None:
         """Count a use of the solver model, which delays its eviction. This never blocks."""
         self._cache._ready_ranker(self._arch)
+
+    def errata(self) -> Sequence[Erratum]:
+        """Return the errata that concern the arch. This blocks while their file is first read."""
+        return self._cache._errata.for_arch(parse_arch(self._arch))
 
     def forbidden_kernels(
         self, family: Family, facts: Facts, kernels: Sequence[str]

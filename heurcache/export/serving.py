@@ -1,184 +1,244 @@
-"""The rows of an engine's file: the tuned ones where a model has them, and else its predictions."""
+"""The rows of an engine's file. A row is predicted only where no measured one is known.
 
-import math
-from collections.abc import Mapping
+For each token count, the first of these counts:
+
+1. A row of the user's own file for this engine, which a model was trained on.
+2. The row that the engine ships, unchanged.
+3. A tuned row for the same layer and GPU from any other file, such as the other engine's.
+4. The model's prediction.
+
+A row that an erratum forbids is passed over, wherever it comes from.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from heurcache._runtime.text import some_of
 from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.tuned_files import tuned_files_in
+from heurcache.cache.view import CacheView
 from heurcache.devices.gpus import Gpu
-from heurcache.devices.names import arch_of
+from heurcache.devices.names import ANY, arch_of
 from heurcache.errors import InvalidInput
+from heurcache.export import similar
 from heurcache.export.engines import TITLES
+from heurcache.export.shipped import ShippedFiles
+from heurcache.export.tuned_rows import fitted_row, is_too_deep, why_forbidden
 from heurcache.families.serving import SERVING
-from heurcache.families.serving.launch import (
-    AMD_KEYS,
-    KEYS,
-    chooses_another_kernel,
-    why_invalid,
-    with_defaults,
-)
-from heurcache.families.serving.layer import VLLM, Layer, gpu_for
-from heurcache.formats.serving.files import FileName, Rows
-from heurcache.formats.serving.tuned import kept_files
+from heurcache.families.serving.launch import KEYS
+from heurcache.families.serving.layer import VLLM, Layer, read_layer
+from heurcache.formats.serving.files import FileName, Rows, nearest_count
+from heurcache.formats.serving.kept import TunedFile
 from heurcache.model.model import network_of
 
 # The batch sizes that the engines' own tuners search.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
-_MAX_STAGES = 16
+# A tuned row may serve up to this many times more or fewer tokens than it was tuned for. At that
+# ratio it has the right tile about as often as a prediction, and beyond it much less often.
+MAX_TOKEN_RATIO = 2
+
 _MAX_LISTED_SIZES = 6
 # For these, vLLM runs a kernel that fails unless its configuration has a SPLIT_K.
 _DTYPES_THAT_NEED_SPLIT_K = ("int4_w4a16", "int8_w8a16")
 
-_Configs = dict[int, dict[str, Any]]  # By the number of tokens.
-
 
 class Export(NamedTuple):
-    """A file's rows, which all pass the rules of launching, and notes on where they came from."""
+    """A file's rows, and notes on where they came from.
+
+    `engine_has_it` says that the rows are exactly those of the engine's own file of this name.
+    """
 
     rows: Rows
     notes: list[str]
+    engine_has_it: bool = False
 
 
-def rows_for(name: FileName, gpu: Gpu, cache: ModelCache) -> Export:
-    """Return the content of a file. Raises `InvalidInput` if no known configuration can run it."""
-    arch = str(arch_of(gpu))
-    network = network_of(cache.get_model(arch, name.solver))
-    if network.family is not SERVING:
-        raise InvalidInput(f"{network.path} was not learnt from vLLM's or SGLang's files")
-    files = kept_files(network.metadata.provenance, network.path)
-    nearest = min(files, key=lambda other: _distance(other, name, gpu), default=None)
-    tuned = files[nearest] if nearest and _is_same_layer(nearest, name, gpu) else {}
-    # The file's name may spell a GPU that only --arch describes.
-    on_known_gpu = name._replace(device=gpu.name if gpu == gpu_for(gpu.name) else arch)
-    layers = {m: on_known_gpu.layer(m) for m in tuned or BATCH_SIZES}
+def rows_for(
+    name: FileName,
+    gpu: Gpu,
+    cache: ModelCache,
+    *,
+    top_k: int | None = None,
+    hidden: int | None = None,
+    triton_version: str | None = None,
+) -> Export:
+    """Return the content of a file. Raises `InvalidInput` if no known configuration can run it.
 
-    rows: _Configs = {}
-    notes: list[str] = []
-    if nearest and tuned:
-        rows, notes = _tuned_rows(nearest, tuned, layers, name.engine)
-    if missing := {m: layer for m, layer in layers.items() if m not in rows}:
-        predicted, caveats = _predicted_rows(missing, arch, name.solver, cache)
-        rows |= predicted
-        notes.append(f"{len(missing)} rows are predictions, never timed on a GPU.")
-        if tuned:
-            notes.append("The tuned rows in their place could not be shown to launch.")
-        elif nearest:
-            notes += _differences(nearest, name, gpu)
-        notes += caveats
-    if name.engine == VLLM and name.dtype in _DTYPES_THAT_NEED_SPLIT_K:
-        rows = {m: row | {"SPLIT_K": 1} for m, row in rows.items()}
-    return Export({m: rows[m] for m in layers}, notes)
+    `top_k` and `hidden` sharpen the predictions for a MoE layer. `triton_version` chooses among
+    SGLang's files of one name, and by default the newest counts.
+    """
+    kept = tuned_files_in(cache.folders, name.solver, arch_of(gpu))
+    shipped_files = ShippedFiles.of(name.engine, name.solver, kept)
+    shipped = shipped_files.rows(name, triton_version)
+    draft = _Draft(name, gpu, cache, top_k, hidden, shipped)
+    all_files = kept.tuned_files()
+    sources = similar.files_of_layer(all_files, name, gpu)
 
-
-def _tuned_rows(
-    source: FileName, tuned: Rows, layers: Mapping[int, Layer], engine: str
-) -> tuple[_Configs, list[str]]:
-    """Return those of a tuned file's rows that `engine` can be made to launch, and notes."""
-    rows = {}
-    for m, row in tuned.items():
-        if launchable := _made_launchable(row, layers[m], is_same_engine=source.engine == engine):
-            rows[m] = launchable
-    if not rows:
-        return rows, []
-    notes = [f"{len(rows)} rows are tuned ones, from {_title(source)}."]
-    changed = [str(m) for m in rows if any(rows[m].get(key) != tuned[m].get(key) for key in KEYS)]
-    if changed:
-        notes.append(
-            f"Those of {some_of(changed, _MAX_LISTED_SIZES)} tokens were cut down to the scales' "
-            "block or to the shared memory."
-        )
-    return rows, notes
+    if shipped:
+        for source in sources:
+            is_for_it = source.name.engine == name.engine and similar.is_same_device(
+                source.name, name
+            )
+            if source.release is None and is_for_it:
+                draft.add_tuned(source, source.rows)
+        draft.add_shipped(shipped_files.title)
+        draft.add_predicted(draft.lost_counts())
+    else:
+        for source in sources:
+            may_be_newer = source.release is not None and shipped_files.folder is not None
+            wanted = draft.uncovered(source.rows) if draft.rows else source.rows
+            draft.add_tuned(source, wanted, may_be_newer=may_be_newer)
+        draft.add_predicted([*draft.lost_counts(), *draft.uncovered(BATCH_SIZES)])
+        if not sources:
+            draft.notes += similar.describe_nearest(all_files, name, gpu)
+    return draft.finish()
 
 
-def _made_launchable(
-    row: Mapping[str, Any], layer: Layer, is_same_engine: bool
+def rows_without_errata(name: FileName, gpu: Gpu, cache: ModelCache, rows: Rows) -> Rows:
+    """Return the rows of one of the engine's files, with a prediction for each forbidden one."""
+    draft = _Draft(name, gpu, cache, None, None, rows)
+    draft.add_shipped(TITLES[name.engine])
+    draft.add_predicted(draft.lost_counts())
+    return draft.rows
+
+
+def shipped_row(
+    name: FileName, m: int, cache: ModelCache, *, triton_version: str | None = None
 ) -> dict[str, Any] | None:
-    """Return a tuned row, if need be with less depth or fewer stages, or `None` if that fails."""
-    if is_same_engine:
-        config = dict(row)
-    elif chooses_another_kernel(row):
-        return None
-    else:  # One engine does not take the other's extra options.
-        config = {key: value for key, value in row.items() if key in KEYS + AMD_KEYS}
-    if layer["block_k"]:
-        config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], layer["block_k"])
-    features = SERVING.features(layer)
-    complete = with_defaults(config, features["is_amd"])
-    if why_invalid(features, complete) is None:
-        return config
-    for stages in range(min(complete["num_stages"], _MAX_STAGES), 0, -1):
-        shallower = complete | {"num_stages": stages}
-        if why_invalid(features, shallower) is None:
-            return shallower
-    return None
+    """Return the row that the engine's own file gives for `m` tokens, if it has such a file."""
+    kept = tuned_files_in(cache.folders, name.solver, ANY)
+    rows = ShippedFiles.of(name.engine, name.solver, kept).rows(name, triton_version)
+    return dict(rows[nearest_count(rows, m)]) if rows else None
 
 
-def _predicted_rows(
-    layers: Mapping[int, Layer], arch: str, solver: str, cache: ModelCache
-) -> tuple[_Configs, list[str]]:
-    """Return the model's pick for each layer, and its caveats as sentences."""
-    rankings = cache.rank_many(arch, list(layers.values()), solver)
-    rows = {}
-    for m, ranking in zip(layers, rankings, strict=True):
-        if ranking.reasons[0] is not None:
-            raise InvalidInput(f"nothing is left to pick for {m} tokens: {ranking.reasons[0]}")
-        rows[m] = dict(ranking.best)
-    caveats = dict.fromkeys(caveat for ranking in rankings for caveat in ranking.caveats)
-    return rows, [f"{caveat[0].upper()}{caveat[1:]}." for caveat in caveats]
+class _Draft:
+    """A file's rows and notes, as they are gathered. A row that is in is never replaced."""
+
+    def __init__(
+        self,
+        name: FileName,
+        gpu: Gpu,
+        cache: ModelCache,
+        top_k: int | None,
+        hidden: int | None,
+        shipped: Rows,
+    ) -> None:
+        self.rows: dict[int, dict[str, Any]] = {}
+        self.notes: list[str] = []
+        self._name, self._shipped = name, shipped
+        arch = str(arch_of(gpu))
+        self._ranker = CacheView(cache, arch).ranker(name.solver)
+        network = network_of(self._ranker.model)
+        if network.family is not SERVING:
+            raise InvalidInput(f"{network.path} was not learnt from vLLM's or SGLang's files")
+        # The file's name may spell a GPU that only --arch describes.
+        device = gpu.name if gpu == similar.known_gpu(gpu.name) else arch
+        self._layer = dict(name._replace(device=device).layer(1))
+        if name.experts is not None:
+            stated = {"top_k": top_k, "k": hidden}
+            self._layer |= {key: value for key, value in stated.items() if value is not None}
+        self._caveats: list[str] = []
+        self._lost: dict[int, str] = {}  # Why a token count's tuned row could not be used.
+
+    def uncovered(self, counts: Iterable[int]) -> list[int]:
+        """Return the token counts for which the engine would use a row of a far-off count."""
+        if not self.rows:
+            return list(counts)
+        served_by = {m: nearest_count(self.rows, m) for m in counts}
+        return [m for m, near in served_by.items() if max(m, near) > MAX_TOKEN_RATIO * min(m, near)]
+
+    def lost_counts(self) -> list[int]:
+        """Return the token counts that had a tuned row, and are left with none."""
+        return [m for m in self._lost if m not in self.rows]
+
+    def add_shipped(self, title: str) -> None:
+        """Add the engine's own rows as they are."""
+        added = [m for m, row in self._shipped.items() if self._add(m, row)]
+        if self.rows == self._shipped:
+            self.notes = [
+                f"{title[0].upper()}{title[1:]} has this file already. These are its "
+                f"{len(self.rows)} tuned rows, unchanged."
+            ]
+        elif added:
+            self.notes.append(f"{len(added)} rows are tuned ones that {title} has already.")
+        if too_deep := [m for m in added if is_too_deep(self.rows[m], self._name)]:
+            self.notes.append(
+                f"Its rows for {_listed(too_deep)} tokens have a BLOCK_SIZE_K above the scales' "
+                "block, which can give wrong numbers. An erratum would replace them."
+            )
+
+    def add_tuned(
+        self, source: TunedFile, counts: Iterable[int], *, may_be_newer: bool = False
+    ) -> None:
+        """Add the rows of another tuned file, cut down where they would not launch."""
+        added, cut = [], []
+        for m in [m for m in (*counts, *self.lost_counts()) if m in source.rows]:
+            if source.rows[m] == self._shipped.get(m):
+                continue  # The user's file is a copy of the engine's here.
+            row = fitted_row(source, m, self._name, self._at(m), may_be_newer=may_be_newer)
+            if row is None:
+                self._lost.setdefault(m, "could not be shown to launch")
+            elif self._add(m, self._with_split_k(row)):
+                added.append(m)
+                if any(row.get(key) != source.rows[m].get(key) for key in KEYS):
+                    cut.append(m)
+        if added:
+            self.notes.append(f"{len(added)} rows are tuned ones, from {_title(source)}.")
+        if cut:
+            self.notes.append(
+                f"Those of {_listed(cut)} tokens were cut down to the scales' block or to the "
+                "shared memory."
+            )
+
+    def add_predicted(self, counts: Sequence[int]) -> None:
+        """Add the model's pick for each of these token counts."""
+        counts = sorted(set(counts))
+        if not counts:
+            return
+        has_tuned_rows = bool(self.rows)
+        for m, ranking in zip(counts, self._ranker.rank_many(map(self._at, counts)), strict=True):
+            if ranking.reasons[0] is not None:
+                raise InvalidInput(f"nothing is left to pick for {m} tokens: {ranking.reasons[0]}")
+            self.rows[m] = self._with_split_k(dict(ranking.best))
+            self._caveats += [f"{caveat[0].upper()}{caveat[1:]}." for caveat in ranking.caveats]
+        which = f" They are for {_listed(counts)} tokens." if has_tuned_rows else ""
+        self.notes.append(f"{len(counts)} rows are predictions, never timed on a GPU.{which}")
+
+    def finish(self) -> Export:
+        notes = list(self.notes)
+        for cause in dict.fromkeys(self._lost.values()):
+            counts = [m for m in self._lost if self._lost[m] == cause]
+            notes.append(f"The tuned rows for {_listed(counts)} tokens {cause}.")
+        notes += dict.fromkeys(self._caveats)
+        if self.rows == self._shipped:
+            # The order of the rows decides between two that are equally near.
+            return Export({m: self.rows[m] for m in self._shipped}, notes, engine_has_it=True)
+        return Export(dict(sorted(self.rows.items())), notes)
+
+    def _at(self, m: int) -> Layer:
+        return read_layer(self._layer | {"m": max(m, 1)})
+
+    def _add(self, m: int, row: Mapping[str, Any]) -> bool:
+        """Add a tuned row unless there is one or an erratum forbids it, and say if it was added."""
+        if m in self.rows:
+            return False
+        if reason := why_forbidden(row, self._name, self._at(m), self._ranker.errata):
+            self._lost[m] = f"are ruled out by {reason.rstrip('.')}"
+            return False
+        self.rows[m] = dict(row)
+        return True
+
+    def _with_split_k(self, row: dict[str, Any]) -> dict[str, Any]:
+        needs_it = self._name.engine == VLLM and self._name.dtype in _DTYPES_THAT_NEED_SPLIT_K
+        return row | {"SPLIT_K": 1} if needs_it else row
 
 
-def _sizes(name: FileName) -> dict[str, int]:
-    if name.experts is None:
-        return {"N": name.n, "K": name.k or 1}
-    return {"experts": name.experts, "width": name.n}
+def _title(file: TunedFile) -> str:
+    engine = TITLES[file.name.engine]
+    if file.release is None:
+        return f"your own {file.name}"
+    return f"{engine} {file.release}'s {file.name}"
 
 
-def _variant(name: FileName) -> tuple[object, ...]:
-    """Return all that a name says of its layer, apart from the sizes."""
-    return name.dtype, name.block_n, name.block_k, name.per_channel, name.down
-
-
-def _is_same_layer(other: FileName, name: FileName, gpu: Gpu) -> bool:
-    """Say whether `other` is for the same layer on the same GPU, in either engine."""
-    is_same_gpu = gpu_for(other.device) == gpu or other.device == name.device
-    return is_same_gpu and _sizes(other) == _sizes(name) and _variant(other) == _variant(name)
-
-
-def _distance(other: FileName, name: FileName, gpu: Gpu) -> tuple[float, ...]:
-    """Return a key that sorts files by how unlike `name` they are. The GPU matters most."""
-    other_gpu = gpu_for(other.device)
-    sizes = zip(_sizes(other).values(), _sizes(name).values(), strict=True)
-    return (
-        not _is_same_layer(other, name, gpu),
-        other_gpu.is_amd != gpu.is_amd,
-        other_gpu.arch != gpu.arch,
-        other_gpu != gpu,
-        abs(math.log(other_gpu.tflops / gpu.tflops)),
-        _variant(other) != _variant(name),
-        sum(abs(math.log(other_size / size)) for other_size, size in sizes),
-        other.device != name.device,
-        other.engine != name.engine,
-    )
-
-
-def _differences(nearest: FileName, name: FileName, gpu: Gpu) -> list[str]:
-    """Return notes that say how the layer differs from the nearest tuned file."""
-    nearest_sizes = _sizes(nearest)
-    differences = [
-        f"{axis} {size} instead of {nearest_sizes[axis]}"
-        for axis, size in _sizes(name).items()
-        if size != nearest_sizes[axis]
-    ]
-    if _variant(nearest) != _variant(name):
-        differences.append("another type or quantisation")
-    if gpu_for(nearest.device) != gpu:
-        differences.append("another GPU: no tuned file is of this one")
-    return [
-        f"The nearest in the training data is {_title(nearest)}.",
-        f"Yours has {', '.join(differences)}.",
-    ]
-
-
-def _title(name: FileName) -> str:
-    return f"{TITLES[name.engine]}'s {name}"
+def _listed(counts: Iterable[int]) -> str:
+    return some_of([str(m) for m in sorted(counts)], _MAX_LISTED_SIZES)

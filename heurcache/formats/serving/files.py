@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from heurcache.errors import InvalidInput
 from heurcache.families.serving import BLOCK_GEMM, FUSED_MOE
-from heurcache.families.serving.layer import HALF, SGLANG, VLLM, Layer, read_layer
+from heurcache.families.serving.launch import KEYS, with_defaults
+from heurcache.families.serving.layer import HALF, MAX_SIZE, SGLANG, VLLM, Layer, read_layer
 
 # The content of a file: a configuration for each number of tokens.
 Rows = Mapping[int, Mapping[str, Any]]
 
 MAX_CHARS = 2**20
+MAX_FILES = 20_000
 
 _SIZE = "[0-9]{1,8}"
 _FILE_NAME = re.compile(
@@ -23,6 +25,7 @@ _FILE_NAME = re.compile(
 )
 # Only SGLang keeps its files in folders such as triton_3_4_0.
 _ENGINE_IN_PATH = "vllm|sglang|triton_[0-9]+_[0-9]"
+_TRITON_VERSION = re.compile("triton_([0-9]{1,4})_([0-9]{1,4})_([0-9]{1,4})")
 _OLD_DTYPES = {"float8": "fp8_w8a8", "bf16": HALF}
 
 
@@ -95,8 +98,14 @@ def read_name(path: str) -> FileName | None:
     )
 
 
-def read_rows(text: str, path: str) -> dict[int, Any]:
-    """Return a file's entries by batch size, whatever they hold. Raises `InvalidInput`."""
+def triton_version_of(path: str) -> list[int]:
+    """Return the version of Triton that a file's folders name, or an empty list."""
+    versions = _TRITON_VERSION.findall(path)
+    return [int(number) for number in versions[-1]] if versions else []
+
+
+def read_document(text: str, path: str) -> dict[str, Any]:
+    """Return a file's JSON object, whatever it holds. Raises `InvalidInput`."""
     if len(text) > MAX_CHARS:
         raise InvalidInput(f"{path}: it is longer than the limit of {MAX_CHARS} characters")
     try:
@@ -105,7 +114,27 @@ def read_rows(text: str, path: str) -> dict[int, Any]:
         raise InvalidInput(f"{path}: its JSON is damaged or cut short: {error}") from None
     if not isinstance(document, dict):
         raise InvalidInput(f"{path}: it is not a JSON object of batch sizes")
+    return document
+
+
+def rows_in(document: Mapping[str, Any]) -> dict[int, Any]:
+    """Return a file's entries by batch size, whatever they hold."""
     return {int(m): row for m, row in document.items() if re.fullmatch(_SIZE, m)}
+
+
+def read_rows(text: str, path: str) -> dict[int, Any]:
+    """Return the entries in a file's text by batch size. Raises `InvalidInput`."""
+    return rows_in(read_document(text, path))
+
+
+def complete_rows(entries: Mapping[int, Any]) -> Rows:
+    """Return the rows that have every key that a launch needs, and only whole numbers in range."""
+    return {m: row for m, row in entries.items() if 0 < m <= MAX_SIZE and _is_complete(row)}
+
+
+def nearest_count(rows: Rows, m: int) -> int:
+    """Return the token count of the row that either engine uses for `m` tokens."""
+    return min(rows, key=lambda count: abs(count - m))
 
 
 def rows_text(rows: Rows) -> str:
@@ -114,6 +143,16 @@ def rows_text(rows: Rows) -> str:
     Its only keys are batch sizes, because three of the engines' four loaders fail on any other.
     """
     return json.dumps({str(m): dict(row) for m, row in rows.items()}, indent=4) + "\n"
+
+
+def _is_complete(row: object) -> bool:
+    if not isinstance(row, dict):
+        return False
+    config = with_defaults(row, is_amd=False)
+    has_every_key = all(type(config.get(key)) is int for key in KEYS)
+    return has_every_key and all(
+        isinstance(value, int) and 0 <= value <= MAX_SIZE for value in row.values()
+    )
 
 
 def _engine_of(path: str, name: re.Match[str]) -> str:

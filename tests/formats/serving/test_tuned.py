@@ -9,7 +9,7 @@ from heurcache.devices.names import ANY
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.formats.serving.files import read_name
-from heurcache.formats.serving.tuned import kept_files
+from heurcache.formats.serving.kept import kept_files
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 BLOCK = "dtype=fp8_w8a8,block_shape"
@@ -56,7 +56,7 @@ def test_a_folder_or_its_archive_is_read_without_copies_or_broken_rows(tmp_path)
         assert sorted(moe.skipped.values()) == [1, 1, 1, 4]
         assert "'AMD_Radeon_Graphics' is no GPU" in moe.summary
         kept = kept_files(moe.to_provenance(), "")
-        assert [rows[1].get("USE_TMA") for rows in kept.values()] == [None, True, True]
+        assert [rows[1].get("USE_TMA") for rows in kept.own.values()] == [True, True, None]
 
 
 @pytest.mark.parametrize(
