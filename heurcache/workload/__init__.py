@@ -54,8 +54,8 @@ class Workload:
         """Find the convolutions that `module(*inputs, **keywords)` would run.
 
         With `training`, those of its backward pass are included. Nothing is computed, so the
-        weights and inputs may be on the meta device. The module keeps its mode and state, but no
-        other thread may use it meanwhile. Raises `InvalidInput`.
+        weights and inputs may be on the meta device. The call runs in another process, so it
+        changes nothing in this one. This blocks until that process ends. Raises `InvalidInput`.
         """
         try:
             from heurcache.workload.module import trace_module

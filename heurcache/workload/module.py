@@ -1,172 +1,102 @@
-"""Running a torch module on fake tensors, which have no data, to see its convolutions."""
+"""Finds the convolutions of a torch module, without changing the program that owns it.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+The module runs on fake tensors in another process, from which only the counts come back. That
+process is a forked child where possible, because a fork is quick and sees the program exactly as it
+is. Otherwise it is a new interpreter, which gets a copy of the module.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses import fake_tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+# Fake tensors import this on their first use. Each child would spend seconds on that again.
+import torch._dynamo
+
+from heurcache._runtime.forked_call import call_in_fork
+from heurcache._runtime.process import TaskFailed
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.families.conv.problem import ConvProblem
-from heurcache.workload.calls import Call, Tally, is_channels_last
-from heurcache.workload.module_state import kept, layers_of, tensors_in
-
-_FORWARD = ("aten::convolution", "aten::_convolution", "aten::_convolution.deprecated")
-_BACKWARD = "aten::convolution_backward"
-_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-_INSTEAD = (
-    "run it once, on any device, under torch.profiler.profile(record_shapes=True), and read the "
-    "file that export_chrome_trace writes with Workload.read"
+from heurcache.workload.fake_run import (
+    RUN_IT_INSTEAD,
+    ModuleCall,
+    Traced,
+    Untraceable,
+    run_on_fakes,
 )
+
+# On a machine with a GPU, autograd starts threads at its first backward pass. From then on, it
+# refuses to run in a forked child, with an error that links to this page of PyTorch's wiki.
+_AUTOGRAD_REFUSES_FORK = "Autograd-and-Fork"
 
 
 def trace_module(
     module: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], training: bool
-) -> tuple[Mapping[ConvProblem, int], list[str]]:
-    """Return the calls, and notes on them. Raises `InvalidInput`."""
-    name = getattr(module, "__name__", type(module).__name__)
+) -> Traced:
+    """Return the convolutions of `module(*inputs, **keywords)`. Raises `InvalidInput`."""
     if not callable(module):
         raise InvalidInput(f"expected a torch module and then its inputs, not {brief(module)}")
-    layers = layers_of(module, (inputs, keywords))
-    weights = [slot for layer in layers for slot in _slots_of(layer)]
-    if any(nn.parameter.is_lazy(one) for _, _, one in weights):
-        raise InvalidInput(f"{name} has lazy layers. Call it once, so that they get their sizes.")
-    tally, notes = Tally(), _autocast_notes()
+    name = getattr(module, "__name__", type(module).__name__)
+    call = ModuleCall(name, module, inputs, keywords, training)
+    outcome = _trace_in_fork(call)
+    if isinstance(outcome, Untraceable) and _fork_may_be_the_cause(outcome):
+        outcome = _trace_in_new_interpreter(call, outcome)
+    if isinstance(outcome, Untraceable):
+        error = InvalidInput(outcome.message)
+        if outcome.traceback:
+            error.__cause__ = TaskFailed(f"in the process that traced it:\n{outcome.traceback}")
+        raise error
+    return Traced(outcome.counts, _autocast_notes() + outcome.notes)
+
+
+def _trace_in_fork(call: ModuleCall) -> Traced | Untraceable:
+    if not hasattr(os, "fork"):
+        return _untraceable(call, "this system cannot fork")
     try:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(training))
-            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-            stack.callback(torch.clear_autocast_cache)
-            fakes = _Fakes(tensors_in((inputs, keywords)) + [one for _, _, one in weights])
-            stack.callback(fakes.restore_gradients)
-            stack.enter_context(kept(module, layers))
-            for store, key, real in weights:  # A scripted module keeps them outside Python.
-                stack.callback(store.__setitem__, key, real)
-                store[key] = fakes.swap(real)
-            inputs, keywords = fakes.swap((inputs, keywords))
-            with fakes.mode, _Counter(tally) as counter, fakes:
-                outputs = tensors_in(module(*inputs, **keywords))
-                losses = [one for one in outputs if one.requires_grad]
-                if training and losses:
-                    torch.autograd.backward(losses, list(map(torch.ones_like, losses)))
-                elif training and not counter.ran_backward:
-                    notes.append(f"{name}: no output needs a gradient, so nothing runs backward")
-    except _NEEDS_VALUES as error:
-        raise InvalidInput(
-            f"{name} cannot be traced: what it runs depends on a tensor's values, at {error}. "
-            f"Instead, {_INSTEAD}."
-        ) from error
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InvalidInput(
-            f"{name} cannot be traced without data: {type(error).__name__}: {cause}. "
-            f"Check that it takes these inputs; if it does, {_INSTEAD}."
-        ) from error
-    counts, remarks = tally.result(name)
-    if not counts:
-        notes.append(f"{name} runs no convolution that MIOpen would get")
-    return counts, notes + remarks
+        return call_in_fork(partial(run_on_fakes, call))
+    except TaskFailed as error:
+        return _untraceable(call, str(error))
 
 
-class _Counter(TorchDispatchMode):
-    """Sees each operator below autograd and autocast, as a GPU's backend would."""
-
-    ran_backward = False
-
-    def __init__(self, tally: Tally) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._tally = tally
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.name()
-        if name.startswith("aten::_convolution"):  # A trace's, for which torch 2.6 has no fake.
-            func, args = torch.ops.aten.convolution.default, args[:9]
-        result = func(*args, **(kwargs or {}))
-        if name not in (*_FORWARD, _BACKWARD):
-            if "conv" in name.replace("convert", ""):
-                self._tally.remark(f"of {name} passed over")
-            return result
-        x, weight, _, *geometry = args[name == _BACKWARD :]
-        last = [is_channels_last(one.shape, one.stride()) for one in (x, weight)]
-        dtype = str(x.dtype).removeprefix("torch.")
-        call = Call(tuple(x.shape), tuple(weight.shape), dtype, last, *geometry[:6])
-        if name == _BACKWARD:
-            self.ran_backward = True
-            self._tally.add(call, gradients=geometry[6])
-            return result
-        if x.dtype != weight.dtype:
-            raise TypeError(f"a convolution has {x.dtype} input and {weight.dtype} weights")
-        self._tally.add(call)
-        # The CPU's kernels have other rules for the result's layout, which the next layer inherits.
-        layout = _LAYOUTS[x.dim()] if any(last) else torch.contiguous_format
-        return torch.empty_like(result, memory_format=layout)
+def _fork_may_be_the_cause(failure: Untraceable) -> bool:
+    """Say whether a new interpreter might succeed. A forked child cannot use its parent's GPU."""
+    return (
+        not hasattr(os, "fork")
+        or _AUTOGRAD_REFUSES_FORK in failure.traceback
+        or torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    )
 
 
-class _Fakes(TorchFunctionMode):
-    """One fake for each real tensor. As a mode, it swaps those that closures and globals hold."""
+def _trace_in_new_interpreter(call: ModuleCall, in_fork: Untraceable) -> Traced | Untraceable:
+    try:
+        from heurcache.workload.module_copy import trace_copy
 
-    def __init__(self, given: Sequence[Tensor]) -> None:
-        super().__init__()
-        # A few operators have no rule for fakes, and are run on zeros to learn their shapes.
-        self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        # Autocast passes the meta device by, so fakes claim to be on a real one.
-        self._device = next((one.device for one in given if one.is_cuda), torch.device("cpu"))
-        self._made: dict[int, tuple[Tensor, Tensor]] = {}  # Held, so that no id is used again.
-        self._gradients: list[tuple[Tensor, Tensor | None]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self.swap(args), **self.swap(kwargs or {}))
-
-    def swap(self, tree: Any) -> Any:
-        return tree_map_only(Tensor, self._fake, tree)
-
-    def restore_gradients(self) -> None:
-        """A checkpoint runs again within the backward pass, where this mode does not reach."""
-        for real, gradient in self._gradients:
-            real.grad = gradient
-
-    def _fake(self, real: Tensor) -> Tensor:
-        if isinstance(real, fake_tensor.FakeTensor):
-            return real
-        if id(real) not in self._made:
-            self._made[id(real)] = real, self._make(real)
-            if real.is_leaf and real.requires_grad:
-                self._gradients.append((real, real.grad))
-        return self._made[id(real)][1]
-
-    def _make(self, real: Tensor) -> Tensor:
-        like: dict[str, Any] = {"dtype": real.dtype, "device": self._device}
-        value = None
-        if real.numel() == 1 and not (real.is_meta or real.requires_grad):
-            with fake_tensor.unset_fake_temporarily():
-                value = real.tolist()  # Such as a step's number, on which a module may branch.
-        with self.mode:
-            if value is not None:
-                return torch.tensor(value, **like)
-            fake = torch.empty_strided(real.shape, real.stride(), **like)
-            if isinstance(real, nn.Parameter):
-                return nn.Parameter(fake, real.requires_grad)
-            fake.requires_grad_(real.requires_grad)
-            return fake if real.is_leaf else fake.clone()
+        outcome = trace_copy(call)
+    except (ImportError, TaskFailed) as error:
+        if _AUTOGRAD_REFUSES_FORK in in_fork.traceback:
+            in_fork = _untraceable(call, "after a backward pass, autograd refuses to run in a fork")
+        message = f"{in_fork.message} Tracing a copy in a new interpreter failed too: {error}."
+        return in_fork._replace(message=message)
+    if isinstance(outcome, Traced):
+        outcome.notes.append(
+            f"{call.name} could not be traced in a fork, so a copy was traced in a new "
+            "interpreter. There, the globals of imported modules have their initial values."
+        )
+    return outcome
 
 
-def _slots_of(layer: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
-    for store in (layer._parameters, layer._buffers):  # noqa: SLF001
-        yield from ((store, key, one) for key, one in store.items() if one is not None)
+def _untraceable(call: ModuleCall, cause: str) -> Untraceable:
+    return Untraceable(f"{call.name} cannot be traced: {cause}. Instead, {RUN_IT_INSTEAD}.")
 
 
 def _autocast_notes() -> list[str]:
-    depth = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
-    if not depth or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+    """Return a note if the caller is inside an `autocast` block that torch has turned off."""
+    # Torch tells the depth of `autocast` blocks only when that depth is changed.
+    torch.autocast_increment_nesting()
+    depth = torch.autocast_decrement_nesting()
+    if depth == 0 or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return []
     return [
         'autocast is off, as it always is for "cuda" without a GPU. To have its types, trace '

@@ -1,9 +1,8 @@
-import copy
+"""Tests of which convolutions `Workload.from_module` finds."""
+
 import itertools
-from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,11 +19,12 @@ from tests.workload.networks import UNet, profile, unet_counts  # noqa: E402
 X = torch.ones(2, 3, 12, 12)
 
 
-def keys(workload):
+def problem_keys(workload):
     return [problem.key for problem in workload.counts]
 
 
-def letters(workload):
+def directions(workload):
+    """Return a letter for each call: F for forward, B for backward data, W for the weights."""
     return "".join(problem.key[-1] * calls for problem, calls in workload.counts.items())
 
 
@@ -43,12 +43,12 @@ def test_frozen_layers_and_the_inputs_gradient_decide_the_backward_problems():
     net = nn.Sequential(*(nn.Conv2d(3 + i, 4 + i, 1) for i in range(3)))
     net[0].requires_grad_(False)
     net[2].weight.requires_grad_(False)
-    assert letters(Workload.from_module(net, X, training=True)) == "FFFBW"
+    assert directions(Workload.from_module(net, X, training=True)) == "FFFBW"
     wanted = X.clone().requires_grad_()
-    assert letters(Workload.from_module(net, wanted, training=True)) == "FFFBBWB"
+    assert directions(Workload.from_module(net, wanted, training=True)) == "FFFBBWB"
     assert wanted.grad is None
     frozen = Workload.from_module(net.requires_grad_(False), X, training=True)
-    assert letters(frozen) == "FFF"
+    assert directions(frozen) == "FFF"
     assert "no output needs a gradient" in frozen.notes[0]
 
 
@@ -64,7 +64,7 @@ def test_checkpoints_run_forward_again_and_results_may_be_objects(reentrant):
         y = checkpoint(lambda t: second(t).sin(), first(x), use_reentrant=reentrant)
         return Result({"y": scale * y})
 
-    assert letters(Workload.from_module(run, X, training=True, scale=2)) == "FFFBWW"
+    assert directions(Workload.from_module(run, X, training=True, scale=2)) == "FFFBWW"
     assert first.weight.grad is None
     assert second.weight.grad is None
 
@@ -91,7 +91,7 @@ def test_1d_3d_and_same_padding():
     ]
     for layer, shape, key in cases:
         x = torch.empty(shape, dtype=layer.weight.dtype)
-        assert keys(Workload.from_module(layer, x)) == [key]
+        assert problem_keys(Workload.from_module(layer, x)) == [key]
 
 
 @pytest.mark.parametrize("which", ["weights", "input"])
@@ -117,7 +117,7 @@ def test_a_layout_by_chance_counts_only_where_pytorch_would_pass_it_on(monkeypat
     for setting, layout in (("0", "NCHW"), ("1", "NHWC")):
         monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", setting)
         for found in (Workload.from_module(run, X), Workload.read(trace)):
-            assert [one.layout for one in found.counts] == ["NCHW", layout]
+            assert [problem.layout for problem in found.counts] == ["NCHW", layout]
             assert ("1 call on channels-last tensors" in "".join(found.notes)) == (layout == "NCHW")
 
 
@@ -154,16 +154,18 @@ def test_a_grouped_layer_with_dilation_is_left_out_as_pytorch_does():
 def test_a_3d_transposed_layer_hands_on_its_layout_as_on_a_gpu():
     net = nn.Sequential(nn.ConvTranspose3d(4, 4, 2, 2), nn.Conv3d(4, 4, 3))
     x = torch.empty(1, 4, 3, 3, 3).contiguous(memory_format=torch.channels_last_3d)
-    assert [one.layout for one in Workload.from_module(net, x).counts] == ["NDHWC"] * 2
+    assert [problem.layout for problem in Workload.from_module(net, x).counts] == ["NDHWC"] * 2
 
 
 def test_channels_last_is_told_from_strides_as_torch_tells_it():
     backend = torch._C._ConvBackend.Slow2d
     for shape in itertools.product((1, 3), repeat=4):
         for order in itertools.permutations(range(4)):
-            one = torch.empty(shape).permute(order)
-            theirs = torch._C._conv_determine_backend_memory_format(one, X, backend)
-            assert is_channels_last(one.shape, one.stride()) == (theirs == torch.channels_last)
+            tensor = torch.empty(shape).permute(order)
+            theirs = torch._C._conv_determine_backend_memory_format(tensor, X, backend)
+            assert is_channels_last(tensor.shape, tensor.stride()) == (
+                theirs == torch.channels_last
+            )
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -178,84 +180,37 @@ def test_nothing_is_computed_or_allocated():
     with torch.device("meta"):
         net = nn.Sequential(*(nn.Conv2d(2**15, 2**15, 3, padding=1) for _ in range(4)))  # 150 GB
         x = torch.empty(64, 2**15, 256, 256)
-    assert letters(Workload.from_module(net, x, training=True)) == "FFFFBBBWWWW"
+    assert directions(Workload.from_module(net, x, training=True)) == "FFFFBBBWWWW"
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("fails", [False, True])
-def test_the_module_is_left_as_it_was(fails):
-    class Stateful(UNet):
-        def forward(self, x):
-            self.steps += 1
-            self.last = x
-            self.seen.append(x)
-            self.total += 1
-            y = super().forward(x)
-            return y.tolist() if fails else y
-
-    net = Stateful()
-    net.steps, net.seen, net.total = 0, [], torch.zeros(2)
-    nn.utils.weight_norm(net.stem)
-    held = [*net.parameters(), *net.buffers(), net.stem.weight, net.total]
-    before, random = copy.deepcopy(net.state_dict()), torch.get_rng_state()
-    try:
-        Workload.from_module(net, X, training=True)
-    except InvalidInput:
-        assert fails
-    now = [*net.parameters(), *net.buffers(), net.stem.weight, net.total]
-    assert list(map(id, now)) == list(map(id, held))
-    assert all(torch.equal(before[name], one) for name, one in net.state_dict().items())
-    assert all(one.grad is None for one in net.parameters())
-    assert (net.steps, net.seen, net.total.tolist(), net.training) == (0, [], [0, 0], True)
-    assert not hasattr(net, "last")
-    assert torch.equal(random, torch.get_rng_state())
+def test_a_module_is_reached_through_a_method_a_closure_or_a_wrapper():
+    net = nn.Conv2d(3, 4, 1, device="meta")
+    for given in (net.forward, lambda x: net(x), nn.DataParallel(net), torch.compile(net)):
+        assert directions(Workload.from_module(given, X, training=True)) == "FW"
 
 
-class Frozen(OrderedDict):
-    """As the config of a diffusers model."""
-
-    def update(self, *_):
-        raise TypeError("frozen")
-
-
-class Caching(nn.Conv2d):
-    def __init__(self):
-        super().__init__(3, 4, 1)
-        self.config, self.grid = Frozen(scale=2), None
-        self.helper = SimpleNamespace(frames=[[]], calls=[])
-
-    def forward(self, x):
-        self.grid = torch.arange(12)
-        self.helper.frames[0].append({"x": x})
-        self.helper.mean = x.mean()
-        self.helper.calls.append(1)
-        return super().forward(x) * self.config["scale"]
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda net: net,
-        lambda net: net.forward,
-        lambda net: lambda x: net(x),
-        lambda net: eval("lambda x: net(x)", {"net": net}),
-        lambda net: partial(lambda one, x: one(x), net),
-        lambda net: type("Pipeline", (SimpleNamespace,), {"__call__": lambda p, x: p.net(x)})(
-            net=net
-        ),
-    ],
-)
-def test_no_fake_stays_behind_and_a_frozen_config_is_not_touched(wrap):
-    net = Caching()
-    assert letters(Workload.from_module(wrap(net), X)) == "F"
-    assert (net.config, net.grid) == ({"scale": 2}, None)
-    assert vars(net.helper) == {"frames": [[]], "calls": [1]}
-
-
-def test_a_step_that_runs_backward_itself_gets_no_note():
+def test_a_step_written_for_a_gpu_is_traced_without_one():
     net = nn.Conv2d(3, 4, 1)
-    found = Workload.from_module(lambda x: net(x).sum().backward(), X, training=True)
-    assert (letters(found), found.notes, net.weight.grad) == ("FW", (), None)
+
+    def step(x):
+        with torch.autocast("cuda"):
+            net(x.cuda() + torch.ones(1, device="cuda:1"))
+        with torch.autocast("cuda", torch.bfloat16):
+            net(x.to("cuda"))
+
+    assert [problem.dtype for problem in Workload.from_module(step, X).counts] == ["fp16", "bf16"]
+
+
+def test_a_step_that_runs_backward_itself_is_not_run_backward_again():
+    net = nn.Conv2d(3, 4, 1)
+
+    def step(x):
+        loss = net(x).sum()
+        loss.backward()
+        return loss
+
+    found = Workload.from_module(step, X, training=True)
+    assert (directions(found), found.notes, net.weight.grad) == ("FW", (), None)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -269,7 +224,9 @@ def test_torchscript_modules_and_methods():
 def test_what_cannot_be_traced_gets_advice():
     conv = nn.Conv2d(3, 4, 1, bias=False)
     for module, x, words in [
-        (lambda x: conv(x) if x.sum() > 0 else x, X, "depends on a tensor's values.*record_shapes"),
+        (lambda x: conv(x) if x.sum() > 0 else x, X, "tensor's values.*heurcache run --rehearse"),
+        (lambda x: conv(x).sum().backward(), X, "Trace it with training=True"),
+        (lambda x: ThreadPoolExecutor().submit(conv, x).result(), X, "on another thread"),
         (conv, X[:, :2], "Check that it takes these inputs"),
         (conv, X.half(), "float16 input and torch.float32 weights"),
         (nn.LazyConv2d(4, 1), X, "Call it once"),
@@ -293,6 +250,6 @@ def test_resnet50_agrees_with_a_real_runs_trace(tmp_path):
     found = Workload.from_module(net, x, training=True)
     trace = profile(lambda: net(x).sum().backward(), tmp_path / "trace.json")
     assert list(found.counts.items()) == list(Workload.read(trace).counts.items())
-    forward = {one for one in found.counts if one.direction == "forward"}
+    forward = {problem for problem in found.counts if problem.direction == "forward"}
     assert forward == {layer.problem for layer in layers(2, 32, shrink=16)}
     assert sum(found.counts.values()) == 3 * 53 - 1
