@@ -35,6 +35,17 @@ class Wheel:
         """Run these functions' definitions, with `given` in place of what they import."""
         return self._run(module, _HEADER, lambda node: node.name in names, given)
 
+    def assigned(self, module: str, function: str | None, variable: str) -> list[ast.expr]:
+        """Return what is assigned to a variable in a function, or with `None` in the module."""
+        tree = ast.parse(self._archive.read(f"{self.engine}/{module}"))
+        scopes = [node for node in tree.body if getattr(node, "name", None) == function]
+        return [
+            node.value
+            for scope in scopes
+            for node in ast.walk(scope)
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == variable
+        ]
+
     def kernel(self, solver: str) -> Any:
         module, _, name = KERNELS[self.engine, solver].partition(":")
         found = self._run(module, _TRITON, lambda node: "triton.jit" in _decorators(node), {})
@@ -48,7 +59,7 @@ class Wheel:
         given: dict[str, Any],
     ) -> dict[str, Any]:
         tree = ast.parse(self._archive.read(f"{self.engine}/{module}"))
-        nodes = [one for one in tree.body if isinstance(one, ast.FunctionDef) and wanted(one)]
+        nodes = [node for node in tree.body if isinstance(node, ast.FunctionDef) and wanted(node)]
         for node in nodes:  # No caching, and no tuning.
             node.decorator_list = [d for d in node.decorator_list if ast.unparse(d) == "triton.jit"]
         path = self.root / module
