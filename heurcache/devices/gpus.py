@@ -5,17 +5,22 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from heurcache._runtime.text import pattern
+from heurcache.devices.products import PRODUCTS
 
 # The most shared memory that one block may ask for, in KiB.
 _SHARED_KIB = {
-    "sm70": 96,
+    **dict.fromkeys(("sm50", "sm52", "sm53", "sm60", "sm61", "sm62"), 48),
+    **dict.fromkeys(("sm70", "sm72"), 96),
     "sm75": 64,
-    "sm80": 163,
-    **dict.fromkeys(("sm86", "sm89", "sm120", "sm121"), 99),
-    **dict.fromkeys(("sm90", "sm100", "sm103"), 227),
-    **dict.fromkeys(("gfx906", "gfx908", "gfx90a", "gfx942"), 64),
-    **dict.fromkeys(("gfx1030", "gfx1100", "gfx1151", "gfx1201"), 64),
+    **dict.fromkeys(("sm80", "sm87"), 163),
+    **dict.fromkeys(("sm86", "sm88", "sm89", "sm120", "sm121"), 99),
+    **dict.fromkeys(("sm90", "sm100", "sm101", "sm103", "sm110"), 227),
+    **dict.fromkeys((arch for arch, _ in PRODUCTS.values() if arch.startswith("gfx")), 64),
+    **dict.fromkeys(("gfx909", "gfx940", "gfx941", "gfx1037"), 64),
     "gfx950": 160,
+    # These may have more. They are given the limit of the architecture that they follow.
+    "sm107": 227,
+    **dict.fromkeys(("gfx1250", "gfx1251"), 160),
 }
 
 # The peak rate for each data type, as a multiple of the rate for fp16, where the two differ.
@@ -55,6 +60,7 @@ class Gpu(NamedTuple):
 GPUS = (
     Gpu("v100", "sm70", 80, 900, 125),
     Gpu("t4", "sm75", 40, 320, 65, "Tesla T4"),
+    Gpu("2080-ti", "sm75", 68, 616, 54, "NVIDIA GeForce RTX 2080 Ti"),
     Gpu("a100", "sm80", 108, 2039, 312, "NVIDIA A100-SXM4-80GB"),
     Gpu("a100-40gb", "sm80", 108, 1555, 312, "NVIDIA A100-SXM4-40GB"),
     Gpu("a800", "sm80", 108, 2039, 312, "NVIDIA A800-SXM4-80GB"),
@@ -66,7 +72,17 @@ GPUS = (
     Gpu("a5000", "sm86", 64, 768, 111, "NVIDIA RTX A5000"),
     Gpu("a6000", "sm86", 84, 768, 155, "NVIDIA RTX A6000"),
     Gpu("3090", "sm86", 82, 936, 71, "NVIDIA GeForce RTX 3090"),
+    Gpu("3090-ti", "sm86", 84, 1008, 80, "NVIDIA GeForce RTX 3090 Ti"),
+    Gpu("3080-ti", "sm86", 80, 912, 68, "NVIDIA GeForce RTX 3080 Ti"),
+    Gpu("3080", "sm86", 68, 760, 60, "NVIDIA GeForce RTX 3080"),
+    Gpu("3070", "sm86", 46, 448, 41, "NVIDIA GeForce RTX 3070"),
+    Gpu("3060", "sm86", 28, 360, 25, "NVIDIA GeForce RTX 3060"),
     Gpu("4090", "sm89", 128, 1008, 165, "NVIDIA GeForce RTX 4090"),
+    Gpu("4090-d", "sm89", 114, 1008, 147, "NVIDIA GeForce RTX 4090 D"),
+    Gpu("4080", "sm89", 76, 717, 97, "NVIDIA GeForce RTX 4080"),
+    Gpu("4080-super", "sm89", 80, 736, 104, "NVIDIA GeForce RTX 4080 SUPER"),
+    Gpu("4070", "sm89", 46, 504, 58, "NVIDIA GeForce RTX 4070"),
+    Gpu("4060-ti", "sm89", 34, 288, 44, "NVIDIA GeForce RTX 4060 Ti"),
     Gpu("l4", "sm89", 58, 300, 121, "NVIDIA L4"),
     Gpu("l20", "sm89", 92, 864, 120, "NVIDIA L20"),
     Gpu("l40", "sm89", 142, 864, 181, "NVIDIA L40"),
@@ -91,6 +107,10 @@ GPUS = (
     Gpu("6000-blackwell", "sm120", 188, 1792, 500),
     Gpu("5000-blackwell", "sm120", 110, 1344, 260),
     Gpu("5090", "sm120", 170, 1792, 210, "NVIDIA GeForce RTX 5090"),
+    Gpu("5080", "sm120", 84, 960, 113, "NVIDIA GeForce RTX 5080"),
+    Gpu("5070-ti", "sm120", 70, 896, 88, "NVIDIA GeForce RTX 5070 Ti"),
+    Gpu("5070", "sm120", 48, 672, 62, "NVIDIA GeForce RTX 5070"),
+    Gpu("5060-ti", "sm120", 36, 448, 47, "NVIDIA GeForce RTX 5060 Ti"),
     Gpu("gb10", "sm121", 48, 273, 125, "NVIDIA GB10"),
     Gpu("mi50", "gfx906", 60, 1024, 26.5),
     Gpu("mi60", "gfx906", 64, 1024, 29.5),
@@ -160,3 +180,11 @@ def usual_gpu(arch: str, compute_units: int | None = None) -> Gpu | None:
     """Return the arch's most common product, preferring those with this many compute units."""
     gpus = [gpu for gpu in GPUS if gpu.arch == arch]
     return min(gpus, key=lambda gpu: gpu.compute_units != compute_units, default=None)
+
+
+def stand_in_gpu(arch: str, like: Gpu) -> Gpu | None:
+    """Describe a real architecture that has no product in `GPUS`, with the rates of another GPU.
+
+    The limit on shared memory is the architecture's own. The result is named after it.
+    """
+    return like._replace(name=arch, arch=arch, reported=None) if arch in _SHARED_KIB else None

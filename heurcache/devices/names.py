@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from heurcache._runtime.text import brief, pattern
-from heurcache.devices.gpus import Gpu, gpu_named, usual_gpu
+from heurcache.devices.gpus import GPUS, Gpu, gpu_named, stand_in_gpu, usual_gpu
 from heurcache.devices.products import PRODUCTS, product_key, product_words, without_namesakes
 from heurcache.errors import ModelNotFound
 
@@ -34,6 +34,7 @@ class Arch(NamedTuple):
 # The arch of a model that reads the device's properties as features, and so serves every GPU.
 ANY = Arch("any")
 
+_ARCHS_WITH_RATES = frozenset(gpu.arch for gpu in GPUS)
 _MAX_NAME_LENGTH = 200
 _GFX_NAME = r"gfx[ -]?((?:[6-9]|1[0-9])[0-9a-f]{2})"
 # The architectures whose compute units MIOpen counts in pairs, as work-group processors.
@@ -85,8 +86,13 @@ def arch_of(gpu: Gpu) -> Arch:
 
 
 def gpu_of(device: Arch) -> Gpu | None:
-    """Return the device's limits and rates, or else those of its arch's likeliest product."""
+    """Return the device's limits and rates, or else those of its arch's likeliest product.
+
+    A real arch that has no known product takes the rates of the nearest arch that has one.
+    """
     gpu = gpu_named(device.product or "") or usual_gpu(device.name, device.compute_units)
+    if gpu is None and (like := usual_gpu(nearest(device.name, _ARCHS_WITH_RATES) or "")):
+        gpu = stand_in_gpu(device.name, like)
     return gpu and gpu._replace(compute_units=device.compute_units or gpu.compute_units)
 
 

@@ -12,7 +12,8 @@ from heurcache._runtime.text import pattern
 # N compute units, as AMD counts them. The code names of chips, the names of series and NVIDIA's
 # products each cover several sizes, so they have no count.
 _KEYS_BY_ARCH = {
-    "gfx950": "mi355x:256 mi355:256 mi350x:256 mi350 cdna4",
+    "gfx1250": "mi455x",
+    "gfx950": "mi355x:256 mi355:256 mi350x:256 mi350p mi350 cdna4",
     "gfx942": "mi325x:304 mi325:304 mi300x:304 mi300a:228 mi308x:80 mi308:80 mi300 aquavanjaram"
     " cdna3",
     "gfx90a": "mi250x:110 mi250:104 mi210:104 mi200 aldebaran cdna2",
@@ -54,7 +55,10 @@ _KEYS_BY_ARCH = {
     "gfx1153": "820m:2",
     "gfx1200": "9060xt:32 9060:28 navi44",
     "gfx1201": "9070xt:64 9070:56 9070gre:48 r9700:64 r9700s:64 r9600d:48 navi48",
-    "sm100": "b100",  # NVIDIA's other products are in `gpus`, with their limits.
+    # NVIDIA's other products are in `gpus`, with their limits.
+    "sm100": "b100",
+    "sm110": "thor",
+    "sm87": "orin orinnvgpu",
 }
 
 # Each product's architecture and compute units, or 0 if it has no single count, by its key.

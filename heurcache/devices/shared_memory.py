@@ -9,7 +9,7 @@ import numpy as np
 
 # These architectures feed the matrix cores asynchronously, straight from shared memory, provided
 # that a tile has enough rows.
-_ASYNCHRONOUS_ARCHS = ("sm90", "sm100", "sm103")
+_ASYNCHRONOUS_ARCHS = ("sm90", "sm100", "sm101", "sm103", "sm107", "sm110")
 _MIN_ASYNCHRONOUS_ROWS = 64
 _BARRIER_BYTES = 1024
 # The share by which gfx950 pads its buffers.
