@@ -62,10 +62,8 @@ class LiveDatabases:
                 # The configuration goes first, so that MIOpen finds it once it sees the record.
                 journaled = journal_line(self._perf_db.path.name, perf_record)
                 append_line(self._folder / JOURNAL, journaled, owned_like=like)
-                append_line(self._perf_db.path, perf_record, owned_like=like)
-                announce_change(self._perf_db.path, for_running_job=True)
-        append_line(self.find_db.path, record, owned_like=like)
-        announce_change(self.find_db.path, for_running_job=True)
+                self._perf_db.append_locked(perf_record, like)
+        self.find_db.append_locked(record, like)
 
     def withdraw_locked(self, keys: Collection[str]) -> None:
         """Remove the guesses of these find-db keys, with their configurations."""
@@ -78,15 +76,17 @@ class LiveDatabases:
     def _make_room_locked(self) -> None:
         if len(self.find_db.guessed) - len(self.find_db.exported_keys) < MAX_RUNNING_GUESSES:
             return
-        self._refresh_find_db(reads_ledger=True)  # An export may have added the latest guesses.
-        running = [key for key in self.find_db.guessed if key not in self.find_db.exported_keys]
+        # The ledger is read anew, since an export may have added or adopted some of the guesses.
+        exported = {key for key, _ in UserFolder(self._folder).listed_items(self._names[0])}
+        self.find_db.exported_keys = exported & self.find_db.guessed.keys()
+        running = [key for key in self.find_db.guessed if key not in exported]
         if len(running) >= MAX_RUNNING_GUESSES:
             oldest = running[: len(running) - MAX_RUNNING_GUESSES + _DROPPED_AT_ONCE]
             self.withdraw_locked(oldest)
             self.dropped += len(oldest)
 
-    def _refresh_find_db(self, *, reads_ledger: bool = False) -> None:
-        self._unreported |= self.find_db.refresh(reads_ledger=reads_ledger)
+    def _refresh_find_db(self) -> None:
+        self._unreported |= self.find_db.refresh()
 
 
 def _perf_keys(find_keys: Collection[str]) -> Iterator[str]:

@@ -29,6 +29,8 @@ _MAX_LOSS_TO_A_RIVAL = 2.0
 _NEIGHBOURS_CHECKED, _MAX_TOTAL_LOSS, _MAX_COUNTED_LOSS = 4, 0.4, 0.3
 _REMEMBERED_PREDICTIONS = 4096
 
+_demands = lru_cache(maxsize=4096)(demands)
+
 
 class ModelGuesser:
     """Guesses by one installation's solver model. Building it loads the model.
@@ -106,7 +108,7 @@ class ModelGuesser:
         is_spelt_right = "spelt_for" in network_of(model).metadata.provenance
         for name, reason in zip(ranking.names, ranking.reasons, strict=True):
             # The model's file may be older than our latest rule for what a configuration can run.
-            is_usable = isinstance(name, str) and reason is None and all_hold(demands(name), facts)
+            is_usable = isinstance(name, str) and reason is None and all_hold(_demands(name), facts)
             if is_usable and is_spelt_right:
                 return str(name)
             if is_usable and (spelt := spell_configuration(solver, name, version)):
@@ -125,9 +127,12 @@ class ModelGuesser:
     def _check_expected_loss(
         self, problem: ConvProblem, scored: Sequence[Row], max_expected_loss: float
     ) -> None:
-        # Only among the scored solvers: `_check_rivals` judges the others.
-        names = [row.name for row in scored]
-        if (self._ranker.rank(problem, names).expected_slowdown or 0) > max_expected_loss:
+        """Only the scored solvers count here, since `_check_rivals` judges the others."""
+        expected_loss = self._ranker.rank(problem).expected_slowdown
+        if expected_loss is None:
+            names = [row.name for row in scored]
+            expected_loss = self._ranker.rank(problem, names).expected_slowdown
+        if (expected_loss or 0) > max_expected_loss:
             raise NoSafeGuess("the model is not sure which solver wins")
 
     def _rank(self, problem: ConvProblem) -> tuple[list[Row], set[str]]:

@@ -156,14 +156,14 @@ def estimate(
     # The last column stands for any solver that we do not know of. It keeps a lone solver from
     # looking certain far away from where it was measured.
     measured = np.full((len(neighbours), len(solvers) + 1), _HOPELESS)
-    measured[:, :-1] = [_measured_log_ratios(neighbour, solvers) for neighbour in neighbours]
+    measured[:, :-1] = _measured_log_ratios(neighbours, solvers)
     regression = _Regression(location, neighbours)
     spreads = np.full(measured.shape[1], _SPREAD_WITHOUT_MODEL)
     log_ratios, expected_loss = regression.predict(measured, np.zeros_like(spreads), spreads)
     uses_model = False
     if predicted_ms and all(any(name in times for name in solvers) for times in predicted_ms):
         predicted = np.full((len(predicted_ms), len(spreads)), np.nan)
-        predicted[:, :-1] = [_log_ratios(times, solvers) for times in predicted_ms]
+        predicted[:, :-1] = _log_ratios(predicted_ms, solvers)
         spreads = np.where(np.isnan(predicted[-1]), spreads, _SPREAD_AROUND_MODEL)
         # For a solver that the model does not know, the neighbours' mean is the prediction.
         predicted = np.where(np.isnan(predicted), measured.mean(axis=0), predicted)
@@ -219,17 +219,14 @@ def _normal_cdf(value: float) -> float:
     return math.erfc(-value / math.sqrt(2)) / 2
 
 
-def _measured_log_ratios(neighbour: Neighbour, solvers: Sequence[str]) -> list[float]:
-    ratios = _log_ratios(neighbour.times_ms, solvers)
+def _measured_log_ratios(neighbours: Sequence[Neighbour], solvers: Sequence[str]) -> Vector:
+    ratios = _log_ratios([neighbour.times_ms for neighbour in neighbours], solvers)
     # Many builds list only the fastest solvers, so one that is missing was slower than those.
-    unlisted = max(_UNLISTED, *(ratio for ratio in ratios if ratio < _HOPELESS))
-    return [unlisted if math.isnan(ratio) else ratio for ratio in ratios]
+    unlisted = ratios.max(axis=1, keepdims=True, initial=_UNLISTED, where=ratios < _HOPELESS)
+    return np.where(np.isnan(ratios), unlisted, ratios)
 
 
-def _log_ratios(times_ms: TimesBySolver, solvers: Sequence[str]) -> list[float]:
-    """Return log(time / best time) for each solver, and NaN for one that has no time."""
-    best_ms = min(times_ms[solver] for solver in solvers if solver in times_ms)
-    return [
-        min(math.log(times_ms[solver] / best_ms), _HOPELESS) if solver in times_ms else math.nan
-        for solver in solvers
-    ]
+def _log_ratios(rows: Sequence[TimesBySolver], solvers: Sequence[str]) -> Vector:
+    """Return log(time / best time) in each row for each solver, and NaN where it has no time."""
+    logs = np.log([[times_ms.get(solver, math.nan) for solver in solvers] for times_ms in rows])
+    return np.asarray(np.minimum(logs - np.fmin.reduce(logs, axis=1, keepdims=True), _HOPELESS))

@@ -58,6 +58,7 @@ class RecordBuilder:
         policy: Policy,
     ) -> None:
         self.problem, self._measurements, self._policy = problem, measurements, policy
+        self._workspaces: dict[str, int | None] = {}
         choices = installation.memory_choices_bytes or _UNKNOWN_MEMORY_BYTES
         smallest, largest, tensor_bytes = choices[0], choices[-1], solvers.tensor_bytes(problem)
         # A workspace of up to `_spare_bytes` is safe, and one over `_possible_bytes` cannot fit.
@@ -69,7 +70,7 @@ class RecordBuilder:
 
     def may_fit(self, solver: str) -> bool:
         """Say false for a solver whose workspace cannot be had, so that Find would not run it."""
-        workspace_bytes = self._measurements.workspace_bytes(solver, self.problem)
+        workspace_bytes = self._known_workspace_bytes(solver)
         if workspace_bytes is None:
             workspace_bytes = solvers.workspace_bytes(solver, self.problem)
         return (workspace_bytes or 0) <= self._possible_bytes
@@ -99,6 +100,11 @@ class RecordBuilder:
         pick = next(iter(items))
         return Guess(pick, f"{self.problem.key}={';'.join(items.values())}", f"{source} {pick}")
 
+    def _known_workspace_bytes(self, solver: str) -> int | None:
+        if solver not in self._workspaces:
+            self._workspaces[solver] = self._measurements.workspace_bytes(solver, self.problem)
+        return self._workspaces[solver]
+
     def _check_naive(self, solver: str, *, is_pick: bool) -> None:
         """MIOpen always accepts the naive solver, so listing it keeps Find from ever running."""
         if solvers.is_naive(solver) and not (
@@ -113,7 +119,7 @@ class RecordBuilder:
 
         With less, immediate mode fails. With more, Find mode skips the solver.
         """
-        workspace_bytes = self._measurements.workspace_bytes(solver, self.problem)
+        workspace_bytes = self._known_workspace_bytes(solver)
         if workspace_bytes is not None:
             is_too_large = workspace_bytes > self._spare_bytes
         elif self._policy.no_immediate:

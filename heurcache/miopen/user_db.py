@@ -11,9 +11,10 @@ import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
-from heurcache._runtime.files import write_atomically
+from heurcache._runtime.files import append_line, write_atomically
 from heurcache.errors import InvalidInput
 from heurcache.formats.miopen.databases import parse_timing
 from heurcache.formats.miopen.guesses import (
@@ -46,14 +47,14 @@ class UserDatabase:
         self._start_afresh()
         self._take_in(self.content or b"")
 
-    def refresh(self, *, reads_ledger: bool = False) -> dict[str, list[str]]:
+    def refresh(self) -> dict[str, list[str]]:
         """Catch up with the file, and return the measured items of each key that has new ones."""
         signature = _signature_of(self.path)
-        if signature == self._signature and not reads_ledger:
+        if signature == self._signature:
             return {}
         old, content = self.content or b"", _read(self.path)
         has_only_grown = (content or b"").startswith(old) and old[-1:] in (b"", b"\n")
-        if has_only_grown and not reads_ledger:
+        if has_only_grown:
             changed_keys = self._take_in((content or b"")[len(old) :])
         else:
             self._listed = UserFolder(self.path.parent).listed_items(self.path.name)
@@ -63,6 +64,15 @@ class UserDatabase:
             changed_keys = [key for key in keys if self.measured[key] != before.get(key)]
         self._signature, self.content = signature, content
         return {key: self.measured[key] for key in changed_keys}
+
+    def append_locked(self, record: str, owned_like: Path) -> None:
+        """Add a line to the file, and tell a running MIOpen. `refresh` must have come first."""
+        append_line(self.path, record, owned_like=owned_like)
+        announce_change(self.path, for_running_job=True)
+        old, line = self.content or b"", f"{record}\n".encode()
+        if old[-1:] in (b"", b"\n"):  # Otherwise the next `refresh` reads the file again.
+            self._take_in(line)
+            self._signature, self.content = _signature_of(self.path), old + line
 
     def _start_afresh(self) -> None:
         self._lines: list[bytes] = []
@@ -79,11 +89,11 @@ class UserDatabase:
             key, items = _parse(line)
             if not items and b"=" in line:
                 self._keys_without_items.add(key)
-            for item in items:
+            for item, is_marked in items.items():
                 is_listed = (key, item) in self._listed
                 if is_listed:
                     self.exported_keys.add(key)
-                if is_listed or has_guessed_time(item):
+                if is_listed or is_marked:
                     self.guessed.setdefault(key, []).append(item)
                 else:
                     self.measured.setdefault(key, []).append(item)
@@ -96,7 +106,7 @@ class UserDatabase:
     def has_guess(self, record: str) -> bool:
         """Say whether the database holds exactly this guessed record."""
         key, items = _parse(record.encode())
-        return self.guessed.get(key) == items
+        return self.guessed.get(key) == list(items)
 
     def is_damaged(self, key: str) -> bool:
         """Say whether a find-db has a line for the key, but no whole item in it."""
@@ -125,7 +135,7 @@ class UserDatabase:
     def _without_guesses(self, line: bytes, keys: Guesses) -> bytes:
         key, items = _parse(line)
         guessed = self.guessed.get(key, ()) if key in keys else ()
-        if not any(item in guessed for item in items):
+        if items.keys().isdisjoint(guessed):
             return line
         # MIOpen may have added items of its own to our line.
         text = line.rstrip(b"\r\n")
@@ -275,9 +285,12 @@ def _read(path: Path) -> bytes | None:
     return content
 
 
-def _parse(line: bytes) -> tuple[str, list[str]]:
-    key, _, items = _decode(line).partition("=")
-    return key.strip(), list(filter(None, map(str.strip, items.split(";"))))
+@lru_cache(maxsize=8192)  # A running job reads the same lines again whenever a file is replaced.
+def _parse(line: bytes) -> tuple[str, Mapping[str, bool]]:
+    """Return a line's key, and whether each of its items has a guessed time."""
+    key, _, values = _decode(line).partition("=")
+    items = filter(None, map(str.strip, values.split(";")))
+    return key.strip(), {item: has_guessed_time(item) for item in items}
 
 
 def _decode(text: bytes) -> str:

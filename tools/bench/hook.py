@@ -17,7 +17,7 @@ import torch
 
 from heurcache import ConvProblem
 from heurcache.miopen import Advisor, enable
-from tools.bench.picks import Bare, per_item
+from tools.bench.timing import Bare, time_per_item
 
 _NAME = "gfx942130.HIP.3_5_2_bench.ufdb.txt"
 _NEW_SHAPES = 1500  # Enough to reach the limit at which old guesses are dropped.
@@ -39,7 +39,7 @@ def main() -> None:
             plain = median(_seconds([lambda: torch.conv2d(image, weight)] * 500))
             with enable(scratch, rehearse=True):
                 hooked = median(_seconds([lambda: torch.conv2d(image, weight)] * 500))
-            ratios.append((hooked - plain) / per_item(bare.run, range(500)))
+            ratios.append((hooked - plain) / time_per_item(bare.run, range(500)))
         print(f"a shape seen before adds {median(ratios):.2f} of a bare call")
 
         weight = torch.ones(64, 64, 3, 3).bfloat16()

@@ -7,6 +7,7 @@ starts with the output of the forward convolution. `in_key_order` converts betwe
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from heurcache._runtime.text import brief, pattern
@@ -37,6 +38,7 @@ _FIND_KEY = pattern(
 _DTYPE_TRIPLE = pattern(f"({_DTYPE})" * 3, re.IGNORECASE)
 
 
+@lru_cache(maxsize=64)  # The advisor asks for one problem's key at each of its steps.
 def format_find_key(problem: Convolution) -> str:
     """Spell `problem` as MIOpen does in a find-db."""
     form = form_of(problem)
@@ -156,6 +158,7 @@ def is_perf_key(key: str) -> bool:
     return _PERF_KEY.fullmatch(key) is not None
 
 
+@lru_cache(maxsize=64)
 def format_perf_key(problem: Convolution) -> str:
     """Spell `problem` as MIOpen does in a text perf-db, which records no casts and one layout."""
     form = form_of(problem)

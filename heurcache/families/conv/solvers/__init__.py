@@ -124,8 +124,18 @@ def solvers_for(arch: str, problem: Convolution, build: Build = ANY_BUILD) -> li
     A build whose version is not known is assumed to have the solvers of `NEWEST_MEASURED`.
     """
     build = build._replace(version=build.version or NEWEST_MEASURED)
-    known = [name for name, row in SOLVERS.items() if re.fullmatch(row.known_on or ".*", arch)]
+    known = _known_solvers(arch, problem.direction)
     return [name for name in known if not isinstance(screen(arch, name, problem, build), str)]
+
+
+@lru_cache(maxsize=256)
+def _known_solvers(arch: str, direction: str) -> list[str]:
+    return [
+        name
+        for name, row in SOLVERS.items()
+        if direction in row.directions
+        and all(re.fullmatch(pattern or ".*", arch) for pattern in (row.archs, row.known_on))
+    ]
 
 
 def tensor_bytes(problem: Convolution) -> int:
