@@ -157,7 +157,9 @@ def test_no_configuration_model_is_written_that_loses_to_the_fixed_order(
         for number, problem in enumerate(PROBLEMS[::8], 1)
     )
     tuned.write_text("".join(lines))
-    monkeypatch.setattr(TrainingJob, "adjusted", lambda job, base: base._replace(steps=1, learning_rate=0.0))
+    monkeypatch.setattr(
+        TrainingJob, "adjusted", lambda job, base: base._replace(steps=1, learning_rate=0.0)
+    )
     status, output, _ = cli("adapt", tuned, "--db", user)
     assert status == 0 and "a fixed order does better" in output
     assert not list(user.rglob("*.hcm"))

@@ -10,6 +10,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median, quantiles
 
@@ -59,7 +60,7 @@ def main() -> None:
         find_db.write_text("".join(map(_measured_line, range(2, 202))))
         advisor = Advisor(find_db.rename(find_db.with_name(_NAME.replace("3_5_2", "3_5_9"))))
         problems = [_layer(1, size) for size in sizes]
-        spent_s = _seconds([lambda p=problem: advisor.prepare(p) for problem in problems])  # type: ignore[misc]
+        spent_s = _seconds([partial(advisor.prepare, problem) for problem in problems])
         guessed = len(advisor.user_find_db.guessed) + advisor.databases.dropped
         _say(f"a new shape, by 200 measured neighbours (about {guessed:,} guessed)", spent_s[1:])
 

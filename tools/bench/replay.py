@@ -79,7 +79,7 @@ def main() -> None:
     options = parser.parse_args()
     cases = list(_cases(options.data, _november_model(options.data, options.keep), options.seed))
     print(
-        "| Case | Problems | Finds skipped | Loss | Arithmetic mean | Model alone | Nearest problem alone |"
+        "| Case | Problems | Finds skipped | Loss | Arithmetic mean | Model alone | Nearest alone |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|")
     for case in cases:

@@ -136,7 +136,7 @@ def _contest(
     arch = installation.device.name
     records = sum(len(dataset.records) for dataset in datasets if dataset.solver == solver)
     incumbent = _incumbent(cache, installation.device, solver)
-    incumbent_package = incumbent and unpack(read_file(incumbent.path))
+    incumbent_package = unpack(read_file(incumbent.path)) if incumbent else None
     absent = [] if solver else gathering.absent_solvers(datasets, traits, arch, incumbent)
     is_self_sufficient = solver is not None and records >= _ENOUGH_TUNED_RECORDS
     start = None if is_self_sufficient else incumbent

@@ -8,11 +8,12 @@ import random
 from contextlib import suppress
 from typing import Any
 
-from heurcache.devices.names import Arch
 from heurcache.errors import InvalidProblem
 from heurcache.families.conditions import Conditions
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.metadata import Metadata
+from heurcache.model.model import metadata_of
+from heurcache.training.learners.base import TrainingJob
 
 # The rehearsed problems are drawn from these values. A value that is repeated is drawn more often.
 _CHANNELS = (3, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048)
@@ -34,9 +35,11 @@ def rehearsed_problems(start: Metadata, count: int) -> list[ConvProblem]:
     return problems
 
 
-def kept_domain(start: Metadata | None, arch: Arch) -> list[Conditions]:
+def kept_domain(job: TrainingJob) -> list[Conditions]:
     """Return the regions that a new model inherits. Another arch's say nothing about this one."""
-    return list(start.domain) if start is not None and start.arch == arch.name else []
+    if job.start is None or job.start.arch != job.arch.name:
+        return []
+    return list(metadata_of(job.start).domain)
 
 
 def _common_problem(rng: random.Random, region: Conditions) -> ConvProblem:

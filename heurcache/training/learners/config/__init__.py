@@ -53,7 +53,7 @@ class ConfigLearner(Learner):
         self, job: TrainingJob, own: Sequence[Dataset], related: Sequence[Dataset]
     ) -> None:
         self._job = job
-        self._kept_domain = kept_domain(job.start and network_of(job.start).metadata, job.arch)
+        self._kept_domain = kept_domain(job)
         self._guesses: list[Win] = []
         if job.start is not None:
             problems = [record.problem for dataset in own for record in dataset.records]

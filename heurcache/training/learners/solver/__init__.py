@@ -65,7 +65,7 @@ class SolverLearner(Learner):
                 f"the records name {len(solvers)} solvers; the limit is {MAX_SOLVERS}"
             )
         self._job = job
-        self._kept_domain = kept_domain(job.start and network_of(job.start).metadata, job.arch)
+        self._kept_domain = kept_domain(job)
         record_count = len(own_records) + sum(len(dataset.records) for dataset in related)
         self._settings = job.adjusted(settings_for(record_count, from_start=job.start is not None))
         self.steps = self._settings.steps
