@@ -106,6 +106,8 @@ def locate(folders: Sequence[StrPath], key: Key) -> tuple[Path, ...]:
     """Return the model's file, or MIOpen's set of files, from the first folder that has any."""
     for paths in _file_sets(folders, key):
         missing = [path.name for path in paths if not _is_present(path)]
+        if len(paths) > 1 and len(missing) < len(paths) and (refusal := _why_newer(paths[0])):
+            raise ModelCorrupt(refusal)
         if not missing:
             return paths
         if len(missing) < len(paths):
@@ -183,6 +185,13 @@ def _is_present(path: Path) -> bool:
             return False
         raise ModelCorrupt(f"{path}: it cannot be read: {error.strerror}") from error
     return True
+
+
+def _why_newer(path: Path) -> str | None:
+    # This is imported late, since only a folder with MIOpen's own files needs it.
+    from heurcache.formats.miopen.newer import why_newer
+
+    return why_newer(path)
 
 
 def _listing(folder: StrPath) -> list[str]:

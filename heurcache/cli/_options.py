@@ -115,7 +115,7 @@ def choose_arch(arch: str | None, cache: ModelCache) -> str:
 
 def is_model_file(name: str) -> bool:
     """Return whether the name is that of one of our model files, or of one of MIOpen's."""
-    return name.lower().endswith((".hcm", ".tn.model", ".ktn.model"))
+    return name.lower().endswith((".hcm", ".tn.model", ".ktn.model", "_embeddings.bin"))
 
 
 def open_model(

@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from heurcache.errors import ModelNotFound
+from heurcache.errors import ModelCorrupt, ModelNotFound
 from heurcache.formats.miopen.documents import blame, parse_document
+from heurcache.formats.miopen.newer import EMBEDDINGS_SUFFIX, why_newer
 from heurcache.model.build import assemble
 from heurcache.model.metadata import Metadata, metadata_from_json
 from heurcache.model.model import Model, load_model
@@ -22,6 +23,8 @@ from heurcache.model.recipes import config_recipe, input_recipe
 SUFFIX = ".tn.model"
 # KernelTuningNet's files are recognised only in order to say that they are not supported.
 KERNEL_TUNING_NET_SUFFIX = ".ktn.model"
+# The endings of all the files that MIOpen's models come in, whether or not we can read them.
+ALL_SUFFIXES = (SUFFIX, KERNEL_TUNING_NET_SUFFIX, EMBEDDINGS_SUFFIX)
 
 _TWO_TOWER_PARTS = ("input_encoder", "kernel_config_encoder", "metadata")
 # Matches the name of any file of a set. Its groups are the arch and, if there is one, the solver.
@@ -46,23 +49,25 @@ def load_miopen_model(paths: Sequence[Path], arch: str, solver: str | None) -> M
 
 def load_any(path: Path) -> Model:
     """Load a `.hcm` file, or the set of MIOpen's files that `path` belongs to."""
-    if path.name.endswith((SUFFIX, KERNEL_TUNING_NET_SUFFIX)):
+    if path.name.endswith(ALL_SUFFIXES):
         return load_miopen_model(*set_of(path))
     return load_model(path)
 
 
 def package_at(path: Path) -> tuple[Package, str]:
     """Return the content of the model that `load_any` would load, and its digest."""
-    if path.name.endswith(SUFFIX):
+    if path.name.endswith(ALL_SUFFIXES):
         return translate_set(set_of(path))
     data = read_file(path)
     return unpack(data), digest_of(data)
 
 
 def set_of(path: Path) -> FileSet:
-    """Return the complete set that `path` belongs to, or raise `ModelNotFound`."""
+    """Return the whole set that `path` belongs to. Raises `ModelNotFound` or `ModelCorrupt`."""
     if path.name.endswith(KERNEL_TUNING_NET_SUFFIX):
         raise ModelNotFound(f"{path}: it is part of a KernelTuningNet, which is not supported")
+    if refusal := why_newer(path):
+        raise ModelCorrupt(refusal)
     match = SET_FILE.fullmatch(path.name)
     if match is None:
         raise ModelNotFound(

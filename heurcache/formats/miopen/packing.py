@@ -16,7 +16,7 @@ from heurcache.errors import InvalidInput, ModelCorrupt
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.miopen.documents import blame, parse_document
 from heurcache.formats.miopen.models import (
-    KERNEL_TUNING_NET_SUFFIX,
+    ALL_SUFFIXES,
     SET_FILE,
     SUFFIX,
     FileSet,
@@ -24,6 +24,7 @@ from heurcache.formats.miopen.models import (
     translate_set,
     with_origin,
 )
+from heurcache.formats.miopen.newer import why_newer
 from heurcache.formats.miopen.short_metadata import complete_metadata
 from heurcache.formats.miopen.translation import TWO_TOWER_RECIPE, describe_two_tower
 from heurcache.model.build import assemble
@@ -36,7 +37,6 @@ from heurcache.ranking.verification import with_checks
 
 _log = logging.getLogger(__name__)
 
-_MIOPEN_SUFFIXES = (SUFFIX, KERNEL_TUNING_NET_SUFFIX)
 _USAGE_HINT = (
     "Give files of MIOpen's (*.tn.model), or an input encoder, a config encoder, "
     "perhaps a scorer (*.onnx, in that order) and metadata (*.json)."
@@ -61,7 +61,7 @@ def packages_from(paths: Sequence[Path], arch: str | None, solver: str | None) -
     """
     check_solver_name(solver)
     files = list(dict.fromkeys(file for path in paths for file in _files_at(path)))
-    if all(file.name.endswith(_MIOPEN_SUFFIXES) for file in files):
+    if all(file.name.endswith(ALL_SUFFIXES) for file in files):
         packages = [translate_set(chosen)[0] for chosen in _chosen_sets(files, arch, solver)]
     else:
         packages = [_package_from_onnx(files, arch, solver)]
@@ -84,19 +84,26 @@ def _files_at(path: Path) -> list[Path]:
         ]
         wanted += [METADATA] if METADATA in documents else documents
     else:
-        wanted = list(filter(SET_FILE.fullmatch, names))
-        unsupported = [
-            name for name in names if name.endswith(_MIOPEN_SUFFIXES) and name not in wanted
-        ]
-        if not wanted:
-            wanted = unsupported  # `set_of` will then say why they are not supported.
-        elif unsupported:
-            _log.warning(
-                "%s: passed over models that are not supported: %s", path, brief(unsupported)
-            )
+        wanted = _readable_sets(path, [name for name in names if name.endswith(ALL_SUFFIXES)])
     if not wanted:
         raise InvalidInput(f"{path}: nothing to pack in it. {_USAGE_HINT}")
     return [path / name for name in wanted]
+
+
+def _readable_sets(folder: Path, names: list[str]) -> list[str]:
+    """Return the files of the sets that we can read, and warn about MIOpen's other files.
+
+    If none can be read, all are returned, so that `set_of` will say why.
+    """
+    newer = [name for name in names if why_newer(folder / name)]
+    readable = [name for name in names if SET_FILE.fullmatch(name) and name not in newer]
+    if not readable:
+        return newer or names
+    unsupported = [name for name in names if name not in readable and name not in newer]
+    for files, what in ((newer, "of a newer kind"), (unsupported, "that are not supported")):
+        if files:
+            _log.warning("%s: passed over models %s: %s", folder, what, brief(files))
+    return readable
 
 
 def _chosen_sets(files: list[Path], arch: str | None, solver: str | None) -> list[FileSet]:

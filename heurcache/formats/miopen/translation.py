@@ -14,6 +14,7 @@ from heurcache.errors import ModelCorrupt
 from heurcache.families.conv.keys import DIRECTIONS_BY_LETTER
 from heurcache.families.conv.solvers import directions_of
 from heurcache.formats.miopen.fdeep import Tower
+from heurcache.formats.miopen.newer import NEWER_KIND
 from heurcache.model.metadata import KnownCandidate, Metadata, RecipeSpec
 from heurcache.model.recipes.two_tower_config import engineered_config_width
 from heurcache.model.recipes.two_tower_input import LAYOUT_PARAMS, engineered_input_width
@@ -126,7 +127,7 @@ def describe_two_tower(
     if is_engineered:
         for key in _UNSUPPORTED_KEYS:
             if key in document:
-                raise ModelCorrupt(f"it has {key}; sets of that generation are not supported")
+                raise ModelCorrupt(f"this model, which has {key}, {NEWER_KIND}")
         if widths != engineered or str(input_constants.get("spatial_dim")) == "3":
             raise ModelCorrupt(
                 f"its encoders take widths of {widths[0]} and {widths[1]}, but it describes "

@@ -143,7 +143,7 @@ OPTIONAL = {"kind": "present_if_gt_one"}
         ({"missing_value_token": 1e40}, "missing_value_token cannot be"),
         ({"output_params": ["1_BlockSize"]}, r"widths of 43 and 21.* 20 and 1 \(raw\)"),
         ({"input_params": [*sets.INPUT_PARAMS, "moon"]}, "'moon'"),
-        ({"kernel_config_derived_features": []}, "generation"),
+        ({"kernel_config_derived_features": []}, "newer kind"),
         (layout(conditional_params={"A": {"kind": "odd"}}), "unknown kind 'odd'"),
         (layout(conditional_params={"A": OPTIONAL, "B": OPTIONAL}), "only one"),
         (layout(packed_params={"A": {"codec": "zip"}}), "unknown codec 'zip'"),
