@@ -69,6 +69,8 @@ class Rules:
     # Rules that judge configurations by their values list here every feature of the problem
     # that `screen` reads. If the list is empty, `screen` is only asked about kernels, by name.
     config_features: tuple[str, ...] = ()
+    # The version of the library that will run the problems, if the rules are made for one.
+    library_version: tuple[int, ...] | None = None
 
     def screen(self, arch: str, candidate: Any, problem: Problem) -> str | Test | None:
         """Say whether a candidate can run the problems that are of the same kind as `problem`.

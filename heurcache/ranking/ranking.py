@@ -13,7 +13,12 @@ from heurcache.families.base import Candidate, candidate_text
 from heurcache.ranking.eligibility import Eligibility
 from heurcache.ranking.order import FinalOrder, order_candidates
 from heurcache.ranking.reasons import Reason, ReasonKind
-from heurcache.ranking.slowdown import first_pick_margin, held_out_loss, unfamiliar_loss
+from heurcache.ranking.slowdown import (
+    first_pick_margin,
+    held_out_loss,
+    other_version_loss,
+    unfamiliar_loss,
+)
 from heurcache.ranking.times import predict_times_ms
 
 _NOT_COMPUTED: Any = object()
@@ -160,6 +165,7 @@ class Ranking:
         loss += unfamiliar_loss(
             margin, outside_domain=outside_domain, has_unknown_rival=has_unknown_rival
         )
+        loss += other_version_loss(network.metadata, candidates.rules.library_version)
         return math.expm1(loss)
 
     @property
@@ -317,9 +323,14 @@ def margin_of(ranking: Ranking) -> float:
 def describe_confidence(ranking: Ranking) -> str | None:
     """Say in words how sure the first pick is, if the model can tell."""
     unknown = ranking._unknown_rivals()
+    slowdown = ranking.expected_slowdown
+    if ranking.measured and unknown:
+        return f"the measured winner, but {_may_be_faster(unknown)}"
+    if ranking.measured and slowdown:
+        return f"the measured winner elsewhere, expected to be {slowdown:.1%} slower than the best"
     if ranking.measured:
-        return "the measured winner" + (f", but {_may_be_faster(unknown)}" if unknown else "")
-    if (slowdown := ranking.expected_slowdown) is not None:
+        return "the measured winner"
+    if slowdown is not None:
         return f"expected to be {slowdown:.1%} slower than the best"
     return f"uncertain, since {_may_be_faster(unknown)}" if unknown else None
 

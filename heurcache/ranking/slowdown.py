@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from heurcache.model.metadata import Metadata
+from heurcache.model.versions import learnt_versions
 from heurcache.ranking.order import FinalOrder
 
 # Beyond this margin, the extra loss of an unfamiliar ranking stops shrinking.
@@ -31,6 +32,11 @@ class _ExtraLoss(NamedTuple):
 _OUTSIDE_DOMAIN = _ExtraLoss(at_zero=0.25, scale=12)
 _UNKNOWN_RIVAL = _ExtraLoss(at_zero=0.5, scale=3)
 _OUTSIDE_DOMAIN_AND_UNKNOWN_RIVAL = _ExtraLoss(at_zero=1.4, scale=6)
+
+# What the winners of one version of MIOpen lose in another, by the same benchmark. This hardly
+# depends on the margin. From 3.5.0 to 3.5.2 it was up to 2%, and one larger update cost 10%.
+_OTHER_PATCH_LOSS = math.log(1.02)
+_OTHER_RELEASE_LOSS = math.log(1.10)
 
 
 def first_pick_margin(final_order: FinalOrder) -> float:
@@ -63,3 +69,17 @@ def unfamiliar_loss(margin: float, *, outside_domain: bool, has_unknown_rival: b
     if has_unknown_rival:
         return _UNKNOWN_RIVAL.at(margin)
     return 0.0
+
+
+def other_version_loss(metadata: Metadata, version: tuple[int, ...] | None) -> float:
+    """Return the extra loss under a version of MIOpen that the model did not learn from.
+
+    It is 0 if either that version or the model's own are unknown.
+    """
+    if version is None:
+        return 0.0
+    learnt = learnt_versions(metadata)
+    if not learnt or version in learnt:
+        return 0.0
+    is_same_release = any(known[:2] == version[:2] for known in learnt)
+    return _OTHER_PATCH_LOSS if is_same_release else _OTHER_RELEASE_LOSS

@@ -187,6 +187,6 @@ def _format_ms(time_ms: float) -> str:
 def _format_expected_slowdown(step: Step) -> str:
     if step.caveats:
         return "out of domain"
-    if step.measured:
+    if step.measured and not step.expected_slowdown:
         return "measured"
     return "unknown" if step.expected_slowdown is None else f"{step.expected_slowdown:.1%}"

@@ -16,6 +16,7 @@ class ConvRules(Rules):
 
     def __init__(self, build: Build) -> None:
         self.build = build
+        self.library_version = build.version
 
     def screen(self, arch: str, candidate: str, problem: Convolution) -> str | Test | None:
         return solvers.screen(arch, candidate, problem, self.build)
