@@ -9,6 +9,7 @@ import typer
 from heurcache.cli import _options
 from heurcache.cli._output import complain, report_datasets, say, showing_progress
 from heurcache.errors import InvalidInput
+from heurcache.evaluation.contest import gain_over_start
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.model.metadata import Metadata
@@ -108,7 +109,7 @@ def command(
         job = TrainingJob(target, name, seed, starts.get(name), credit)
         try:
             with showing_progress(f"training {file_name(target, name)}") as progress:
-                package = train(job, datasets, progress=progress)
+                package = train(job, datasets, progress=progress, score_start=True)
         except TooFewRecords as error:
             shortfalls.append(str(error))
         else:
@@ -141,3 +142,9 @@ def _say_model(path: Path, metadata: Metadata) -> None:
             say("    The model is no better than the best fixed order on these held-out records.")
         if score.get("loses_to_nearest"):
             say("    The model loses to copying the nearest measured problem's winner.")
+    if (gain := gain_over_start(metadata)) is not None:
+        start = metadata.provenance["started_from"]["file"]
+        if gain > 0:
+            say(f"  Training helped: on the held-out records, the new model beats {start}.")
+        else:
+            say(f"  Training did not help: on the held-out records, {start} is at least as good.")

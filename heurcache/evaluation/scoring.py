@@ -13,6 +13,8 @@ from heurcache.evaluation.nearest import NEAREST
 from heurcache.families.base import Record
 from heurcache.model.model import Model
 
+STARTING_MODEL = "starting model"
+
 
 class Figures(NamedTuple):
     """A summary of many outcomes. The field names are stored in model files.
@@ -104,15 +106,19 @@ def held_out_entry(
     fixed_outcomes: Sequence[Outcome],
     method: str = "a fifth of the layers held out",
     nearest_outcomes: Sequence[Outcome] = (),
+    start_outcomes: Sequence[Outcome] = (),
 ) -> dict[str, Any]:
     """Return one item of `Metadata.held_out`: a model's figures beside those of its baselines.
 
     `data` names the dataset. After cross-validation, pass the outcomes of all the folds together.
+    `start_outcomes` are those of the model that training started from.
     """
     model, fixed = summarise(outcomes), summarise(fixed_outcomes)
     baselines = {FIXED_ORDER: fixed}
     if nearest_outcomes:
         baselines[NEAREST] = summarise(nearest_outcomes)
+    if start_outcomes:
+        baselines[STARTING_MODEL] = summarise(start_outcomes)
     entry = {
         "data": data,
         "method": method,
@@ -123,6 +129,8 @@ def held_out_entry(
     }
     if nearest := baselines.get(NEAREST):
         entry |= {"loses_to_nearest": model.loses_to(nearest), "nearest": _rounded(nearest)}
+    if start := baselines.get(STARTING_MODEL):
+        entry["start"] = _rounded(start)
     return entry
 
 

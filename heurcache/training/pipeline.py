@@ -8,12 +8,15 @@ from typing import Any
 
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput
-from heurcache.evaluation.judging import Outcome, rank_each
+from heurcache.evaluation.contest import without_stored_winners
+from heurcache.evaluation.judging import Outcome, judge, rank_each
 from heurcache.evaluation.nearest import judge_nearest
 from heurcache.evaluation.scoring import held_out_entry, judge_held_out
 from heurcache.families.base import Family, Problem
 from heurcache.families.conv.solvers.versions import Version, version_in
 from heurcache.formats.base import Dataset
+from heurcache.formats.miopen.models import package_at
+from heurcache.formats.reading import fitted_to
 from heurcache.formats.tables.shortlists import shortlisted
 from heurcache.model.build import open_package
 from heurcache.model.metadata import Metadata
@@ -48,6 +51,7 @@ class _HeldOutOutcomes:
     model: list[Outcome] = field(default_factory=list)
     fixed_order: list[Outcome] = field(default_factory=list)
     nearest: list[Outcome] = field(default_factory=list)
+    start: list[Outcome] = field(default_factory=list)
 
 
 def train(
@@ -56,12 +60,15 @@ def train(
     related: Sequence[Dataset] = (),
     progress: Progress | None = None,
     on_fold: OnFold | None = None,
+    *,
+    score_start: bool = False,
 ) -> Package:
     """Train the job's model, and return it with its held-out scores. Raises `InvalidInput`.
 
     `datasets` count as measured on the job's arch, and those of unrelated solvers are ignored.
     `related` are datasets of other devices. A held-out group is withheld from them too. The same
-    job and the same datasets, in the same order, give the same package.
+    job and the same datasets, in the same order, give the same package. With `score_start`, the
+    starting model is scored on the same held-out records, which needs its file.
     """
     check_solver_name(job.solver)
     start = None if job.start is None else network_of(job.start)
@@ -85,7 +92,10 @@ def train(
     require_torch()
     on_step = _step_counter(progress, total=(len(folds) + 1) * learner.steps)
 
-    held_out = _cross_validate(learner, own, others, folds, on_step, on_fold)
+    rival = None
+    if score_start and job.start is not None:
+        rival = without_stored_winners(package_at(job.start.path)[0])
+    held_out = _cross_validate(learner, own, others, folds, on_step, on_fold, rival)
     noun = own[0].group_noun
     if not held_out:
         _log.warning("too few %ss to hold any out, so the model's quality is unknown", noun)
@@ -98,7 +108,9 @@ def train(
         trained_compute_units=_compute_units(job.arch, own, package.metadata, start),
         provenance=_provenance(job, own, other_devices, start),
         held_out=[
-            held_out_entry(name, outcomes.model, outcomes.fixed_order, method, outcomes.nearest)
+            held_out_entry(
+                name, outcomes.model, outcomes.fixed_order, method, outcomes.nearest, outcomes.start
+            )
             for name, outcomes in held_out.items()
         ],
         doubt=learner.doubt(calibrate(model_outcomes)),
@@ -126,8 +138,9 @@ def _cross_validate(
     folds: Sequence[int],
     on_step: Callable[[], None],
     on_fold: OnFold | None,
+    start: Model | None,
 ) -> dict[str, _HeldOutOutcomes]:
-    """Fit a model without each fold, and judge it and the baselines on that fold.
+    """Fit a model without each fold, and judge it, the baselines and `start` on that fold.
 
     The result is keyed by dataset name, and leaves out a dataset of which nothing was scored.
     """
@@ -153,6 +166,9 @@ def _cross_validate(
             outcomes.fixed_order += of_fixed_order
             if trained.family.is_tabular:
                 outcomes.nearest += judge_nearest(trained.family, seen, scored)
+            if start is not None:
+                (respelt,) = fitted_to(start, [tested._replace(records=scored)])
+                outcomes.start += judge(start, respelt.records)
     return {name: outcomes for name, outcomes in by_dataset.items() if outcomes.model}
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import heurcache as hc
 from heurcache.families.base import Record
+from heurcache.model.model import metadata_of
 from tests.training.world import conv, records, write_find_db
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -51,6 +52,22 @@ def test_from_a_shipped_model_keeps_its_solvers_and_credit(cli, db, tmp_path):
     model = hc.ModelCache([tmp_path]).get_model("gfx1100")
     assert {"ConvLargeFwd", "GemmWrwUniversal"} <= set(model.candidates)
     assert "Advanced Micro Devices" in model._network.metadata.provenance["credit"]
+
+
+def test_from_says_whether_it_helped_and_keeps_the_versions(cli, db, tmp_path):
+    assert cli("train", db, "-o", tmp_path / "first")[0] == 0
+    first = tmp_path / "first" / "gfx90a.hcm"
+    reversed_times = [record._replace(times_ms=record.times_ms[::-1]) for record in records()]
+    update = write_find_db(tmp_path / "gfx90a68.HIP.3_10_0_abc.ufdb.txt", reversed_times)
+    out = cli("train", update, "--from", first, "-o", tmp_path)[1]
+    assert "; starting model " in out
+    assert "Training helped" in out
+    provenance = metadata_of(hc.ModelCache([tmp_path]).get_model("gfx90a")).provenance
+    assert provenance["miopen_versions"] == ["3.5.2", "3.10.0"]
+
+    # The starting model already picks the winner of each of these.
+    easy = write_find_db(db, [record for record in records() if len(record.candidates) == 3])
+    assert "Training did not help" in cli("train", easy, "--from", first, "-o", tmp_path)[1]
 
 
 def test_a_perf_db_with_few_winners_is_only_noted(cli, db, tmp_path):

@@ -12,6 +12,7 @@ from tools import package_models
 ROOT = Path(__file__).parents[2]
 MANIFEST = """
 credit = "our lab"
+system_db_version = "3.3.0"
 [[model]]
 arch = "gfx942"
 data = ["db/*.fdb.txt"]
@@ -36,6 +37,7 @@ def test_it_rebuilds_the_same_bytes_and_refuses_a_worse_model(package, tmp_path,
     assert package()[0] == 0  # In a worker process; the rest run here, to save importing torch.
     first = (tmp_path / "gfx942.hcm").read_bytes()
     assert unpack(first).metadata.provenance["credit"] == "our lab"
+    assert unpack(first).metadata.provenance["miopen_versions"] == ["3.3.0"]
     monkeypatch.setattr(
         package_models,
         "run_tasks",

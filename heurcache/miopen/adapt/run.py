@@ -13,10 +13,10 @@ from heurcache._runtime.files import make_folders
 from heurcache.cache.model_cache import ModelCache
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.evaluation.contest import Contest, Scores, overall_loss
 from heurcache.formats.base import Dataset
 from heurcache.miopen import adaptation as store
 from heurcache.miopen.adapt import sources as gathering
-from heurcache.miopen.adapt.contest import Contest, Scores, overall_loss
 from heurcache.miopen.adaptation import Adaptation
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.solver_traits import SolverTraits

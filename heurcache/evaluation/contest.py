@@ -14,6 +14,7 @@ from heurcache.families.conv import CONV
 from heurcache.formats.base import Dataset
 from heurcache.formats.records import is_usable
 from heurcache.model.build import open_package
+from heurcache.model.metadata import Metadata
 from heurcache.model.model import Model
 from heurcache.model.package import MEASURED, Package
 
@@ -43,12 +44,7 @@ class Contest:
     """Give `judge_fold` to the training pipeline, and then read `scores`."""
 
     def __init__(self, incumbent: Package | None) -> None:
-        self._incumbent = None
-        if incumbent is not None:
-            # A model is asked only about problems that no database has, so the winners that it
-            # remembers from its own training must not count.
-            members = {name: data for name, data in incumbent.members.items() if name != MEASURED}
-            self._incumbent = open_package(incumbent._replace(members=members))
+        self._incumbent = None if incumbent is None else without_stored_winners(incumbent)
         self._outcomes: dict[str, _Outcomes] = defaultdict(lambda: _Outcomes([], [], [], []))
 
     def judge_fold(
@@ -80,6 +76,16 @@ class Contest:
         ]
 
 
+def without_stored_winners(package: Package) -> Model:
+    """Open a model so that it answers by its network alone.
+
+    A model is needed only for problems that no database has, so the winners that it remembers from
+    its own training must not count in a comparison.
+    """
+    members = {name: data for name, data in package.members.items() if name != MEASURED}
+    return open_package(package._replace(members=members))
+
+
 def overall_loss(figures: Sequence[Figures]) -> float:
     """Average the losses on several databases. Lower is better.
 
@@ -88,6 +94,15 @@ def overall_loss(figures: Sequence[Figures]) -> float:
     """
     weights = [math.sqrt(entry.records) for entry in figures]
     return sum(w * entry.loss for w, entry in zip(weights, figures, strict=True)) / sum(weights)
+
+
+def gain_over_start(metadata: Metadata) -> float | None:
+    """Return by how much a model's held-out loss is below its starting model's, if it had one."""
+    scores = [score for score in metadata.held_out if "start" in score]
+    if not scores:
+        return None
+    before = overall_loss([Figures(**score["start"]) for score in scores])
+    return before - overall_loss([Figures(**score["model"]) for score in scores])
 
 
 def _sample(records: Sequence[Record], count: int) -> list[Record]:
