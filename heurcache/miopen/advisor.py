@@ -92,7 +92,7 @@ class Advisor:
         self._earlier_guesses = self.user_find_db.guessed.keys() - self.user_find_db.exported_keys
         self._lock = threading.RLock()
         renew_after_fork(self)
-        self._learn()
+        self.measurements.add_user_records(self.user_find_db.measured)
 
     @property
     def user_find_db(self) -> UserDatabase:
@@ -130,7 +130,7 @@ class Advisor:
                 advice = self._decide(problem, policy, can_learn=runs_find and not immediate)
                 if deterministic and not _runs_deterministically(advice):
                     advice = Advice(problem, "find", NOT_DETERMINISTIC)
-                return self._store(advice)
+                advice = self._store(advice, policy)
         is_refused = deterministic and not _runs_deterministically(advice)
         return Advice(problem, "find", NOT_DETERMINISTIC) if is_refused else advice
 
@@ -202,7 +202,7 @@ class Advisor:
             configuration = self.decider.configuration(problem, guess.solver)
         return Advice(problem, "guessed", guess.grounds, guess, configuration)
 
-    def _store(self, advice: Advice) -> Advice:
+    def _store(self, advice: Advice, policy: Policy) -> Advice:
         """Make the databases agree with the advice, unless MIOpen or another job was quicker."""
         problem, guess, key = advice.problem, advice.guess, advice.problem.key
         self._earlier_guesses.discard(key)
@@ -214,7 +214,10 @@ class Advisor:
         with self.databases.locked():
             if settled := _settled_by(self.user_find_db, problem):
                 return settled
-            if outdated is not None:
+            present = self.user_find_db.guessed.get(key)
+            if present != outdated and (standing := self._standing_guess(problem, policy)):
+                return standing
+            if present is not None:
                 self.databases.withdraw_locked([key])
             if guess is not None and key not in self.user_find_db.guessed:
                 perf_record = _perf_db_records([advice])[format_perf_key(problem)]

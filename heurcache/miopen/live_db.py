@@ -36,12 +36,18 @@ class LiveDatabases:
         self._names = [installation.find_db.name, installation.perf_db.name]
         self._locks = DatabaseLocks(self._folder, self._names)
         self.find_db, self._perf_db = map(UserFolder(self._folder).database, self._names)
-        self._unreported = dict(self.find_db.measured)
+        self._unreported: dict[str, list[str]] = {}
         self.dropped = 0
 
     def new_measurements(self) -> dict[str, list[str]]:
-        """Return the measured items by key, of the records that are new since the last call."""
-        self._refresh_find_db()
+        """Return the measured items by key, of the records that are new since the last call.
+
+        A changed file is read under MIOpen's lock. Otherwise we could see half a line, or no file:
+        MIOpen replaces a line by deleting the file and then renaming a new one into its place.
+        """
+        if self.find_db.has_changed():
+            with self._locks.held(_LOCK_TIMEOUT_S):
+                self._refresh_find_db()
         unreported, self._unreported = self._unreported, {}
         return unreported
 

@@ -47,6 +47,10 @@ class UserDatabase:
         self._start_afresh()
         self._take_in(self.content or b"")
 
+    def has_changed(self) -> bool:
+        """Say whether the file has changed since it was last read."""
+        return _signature_of(self.path) != self._signature
+
     def refresh(self) -> dict[str, list[str]]:
         """Catch up with the file, and return the measured items of each key that has new ones."""
         signature = _signature_of(self.path)
@@ -67,8 +71,13 @@ class UserDatabase:
 
     def append_locked(self, record: str, owned_like: Path) -> None:
         """Add a line to the file, and tell a running MIOpen. `refresh` must have come first."""
+        # The announcement comes first where it can. If we were killed between the two steps, other
+        # jobs would otherwise rely on a record that their MIOpen does not see.
+        if self.content is not None:
+            announce_change(self.path, for_running_job=True)
         append_line(self.path, record, owned_like=owned_like)
-        announce_change(self.path, for_running_job=True)
+        if self.content is None:
+            announce_change(self.path, for_running_job=True)
         old, line = self.content or b"", f"{record}\n".encode()
         if old[-1:] in (b"", b"\n"):  # Otherwise the next `refresh` reads the file again.
             self._take_in(line)
@@ -273,11 +282,12 @@ def _signature_of(path: Path) -> tuple[int, int, int] | None:
 
 def _read(path: Path) -> bytes | None:
     try:
-        if not path.exists():
-            return None
-        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
             raise InvalidInput(f"{path}: a user database is a file of at most {MAX_BYTES:,} bytes")
         content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):  # MIOpen may be replacing it just now.
+        return None
     except OSError as error:
         raise InvalidInput(f"{path}: cannot read it: {error.strerror or error}") from error
     if b"\0" in content[:64]:

@@ -1,16 +1,20 @@
 """The advisor's files, while MIOpen and other advisors write to them too."""
 
+import io
 import resource
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from heurcache import InvalidInput, ModelCache
-from heurcache.formats.miopen.guesses import JOURNAL, LEDGER, read_ledger
-from heurcache.miopen import Advisor, live_db
+from heurcache._runtime.files import append_line
+from heurcache.formats.miopen.guesses import JOURNAL, LEDGER, read_ledger, spell_guess
+from heurcache.miopen import Advisor, live_db, user_db
+from heurcache.miopen.locks import DatabaseLocks
 from heurcache.miopen.undo import undo
 from tests.miopen.folder import (
     CK,
@@ -134,3 +138,66 @@ def test_an_export_moves_the_journal_into_the_ledger(advisor, export, db):
     export(B)
     assert not (db / JOURNAL).exists()
     assert len(read_ledger(db)[PERF].lines) == 2
+
+
+def test_a_database_that_miopen_is_replacing_is_not_taken_for_empty(advisor, db, monkeypatch):
+    problem = layer(dtype="fp16")
+    measure(db / FIND, problem, {GEMM: 1})
+    # MIOpen holds its lock while it deletes the file and then renames the new one into place.
+    (db / FIND).rename(db / "new")
+    held = DatabaseLocks.held
+
+    def hold_after_miopen(*arguments):
+        (db / "new").rename(db / FIND)
+        return held(*arguments)
+
+    monkeypatch.setattr(DatabaseLocks, "held", hold_after_miopen)
+    assert advisor.prepare(problem).action == "measured"
+
+
+@pytest.mark.parametrize("name", [FIND, JOURNAL])
+def test_a_file_that_goes_while_an_advisor_starts_is_no_error(
+    advisor, db, models, monkeypatch, name
+):
+    advisor.prepare(A)
+    real_open = io.open
+
+    def open_too_late(path, *arguments, **options):
+        if path == db / name and path.exists():
+            path.rename(db / "new")
+        return real_open(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.open", open_too_late)
+        patch.setattr("io.open", open_too_late)
+        starting = Advisor(db, cache=ModelCache([models]))
+    (db / name).write_text((db / "new").read_text() + "\n")
+    assert starting.prepare(layer(9)).action == "measured"
+
+
+def test_a_guess_that_arrives_while_we_decide_must_suit_our_mode(advisor, db, monkeypatch):
+    decide = advisor.decider.guess
+    inexact = f"{A.key}={GEMM}:{spell_guess(1000)},0,miopenConvolutionFwdAlgoGEMM\n"
+
+    def decide_while_another_job_guesses(*arguments, **options):
+        with open(db / FIND, "a") as stream:
+            stream.write(inexact)
+        return decide(*arguments, **options)
+
+    monkeypatch.setattr(advisor.decider, "guess", decide_while_another_job_guesses)
+    advice = advisor.prepare(A, immediate=True)
+    assert (db / FIND).read_text().splitlines() == [MEASURED, advice.guess.record]
+
+
+def test_a_job_that_dies_just_after_its_append_has_told_miopen(advisor, db, monkeypatch):
+    def append_and_die(path, line, owned_like):
+        append_line(path, line, owned_like=owned_like)
+        if path.name == FIND:
+            raise SystemExit
+
+    monkeypatch.setattr(user_db, "append_line", append_and_die)
+    last_read_ns = time.monotonic_ns()
+    with pytest.raises(SystemExit):
+        advisor.prepare(A)
+    # Other jobs now find the guess in the file, and so will not announce it themselves.
+    assert int((db / f"{FIND}.time").read_text()) > last_read_ns

@@ -101,22 +101,32 @@ def journal_line(database_name: str, record: str) -> str:
     return f"{database_name} {record}"
 
 
+def _read_if_present(path: Path) -> str | None:
+    """Return a file's text, or `None` if there is none. A writer may remove it at any moment."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open_text(path) as stream:
+            return stream.read(MAX_LEDGER_CHARS)
+    except InvalidInput as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
+
+
 def _read_journal(path: Path) -> dict[str, list[str]]:
     records: dict[str, list[str]] = {}
-    if os.path.isfile(path):
-        with open_text(path) as stream:
-            for line in stream.read(MAX_LEDGER_CHARS).splitlines():
-                name, _, record = line.partition(" ")
-                if USER_DATABASE.fullmatch(name):
-                    records.setdefault(name, []).append(record)
+    for line in (_read_if_present(path) or "").splitlines():
+        name, _, record = line.partition(" ")
+        if USER_DATABASE.fullmatch(name):
+            records.setdefault(name, []).append(record)
     return records
 
 
 def _read_ledger_file(path: Path) -> dict[str, Exported]:
-    if not os.path.isfile(path):
+    text = _read_if_present(path)
+    if text is None:
         return {}
-    with open_text(path) as stream:
-        text = stream.read(MAX_LEDGER_CHARS)
     try:
         document = json.loads(text)
         version = document["format"]
