@@ -67,7 +67,8 @@ def command(
     """Try to break the cache with threads, swaps, damaged files, forks and exits.
 
     It works on copies of the models: by default, those of ConvHipImplicitGemmGroupFwdXdlops for
-    gfx942 and gfx950. A finding gives exit status 1.
+    gfx942 and gfx950. The scenario "advisor" instead tries to break a temporary MIOpen user folder
+    that several processes share. A finding gives exit status 1.
 
     \b
     Example:

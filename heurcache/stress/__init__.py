@@ -1,1 +1,1 @@
-"""The stress runner. Its scenarios try to break a cache, each in a process of its own."""
+"""The stress runner. Each of its scenarios tries to break the cache or the MIOpen advisor."""

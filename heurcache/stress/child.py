@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from heurcache.stress import contention, preemption, processes
+from heurcache.stress import advising, contention, preemption, processes
 from heurcache.stress.harness import CannotTest, Harness, Rounds, describe, first_traceback
 from heurcache.stress.report import histogram
 from heurcache.stress.runner import ScenarioJob
@@ -28,6 +28,7 @@ _SCENARIOS: dict[str, Callable[[Harness], Rounds]] = {
     "preempt": preemption.preempt_each_line,
     "fork": processes.fork,
     "exit": processes.exit_while_busy,
+    "advisor": advising.advisor,
 }
 
 # Each round uses one of these thread switch intervals. At Python's default of 5 ms, a thread would

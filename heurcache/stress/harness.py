@@ -30,7 +30,7 @@ Rounds = Iterator[int]
 
 
 class BrokenPromise(Exception):
-    """The cache broke one of its guarantees."""
+    """The cache or the advisor broke one of its guarantees."""
 
 
 class CannotTest(Exception):

@@ -16,6 +16,7 @@ SCENARIOS = {
     "preempt": "one thread stopped at each line while another runs",
     "fork": "forks at each line of a load, then at random",
     "exit": "interpreter exit with threads in the encoders",
+    "advisor": "advisors in several processes, kills, and MIOpen writing",
 }
 DEFAULT_ROUNDS = 4
 
@@ -33,7 +34,8 @@ class StressOptions(NamedTuple):
 
     A scenario ends after `rounds` rounds or after its share of `duration_s`, whichever comes first.
     Either may be None. `cache` names the class under test as `module:class`. Its constructor must
-    take the same arguments as that of `ModelCache`.
+    take the same arguments as that of `ModelCache`. In the same way, `advisor` names the class that
+    the scenario of that name tests.
     """
 
     scenarios: tuple[str, ...] = tuple(SCENARIOS)
@@ -44,6 +46,7 @@ class StressOptions(NamedTuple):
     seed: int = 0
     deadline_s: float | None = None
     cache: str = "heurcache:ModelCache"
+    advisor: str = "heurcache.miopen:Advisor"
 
     @property
     def round_deadline_s(self) -> float:
@@ -60,7 +63,7 @@ def histogram(latencies_ns: Iterable[int]) -> list[tuple[int, int]]:
 
 
 class Finding(NamedTuple):
-    """A failure of the cache.
+    """A failure of the cache or the advisor.
 
     `kind` is "broken", "hang" or "crash". `round` counts from 1 within the scenario.
     """

@@ -62,8 +62,8 @@ def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda 
             until = None if end is None else now + (end - now) / (len(options.scenarios) - index)
             tally = Tally(name)
             report.tallies.append(tally)
-            if name == "fork" and not hasattr(os, "fork"):
-                tally.skipped = "this system has no fork"
+            tally.skipped = _reason_to_skip(name)
+            if tally.skipped:
                 continue
             progress(tally)
             for job in _jobs(ScenarioJob(options, report.targets, scratch, name, 0, until)):
@@ -71,6 +71,14 @@ def run(options: StressOptions, models: ModelFiles, progress: Progress = lambda 
                     report.findings.append(finding)
                     break
     return report
+
+
+def _reason_to_skip(scenario: str) -> str | None:
+    if scenario == "fork" and not hasattr(os, "fork"):
+        return "this system has no fork"
+    if scenario == "advisor" and sys.platform != "linux":
+        return "MIOpen's lock is known only for Linux"
+    return None
 
 
 def _jobs(first: ScenarioJob) -> Iterator[ScenarioJob]:

@@ -1,6 +1,8 @@
-"""Runs each broken cache once. tools/check/stress.py runs each of them 20 times."""
+"""Runs each broken cache and advisor once. tools/check/stress.py runs each of them 20 times."""
 
 import os
+import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,7 @@ from heurcache.stress.report import StressOptions, Tally, histogram
 from heurcache.stress.runner import run
 from heurcache.stress.targets import choose
 from tests.stress.broken import CAUGHT_BY
+from tests.stress.broken_advisors import CAUGHT_FOR
 
 
 @pytest.fixture
@@ -48,6 +51,16 @@ def test_it_catches_a_broken_cache_for_the_right_reason(finding, name):
 )
 def test_freely_running_threads_find_faults_too(finding, name, scenario, cause):
     assert cause in finding(name, scenario).message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="MIOpen's lock is known only for Linux")
+@pytest.mark.parametrize("name", CAUGHT_FOR)
+def test_it_catches_a_broken_advisor_for_the_right_reason(toys, name):
+    # The run ends at its first finding, which nearly always comes in the first round.
+    options = StressOptions(("advisor",), rounds=20, advisor=f"tests.stress.broken_advisors:{name}")
+    (found,) = run(options, choose([toys], (), None, own=[toys])).findings
+    assert found.kind == "broken"
+    assert re.search(CAUGHT_FOR[name], found.message)
 
 
 def test_a_hang_is_a_finding_with_every_threads_stack(finding):
