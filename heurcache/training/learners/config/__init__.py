@@ -15,7 +15,6 @@ from heurcache.formats.base import Dataset
 from heurcache.formats.records import winner_of
 from heurcache.model.build import assemble
 from heurcache.model.metadata import Metadata
-from heurcache.model.model import network_of
 from heurcache.model.package import Package
 from heurcache.model.recipes.instance import instance_side, read_instance
 from heurcache.model.recipes.plain import CONV_SIDE

@@ -19,7 +19,6 @@ from heurcache.families.conv.domain import close_domain
 from heurcache.formats.base import Dataset
 from heurcache.model.build import assemble
 from heurcache.model.metadata import LossCurve, Metadata, RecipeSpec, Rules
-from heurcache.model.model import network_of
 from heurcache.model.package import OFFER_ENCODINGS, Package
 from heurcache.model.recipes.plain import CONV_SIDE
 from heurcache.training.learners.base import Learner, TrainingJob
