@@ -17,6 +17,7 @@ from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset, Format, ReadOptions
 from heurcache.formats.tables.columns import MAX_NAMED_COLUMNS, MergedColumn, distinct_rows
 from heurcache.formats.tables.combining import combine_runs, describe_counts
+from heurcache.formats.tables.devices import DEVICE_COLUMNS, DeviceCheck
 from heurcache.formats.tables.rows import FORMAT_COLUMN, read_rows
 from heurcache.formats.tables.table import Table, read_table
 from heurcache.formats.tables.times import parse_unit, read_times_ms
@@ -139,7 +140,7 @@ class _RunCollector:
         self._problem_columns = {name: MergedColumn() for name in problem}
         self._config_columns = {name: MergedColumn() for name in config}
         self._times_by_table: list[NDArray[np.float64]] = []
-        self._devices: set[str] = set()
+        self._devices = DeviceCheck(named_columns=[*problem, *config])
         # If the user names only the first tensor's type, runs that differ in another tensor's type
         # would be merged. Collecting all the types lets `records` notice that.
         self._all_types: MergedColumn | None = None
@@ -156,16 +157,14 @@ class _RunCollector:
         for name, merged in self._config_columns.items():
             merged.add(table, table.columns[name], is_problem=False)
 
-        # In a table that another program wrote, `dtypes` and `device` could mean anything.
+        # In a table that another program wrote, `dtypes` could mean anything.
         is_ours = any(table.columns[FORMAT_COLUMN].cells)
         if self._all_types is not None:
             column = table.columns[TYPES_COLUMN]
             if not is_ours:
                 column = column._replace(cells=[""] * len(column.cells))
             self._all_types.add(table, column, is_problem=False)
-        if is_ours and DEVICE_COLUMN not in self._problem_columns:
-            column = table.columns[DEVICE_COLUMN]
-            self._devices.update(column.cells[code] for code in np.unique(column.codes))
+        self._devices.add(table, is_ours=is_ours)
 
         if self._time_column is not None:
             times_ms = read_times_ms(table, self._time_column, self._time_unit)
@@ -173,11 +172,7 @@ class _RunCollector:
 
     def records(self) -> list[Record]:
         """Combine the runs that were read."""
-        if len(self._devices) > 1:
-            raise InvalidInput(
-                f"the timings come from unlike devices, {brief(sorted(self._devices))}. "
-                f"Choose one with --where '{DEVICE_COLUMN}=...'."
-            )
+        self._devices.check()
         problem_columns = dict(self._problem_columns)
         if self._all_types is not None and _has_several_mixes(
             problem_columns[TYPE_COLUMN], self._all_types
@@ -204,7 +199,7 @@ class _RunCollector:
         if self._time_column is not None:
             wanted.append(self._time_column)
         wanted += [row_filter.column for row_filter in self._filters]
-        optional = [DEVICE_COLUMN, _DISPOSITION_COLUMN, _STATUS_COLUMN]
+        optional = [*DEVICE_COLUMNS, _DISPOSITION_COLUMN, _STATUS_COLUMN]
         if self._all_types is not None:
             optional.append(TYPES_COLUMN)
         table = read_table(path, list(dict.fromkeys(wanted)), optional)

@@ -15,7 +15,12 @@ from heurcache.formats.tables.units import MS_PER_UNIT, is_rate, named_unit, uni
 
 # A cell without digits is a failure, whatever it says. A cell that has digits but is not a time,
 # such as "CUDA error 700", is a failure only if it says so.
-_FAILURE = re.compile(r"(?i)^#|fail|err|exception|oom|out.?of|time.?out|crash|invalid|unsupported")
+FAILURE_WORDS = re.compile(
+    r"(?i)fail|err|exception|oom|out.?of|time.?out|crash|invalid|unsupported"
+)
+# What a spreadsheet shows for a number that is too wide, or that it has lost. The run itself may
+# have worked, unlike one for which a formula gave #N/A or #DIV/0!.
+_LOST_NUMBER = re.compile(r"##+|#REF!|#NAME\?|\?+")
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +53,8 @@ def read_times_ms(table: Table, name: str, unit: str | None) -> NDArray[np.float
             value = numbers.parse_number(text, other_mark)
         cell_unit = named_unit(suffix) if suffix else (column_unit or "ms")
         if value is None or cell_unit is None:
-            if re.search(r"\d", cell) and not _FAILURE.search(cell):
+            says_it_failed = cell.startswith("#") or FAILURE_WORDS.search(cell)
+            if _LOST_NUMBER.fullmatch(cell) or (re.search(r"\d", cell) and not says_it_failed):
                 raise table.cell_error(column, code, "which is neither a time nor a failure")
         elif value > 0 and value is not True:
             time_by_code[code] = value * MS_PER_UNIT[cell_unit]

@@ -14,7 +14,6 @@ from heurcache.formats.tuners.base import (
     Tuner,
     TunerFile,
     name_cells,
-    parse_time_ms,
     split_cells,
 )
 
@@ -42,7 +41,8 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
                 file.skipped[DAMAGED] += 1
                 continue
             choice, time = row.pop("choice", ""), row.pop("feedback", "")
-            yield Run(kernel, row, _parse_config(choice), parse_time_ms(time), device)
+            if (time_ms := file.time_ms(time)) is not None:
+                yield Run(kernel, row, _parse_config(choice), time_ms, device)
 
 
 def _device_name(metadata: dict[str, Any]) -> str:

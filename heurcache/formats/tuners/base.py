@@ -9,17 +9,24 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from heurcache._runtime.files import label, open_text
 from heurcache._runtime.sharing import FrozenDict
+from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
+from heurcache.formats.tables import numbers
+from heurcache.formats.tables.times import FAILURE_WORDS
+from heurcache.formats.tables.units import MS_PER_UNIT
 
 MAX_JSON_CHARS = 2**29
 MAX_LINE_CHARS = 2**16  # A longer line in a log is some other program's, and is read in pieces.
 
 FAILED = math.inf  # The time of a run that failed or gave a wrong result.
-DAMAGED = "torn or damaged"  # A cause in `TunerFile.skipped`.
+# Causes in `TunerFile.skipped`.
+DAMAGED = "torn or damaged"
+UNREADABLE_TIME = "with an unreadable time"
 
 _MAX_TIME_MS = 1e19  # Tuners that need a number for a failure write 1e20, or the largest float.
 _ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
@@ -57,6 +64,7 @@ class TunerFile:
         name: A short name that tells the file from the others that were given with it.
         skipped: How many entries the reader left out, by cause.
         notes: Remarks for the user.
+        line_number: The number of the line that `lines` yielded last, or 0 if it was not used.
     """
 
     def __init__(self, path: str, name: str) -> None:
@@ -64,6 +72,7 @@ class TunerFile:
         self.name = name
         self.skipped: Counter[str] = Counter()
         self.notes: set[str] = set()
+        self.line_number = 0
 
     def error(self, message: str) -> InvalidInput:
         """Return an error that names this file."""
@@ -75,8 +84,26 @@ class TunerFile:
         A last line that lacks its line end may have been cut short.
         """
         with open_text(self.path) as stream:
+            starts_line = True
             while line := stream.readline(MAX_LINE_CHARS):
+                self.line_number += starts_line
+                starts_line = line.endswith("\n")
                 yield _ANSI_ESCAPE.sub("", line).removeprefix("\N{BYTE ORDER MARK}")
+
+    def time_ms(self, time: object, unit: str = "ms", line_number: int = 0) -> float | None:
+        """Return a run's time in milliseconds, or `FAILED` if the tuner marked it as a failure.
+
+        Anything else says nothing about the run. It is counted as skipped and `None` is returned,
+        so the caller leaves the run out. `line_number` defaults to the line that was read last.
+        """
+        time_ms = _parse_time_ms(time, unit)
+        if time_ms is None:
+            if not self.skipped[UNREADABLE_TIME]:
+                line_number = line_number or self.line_number
+                place = label(self.path) + (f", line {line_number}" if line_number else "")
+                self.notes.add(f"{place}: cannot read {brief(time)} as a time")
+            self.skipped[UNREADABLE_TIME] += 1
+        return time_ms
 
     def text(self) -> str:
         """Return the whole file. Raises `InvalidInput` if it is too long."""
@@ -114,20 +141,32 @@ class Tuner(NamedTuple):
     remedy: str = ""
 
 
-def parse_time_ms(time: object, ms_per_unit: float = 1) -> float:
-    """Return a time in milliseconds, or `FAILED` if it is not a positive, plausible number."""
-    if isinstance(time, bool) or not isinstance(time, int | float | str):
+def parse_number(text: str) -> float | None:
+    """Read a number as a tuner prints it, or as a spreadsheet saves it again."""
+    if "_" not in text:  # Python would take 1_0 for 10.
+        with suppress(ValueError):
+            return float(text)
+    # No tuner groups thousands, so a lone comma is a decimal comma.
+    for decimal_mark in (",", "."):
+        if (number := numbers.parse_number(text.strip(), decimal_mark)) is not None:
+            return None if isinstance(number, bool) else float(number)
+    return None
+
+
+def _parse_time_ms(time: object, unit: str) -> float | None:
+    if time is None:  # JSON has no infinity, so some programs write null in its place.
         return FAILED
-    try:
-        number = float(time.replace(",", ".") if isinstance(time, str) else time)
-    except (ValueError, OverflowError):
+    if isinstance(time, str) and FAILURE_WORDS.search(time):
         return FAILED
+    number = parse_number(time) if isinstance(time, str) else time
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        return None
     if not 0 < number < _MAX_TIME_MS:
         return FAILED
-    if ms_per_unit == 1:
-        return number
+    if unit == "ms":
+        return float(number)
     # Rounding to 15 digits removes the noise that the multiplication leaves in the last digit.
-    return float(f"{number * ms_per_unit:.15g}")
+    return float(f"{number * MS_PER_UNIT[unit]:.15g}")
 
 
 def split_cells(line: str) -> list[str]:

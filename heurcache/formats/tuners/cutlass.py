@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from heurcache.formats.tables.devices import DEVICE_COLUMNS
 from heurcache.formats.tuners.base import (
     DAMAGED,
     FAILED,
     Run,
     Tuner,
     TunerFile,
-    parse_time_ms,
     split_cells,
 )
 
@@ -19,9 +19,19 @@ _HEADER_COLUMNS = {"Provider", "OperationKind", "Operation", "Disposition", "Sta
 _PROBLEM_ARGUMENT = re.compile(
     r"[a-zA-E]|ld[a-e]|alpha|beta|batch_count|groups|(?:pad|stride|dilation)_[dhw]|Activation"
     r"|Filter|Output|conv_kind|(?:conv|side|fill|blas)_mode|diag_type|problem.sizes|runtime_input.*"
+    r"|SF[A-D]|scale_vec_size_[mnk]|num_groups"
 )
 _IGNORED_ARGUMENTS = {"min_cc", "max_cc", "Bytes", "Flops", "Flops/Byte", ""}
-_GOOD_DISPOSITIONS = ("passed", "not_verified", "not verified")
+# The verdicts of the profiler's verification. The printed forms have spaces for the underscores.
+_GOOD_DISPOSITIONS = ("passed", "not_verified")
+_BAD_DISPOSITIONS = (
+    "incorrect",
+    "failed",
+    "not_run",
+    "invalid_problem",
+    "not_supported",
+    "invalid",
+)
 
 
 def _read_runs(file: TunerFile) -> Iterator[Run]:
@@ -39,27 +49,44 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
         is_result = row.get("Operation") and row.get("Problem", "0")[-1:].isdigit()
         if not is_result:
             continue
-        # The rates follow the time, so a line that stops before them may be torn within its time.
-        is_torn = not line.endswith("\n") and len(cells) < len(header) and "GB/s" not in row
-        if is_torn or "Runtime" not in row or "Status" not in row or any(cells[len(header) :]):
+        disposition = row.get("Disposition", "").lower().replace(" ", "_")
+        has_verdict = disposition in (*_GOOD_DISPOSITIONS, *_BAD_DISPOSITIONS) and row.get("Status")
+        if not has_verdict or "Runtime" not in row or any(cells[len(header) :]):
             file.skipped[DAMAGED] += 1
+            continue
+        time_ms: float | None = FAILED
+        if disposition in _GOOD_DISPOSITIONS and row["Status"].lower() == "success":
+            if _has_lost_cells(line, cells, header):
+                file.skipped[DAMAGED] += 1
+                continue
+            time_ms = file.time_ms(row["Runtime"])
+        if time_ms is None:
             continue
 
         config = {name: row[name] for name in config_columns}
         provider = row.get("Provider", "")
         if provider.upper() != "CUTLASS":
             config["Provider"] = provider
-        is_correct = row.get("Disposition", "").lower() in _GOOD_DISPOSITIONS
-        has_succeeded = is_correct and row["Status"].lower() == "success"
+        # The profiler names no device, but the user may have added one with its --tags.
+        device = next((row[name] for name in row if name.lower() in DEVICE_COLUMNS), "")
         yield Run(
             kernel=row.get("OperationKind", ""),
             problem={name: row[name] for name in problem_columns},
             config=config,
-            time_ms=parse_time_ms(row["Runtime"]) if has_succeeded else FAILED,
-            # The profiler names no device, but the user may have added one with its --tags.
-            device=row.get("device") or row.get("gpu", ""),
+            time_ms=time_ms,
+            device=device,
             extra_cells=row,
         )
+
+
+def _has_lost_cells(line: str, cells: list[str], header: list[str]) -> bool:
+    """Say whether a row is short of cells, so that what stands under `Runtime` may be no time.
+
+    A whole line that lacks a cell has a rate there. A file that is cut off may end within the time.
+    """
+    if not any(header[len(cells) :]):
+        return False
+    return line.endswith("\n") or len(cells) <= header.index("Runtime") + 1
 
 
 def _split_arguments(header: list[str]) -> tuple[list[str], list[str]]:

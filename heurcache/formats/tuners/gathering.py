@@ -13,7 +13,7 @@ from heurcache._runtime.text import brief, some_of
 from heurcache.errors import InvalidInput
 from heurcache.families.table.values import Value, plain
 from heurcache.formats.tables.columns import MAX_NAMED_COLUMNS, MAX_NUMBER, MAX_TEXT_CHARS
-from heurcache.formats.tuners.base import FAILED, Run, Tuner, TunerFile
+from heurcache.formats.tuners.base import FAILED, UNREADABLE_TIME, Run, Tuner, TunerFile
 from heurcache.formats.tuners.detection import detect_tuner
 
 MAX_RUNS = 5_000_000
@@ -145,6 +145,8 @@ def _distinct_names(paths: Sequence[str]) -> list[str]:
 
 def _describe_empty_file(file: TunerFile, tuner: Tuner) -> str:
     text = f"{label(file.path)} ({tuner.name}) holds no times{_describe_skipped(file.skipped)}"
+    if file.skipped[UNREADABLE_TIME]:
+        return "\n  ".join([text, *sorted(file.notes)])
     return f"{text}. {tuner.remedy}." if tuner.remedy else text
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from heurcache.formats.tables.units import MS_PER_UNIT
 from heurcache.formats.tuners.base import (
     DAMAGED,
     FAILED,
@@ -18,7 +17,7 @@ from heurcache.formats.tuners.base import (
     TunerFile,
     dense_gemm_layout,
     name_cells,
-    parse_time_ms,
+    parse_number,
     split_cells,
     without_defaults,
 )
@@ -27,6 +26,7 @@ _HEADER = re.compile(r"transA\W{1,4}transB\W.{0,2000}\Wus\b")
 _POSITION_BEFORE_HEADER = re.compile(r"\[([0-9]+)\]:?(?:function,)?$")
 _DEVICE = re.compile(r"Device ID (?P<id>[0-9]+) : (?P<name>[^:\n]+)")
 _TARGET_DEVICE = re.compile(r"Target device ID is (?P<id>[0-9]+)")
+_GIT_VERSION = re.compile(r"Git Version: *(?P<version>[\w.-]+)")
 _SOLUTION = re.compile(r"--Solution (?P<field>index|name): *(?P<value>\S+)")
 _MACRO_TILE = re.compile(r"_MT(?P<tile_m>[0-9]+)x(?P<tile_n>[0-9]+)x(?P<tile_k>[0-9]+)_")
 _GROUPED_SIZES = re.compile(r"(?<=,)\([0-9, ]+\)")
@@ -62,12 +62,16 @@ class _Result(NamedTuple):
         position: The solution's position in the list of those that were tried.
         device: The name of the device that the benchmark ran on.
         is_winner_summary: Whether the line follows "Winner:", which repeats the best result.
+        version: The version of hipBLASLt that a file of winners names.
+        line_number: The line's number in the file.
     """
 
     row: dict[str, str]
     position: str
     device: str
     is_winner_summary: bool
+    version: str
+    line_number: int
 
 
 def _read_runs(file: TunerFile) -> Iterator[Run]:
@@ -87,21 +91,37 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
             )
         # The file that HIPBLASLT_TUNING_FILE names has the same lines, but only for the winners.
         # It can be told by its column for the arch.
-        arch = row.get("gcnArchName", "").partition(":")[0]
+        is_winner = bool(row.get("gcnArchName"))
+        time_ms = FAILED if _is_wrong(row) else file.time_ms(row["us"], "us", result.line_number)
+        if time_ms is None:
+            continue
         yield Run(
             kernel="gemm",
             problem=problem,
             config=config,
-            time_ms=FAILED if _is_wrong(row) else parse_time_ms(row["us"], MS_PER_UNIT["us"]),
-            device=arch or result.device,
-            is_winner=bool(arch),
+            time_ms=time_ms,
+            device=_device_of_winner(result) if is_winner else result.device,
+            is_winner=is_winner,
             extra_cells=row,
         )
 
 
+def _device_of_winner(result: _Result) -> str:
+    """Name the device by its arch and compute units, since one arch covers unlike products.
+
+    The library's version is part of the name, because another version has other solution indexes.
+    """
+    parts = [result.row["gcnArchName"].partition(":")[0]]
+    if compute_units := result.row.get("CUs"):
+        parts.append(f"{compute_units} CUs")
+    if result.version:
+        parts.append(f"hipBLASLt {result.version}")
+    return ", ".join(parts)
+
+
 def _read_results(file: TunerFile) -> Iterator[_Result]:
     header: list[str] = []
-    device, target_id, position = "", "0", "0"
+    device, version, target_id, position = "", "", "0", "0"
     is_winner_summary = False
     pending = None  # A result is held back, because its solution's name may still follow.
     for line in file.lines():
@@ -114,6 +134,8 @@ def _read_results(file: TunerFile) -> Iterator[_Result]:
         elif match := _DEVICE.search(line):
             if match["id"] == target_id:
                 device = match["name"].strip()
+        elif match := _GIT_VERSION.search(line):
+            version = match["version"]
         elif "Winner:" in line:
             is_winner_summary = True
         elif match := _HEADER.search(line):
@@ -125,7 +147,7 @@ def _read_results(file: TunerFile) -> Iterator[_Result]:
         elif row := _parse_values(line, header, file):
             if pending is not None:
                 yield pending
-            pending = _Result(row, position, device, is_winner_summary)
+            pending = _Result(row, position, device, is_winner_summary, version, file.line_number)
             is_winner_summary = False
     if pending is not None:
         yield pending
@@ -181,11 +203,9 @@ def _parse_config(row: dict[str, str]) -> dict[str, str]:
 
 def _is_wrong(row: dict[str, str]) -> bool:
     """Say whether the benchmark's own verification found the result to be wrong."""
-    try:
-        is_close = abs(float(row.get("norm_error", 0))) < _MAX_NORM_ERROR
-    except ValueError:
-        is_close = True
-    return not is_close or "failed" in (row.get("atol"), row.get("rtol"))
+    norm_error = parse_number(row.get("norm_error", ""))
+    is_close = norm_error is None or abs(norm_error) < _MAX_NORM_ERROR
+    return not is_close or "failed" in (row.get("atol", "").lower(), row.get("rtol", "").lower())
 
 
 def _has_whole_time(row: dict[str, str]) -> bool:

@@ -16,9 +16,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, parse_time_ms
+from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile
+from heurcache.formats.tuners.inductor_settings import take_problem_settings
 
 _BLOCK_START = re.compile(r"AUTOTUNE (?P<op>[\w.:]{1,200})\((?P<shapes>[0-9x, ]{0,2000})\)")
+_ANY_BLOCK_START = re.compile(r"AUTOTUNE [\w.:]{1,200}\(")
 _BLOCK_END = re.compile(r"Process AUTOTUNE (?:.{0,200} for (?P<choice_count>[0-9]{1,9}) choices)?")
 _DETAIL = re.compile(r"\b(?P<name>strides|dtypes): (?P<value>.*)")
 _CHOICE = re.compile(
@@ -27,8 +29,7 @@ _CHOICE = re.compile(
 # How launchers tag each process's lines: torchrun, then vLLM and Ray, then SGLang, then Slurm.
 _PROCESS_TAG = re.compile(r"\[(?:rank|default) ?[0-9]+\]|pid=[0-9]+|\b[TD]P[0-9]+\b|^ *[0-9]+: ")
 _MAX_LOG_PREFIX_CHARS = 120
-# A convolution's template lists these among its settings, but they describe the problem.
-_PROBLEM_SETTING = re.compile(r"GROUPS|(?:KERNEL|STRIDE|PADDING|DILATION)_[DHW]")
+_SPLIT_AT_MINUS = re.compile(r"^([0-9.]+e|), (?=[0-9])")
 
 
 class _Choice(NamedTuple):
@@ -37,6 +38,7 @@ class _Choice(NamedTuple):
     name: str
     time: str
     settings: str
+    line_number: int
 
 
 @dataclass
@@ -53,13 +55,12 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
     for block in _read_blocks(file):
         problem = _parse_problem(block)
         configs = [_parse_config(choice) for choice in block.choices]
+        printed = [dict(config) for config in configs]
+        problem |= take_problem_settings(block.op, problem["dtype"], configs)
         counts_without_settings = Counter(
             config["choice"] for config in configs if len(config) == 1
         )
-        for choice, config in zip(block.choices, configs, strict=True):
-            for name in list(config):
-                if _PROBLEM_SETTING.fullmatch(name):
-                    problem[name] = config.pop(name)
+        for choice, config, settings in zip(block.choices, configs, printed, strict=True):
             # Without settings, only the counter in their names keeps such choices apart.
             has_namesakes = counts_without_settings[config["choice"]] > 1
             if len(config) == 1 and (has_namesakes or choice.name.startswith("triton_")):
@@ -68,8 +69,9 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
                     "some choices list no settings, and are told apart only by a counter, as in "
                     "triton_mm_7, which means nothing for another problem. Newer PyTorch lists them"
                 )
-        for choice, config in zip(block.choices, configs, strict=True):
-            yield Run(block.op, problem, config, parse_time_ms(choice.time))
+            time_ms = file.time_ms(choice.time, line_number=choice.line_number)
+            if time_ms is not None:
+                yield Run(block.op, problem, config, time_ms, extra_cells=settings)
 
 
 def _read_blocks(file: TunerFile) -> list[_Block]:
@@ -88,6 +90,9 @@ def _read_blocks(file: TunerFile) -> list[_Block]:
             block = _Block(start["op"], start["shapes"])
             blocks.append(block)
             open_blocks[process].append(block)
+        elif _ANY_BLOCK_START.search(line):
+            # Its sizes cannot be read. It is opened so that its choices join no other block.
+            open_blocks[process].append(_Block("", ""))
         elif end := _BLOCK_END.search(line):
             if current is None:
                 _discard_if_interleaved(last_ended[process], file)
@@ -100,11 +105,15 @@ def _read_blocks(file: TunerFile) -> list[_Block]:
         elif choice := _CHOICE.search(line):
             if current is None:
                 file.skipped["outside any block"] += 1
+            elif not current.op:
+                file.skipped["under a heading that cannot be read"] += 1
             elif _is_cut_short(choice["settings"], line):
                 file.skipped[DAMAGED] += 1
             else:
                 settings = choice["settings"].strip()
-                current.choices.append(_Choice(choice["name"], choice["time"], settings))
+                current.choices.append(
+                    _Choice(choice["name"], choice["time"], settings, file.line_number)
+                )
         elif current is not None and not current.choices and (detail := _DETAIL.search(line)):
             current.details[detail["name"]] = detail["value"].strip()
     return blocks
@@ -138,8 +147,9 @@ def _parse_config(choice: _Choice) -> dict[str, Any]:
     if description:
         config["description"] = description
     for name, value in zip(names_and_values[::2], names_and_values[1::2], strict=True):
-        if value != "None" and name != "EVEN_K":  # EVEN_K follows from k and BLOCK_K.
-            config[name] = value.strip("'\"")
+        if value != "None":
+            # Inductor prints each minus sign as a comma and a space, so 1e-05 appears as `1e, 05`.
+            config[name] = _SPLIT_AT_MINUS.sub(r"\1-", value).strip("'\"")
     return config
 
 

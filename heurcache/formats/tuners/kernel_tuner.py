@@ -10,7 +10,7 @@ from typing import Any
 
 from heurcache._runtime.text import brief
 from heurcache.families.table.values import is_number, plain
-from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, parse_time_ms
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile
 
 _ERROR_NAMES = ("ErrorConfig", "InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig")
 # Each damaged record costs a pass over the text before it, to work out the error's line number.
@@ -26,7 +26,7 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
         raise file.error(f"tune_params_keys is {brief(parameters)}, not a list of names")
     objective = header.get("objective") or "time"
     if objective not in ("time", ["time"]):
-        file.notes.add(f"it was tuned for {brief(objective)}, but what is read is its time")
+        file.notes.add(f"it was tuned for {brief(objective)}, but only its times are read")
     kernel = str(header.get("kernel_name") or "")
     device = str(header.get("device_name") or "")
     problem = _parse_problem(header.get("problem_size"), file)
@@ -39,10 +39,10 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
         # Older releases put the error in place of the objective, which need not be the time.
         if record.get("__error__") or any(value in _ERROR_NAMES for value in record.values()):
             yield Run(kernel, problem, config, FAILED, device)
-        elif "time" in record:
-            yield Run(kernel, problem, config, parse_time_ms(record["time"]), device)
-        else:
+        elif "time" not in record:
             file.skipped["with no time"] += 1
+        elif (time_ms := file.time_ms(record["time"])) is not None:
+            yield Run(kernel, problem, config, time_ms, device)
 
 
 def _parse_problem(problem_size: object, file: TunerFile) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from heurcache._runtime.text import brief
 from heurcache.families.table.values import folded, plain
-from heurcache.formats.tables.units import MS_PER_UNIT, named_unit
-from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile, parse_time_ms
+from heurcache.formats.tables.units import named_unit
+from heurcache.formats.tuners.base import DAMAGED, FAILED, Run, Tuner, TunerFile
 
 
 def _read_runs(file: TunerFile) -> Iterator[Run]:
@@ -23,9 +23,7 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
             file.skipped[DAMAGED] += 1
             continue
         time_ms = _time_ms(result, file_unit or "ms", file) if _is_correct(result) else FAILED
-        if time_ms is None:
-            file.skipped["with no time"] += 1
-        else:
+        if time_ms is not None:
             yield Run("", {"file": file.name}, result["configuration"], time_ms)
 
 
@@ -37,7 +35,10 @@ def _is_correct(result: dict[str, Any]) -> bool:
 
 
 def _time_ms(result: dict[str, Any], unit: object, file: TunerFile) -> float | None:
-    """Return the measurement named "time", or else the mean of the runtimes, or else `None`."""
+    """Return the measurement named "time", or else the mean of the runtimes.
+
+    If there is no time that can be read, the result is counted as skipped and `None` is returned.
+    """
     value: object = None
     times = result.get("times")
     if isinstance(times, dict) and isinstance(times.get("runtimes"), list):
@@ -46,15 +47,23 @@ def _time_ms(result: dict[str, Any], unit: object, file: TunerFile) -> float | N
     if isinstance(measurements, list):
         for measurement in measurements:
             if isinstance(measurement, dict) and str(measurement.get("name")).lower() == "time":
-                value = measurement.get("value") or FAILED
+                value = measurement.get("value")
+                if value is None or value == []:
+                    value = FAILED
                 unit = measurement.get("unit") or unit
     if value is None:
+        file.skipped["with no time"] += 1
         return None
     known_unit = named_unit(str(unit))
     if known_unit is None:
         raise file.error(f"its unit of time is {brief(unit)}, not s, ms, us or ns")
     repeats = value if isinstance(value, list) else [value]
-    return sum(parse_time_ms(time, MS_PER_UNIT[known_unit]) for time in repeats) / len(repeats)
+    total_ms = 0.0
+    for time in repeats:
+        if (time_ms := file.time_ms(time, known_unit)) is None:
+            return None
+        total_ms += time_ms
+    return total_ms / len(repeats)
 
 
 T4 = Tuner(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from heurcache.families.table.values import element_bits
-from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile, parse_time_ms
+from heurcache.formats.tuners.base import DAMAGED, Run, Tuner, TunerFile
 
 
 def _read_runs(file: TunerFile) -> Iterator[Run]:
@@ -25,7 +25,8 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
             case [{"kwargs": dict(arguments), **launch_options}, [median, *_] | median]:
                 config = {str(name): value for name, value in (arguments | launch_options).items()}
                 config.pop("pre_hook", None)
-                yield Run(kernel, problem, config, parse_time_ms(median))
+                if (time_ms := file.time_ms(median)) is not None:
+                    yield Run(kernel, problem, config, time_ms)
             case _:
                 file.skipped[DAMAGED] += 1
 

@@ -165,3 +165,20 @@ def test_a_cluster_shape_is_not_read_as_a_fraction(saved, caplog):
 def test_grouped_thousands_are_not_read_as_a_tile(read, sizes):
     text = HEADER + "".join(f'"{size:,}",64,0.5\n' for size in sizes)
     assert [m for m, _ in read(text)] == sizes
+
+
+@pytest.mark.parametrize("cell", ["#####", "#REF!"])
+def test_a_time_that_a_spreadsheet_lost_is_no_failure(read, cell):
+    with pytest.raises(InvalidInput, match=r"line 3: us is .* neither a time nor a failure"):
+        read(HEADER + BODY.replace("250", cell))
+
+
+def test_the_rows_of_unlike_gpus_are_not_merged(read, saved):
+    text = "m,tile,us,GPU\n8,64,500,{}\n8,64,1500,{}\n"
+    for names in (("cuda:0", "cuda:1"), ("H100", "NVIDIA H100 80GB HBM3")):
+        assert read(text.format(*names)) == {(8, 64): 1}
+    with pytest.raises(InvalidInput, match=r"unlike devices.*--where 'gpu="):
+        read(text.format("H100", "A100"))
+    assert (
+        len(read_records([saved(text.format("H100", "A100"))], ["m", "GPU"], ["tile"], "us")) == 2
+    )
