@@ -25,6 +25,13 @@ MAX_FUNCTION_DEPTH = 64
 _BLOCK_BYTES = 2**24
 # The operators that we read, as (domain, name).
 _CONV_OPERATORS = {("", "Conv"), ("", "ConvTranspose"), ("com.microsoft", "FusedConv")}
+_QDQ_OPERATORS = ("QuantizeLinear", "DequantizeLinear")
+# A quantised tensor stays quantised through these, since a runtime moves them before the
+# `DequantizeLinear`.
+_KEEP_QUANTISATION = {
+    *("Identity", "Cast", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+    *("Pad", "Slice", "Split", "MaxPool"),
+}
 # What protobuf, onnx or our own code may raise on a graph that makes no sense.
 _SIGNS_OF_DAMAGE = (
     ArithmeticError,
@@ -49,7 +56,7 @@ def read_onnx(
     tally = Tally()
     try:
         if len(content) > MAX_BYTES:
-            raise InvalidInput(f"an ONNX file may take {MAX_BYTES:,} bytes")
+            raise InvalidInput(f"it is larger than the limit of {MAX_BYTES:,} bytes")
         model = onnx.ModelProto.FromString(memoryview(content))
         del content  # It may be gigabytes, and inlining makes another copy of the model.
         model = _inline_functions(model)
@@ -102,6 +109,8 @@ class _GraphWalker:
         self._main_graph = main_graph
         self._shapes = shapes
         self._tally = tally
+        # For each tensor that stands for a quantised one, the type that it is stored in.
+        self._quantised_types: dict[str, str] = {}
 
     def walk(
         self, graph: onnx.GraphProto, control_flow: str = "", outer_names: Sequence[str] = ()
@@ -114,6 +123,7 @@ class _GraphWalker:
         self._shapes.enter(graph)
         for node in graph.node:
             subgraphs = _subgraphs(node)
+            self._follow_quantisation(node)
             if (node.domain, node.op_type) in _CONV_OPERATORS:
                 self._count_convolution(node, control_flow)
                 _make_plain_convolution(node)
@@ -132,11 +142,31 @@ class _GraphWalker:
         output_names = (info.name for info in graph.output)
         self._shapes.leave(zip(output_names, outer_names, strict=False))
 
+    def _follow_quantisation(self, node: onnx.NodeProto) -> None:
+        """Note which tensors are floats only in name, as they are in ONNX's QDQ form."""
+        if node.domain == "com.microsoft" and node.op_type in _QDQ_OPERATORS:
+            node.domain = ""  # onnxruntime's own pair gives the same shapes as the standard one.
+        stored_type = None
+        if node.op_type == "DequantizeLinear":
+            stored_type = self._shapes.dtype(node.input[0]) or "an unknown type"
+        elif node.op_type in _KEEP_QUANTISATION:
+            stored_type = self._quantised_types.get(node.input[0])
+        for name in node.output:
+            if stored_type:
+                self._quantised_types[name] = stored_type
+            else:  # Two subgraphs may use the same name.
+                self._quantised_types.pop(name, None)
+
     def _count_convolution(self, node: onnx.NodeProto, control_flow: str) -> None:
+        # If only the input or only the weights are quantised, the layer does run on floats.
+        input_type, weight_type = map(self._quantised_types.get, node.input[:2])
+        if input_type and weight_type:
+            self._tally.remark(f"passed over as quantised to {input_type}, in ONNX's QDQ form")
+            return
         input_shape, weight_shape = map(self._shapes.shape, node.input[:2])
         if input_shape is None or weight_shape is None:
             raise InvalidInput(self._explain_unknown_shape(node))
-        dtype = self._shapes.dtype(node.input[0])
+        dtype = self._shapes.dtype(node.input[0]) or "a tensor of unknown type"
         call, is_padded_unevenly = _as_call(node, input_shape, weight_shape, dtype)
         if is_padded_unevenly:
             self._tally.remark(
@@ -157,7 +187,7 @@ class _GraphWalker:
             if foreign_operator := self._shapes.lost_at.get(name):
                 return (
                     f"the shape that reaches {node_name} is lost at {foreign_operator}, which is "
-                    "no standard operator. Give the file as it was exported, before a runtime "
+                    "not a standard operator. Give the file as it was exported, before a runtime "
                     "optimised it."
                 )
         return (

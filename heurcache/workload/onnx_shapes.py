@@ -67,8 +67,9 @@ class Shapes:
         return _shape(self._types[name]) if name in self._types else None
 
     def dtype(self, name: str) -> str:
-        element = self._types[name].tensor_type.elem_type
-        return str(helper.tensor_dtype_to_np_dtype(element))
+        """Return the name of a tensor's element type. It is empty if that is not known."""
+        element = self._types[name].tensor_type.elem_type if name in self._types else None
+        return str(helper.tensor_dtype_to_np_dtype(element)) if element else ""
 
     def value(self, name: str) -> Any:
         """Return a small tensor's values as an array, or `None` if they are not known."""

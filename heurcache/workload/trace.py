@@ -3,10 +3,14 @@
 import json
 import math
 import re
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple, TextIO
 
 from heurcache._runtime.files import StrPath, label, open_text
+from heurcache._runtime.text import brief, counted
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.workload.calls import Call, Tally, is_channels_last
@@ -27,6 +31,11 @@ _ARGUMENT_COUNTS = {"aten::convolution": 9, "aten::_convolution": 13, _BACKWARD:
 _BACKEND_OPERATOR = re.compile(
     r"(aten::(miopen|cudnn|mkldnn)_|mkldnn::|onednn::|quantized::)\w{0,20}conv\w*"
 )
+# The regions in which `torch.compile` traces, compiles and autotunes. A convolution within one ran
+# on fake tensors, or as a benchmark. The recording of a CUDA graph is timed in the same way, but
+# what it records is the step itself.
+_COMPILER_REGION = re.compile(r"(?!CUDAGraph|cudagraph).* \(dynamo_timed\)|entire_\w+_compile")
+_GRAPH_LAUNCHES = ("cudaGraphLaunch", "hipGraphLaunch")
 # The profiler names data types as C++ does.
 _DTYPES = {
     "float": "float32",
@@ -52,6 +61,16 @@ class _Event(NamedTuple):
     # For a backward call, whether it computes the gradients of the input and of the weights.
     gradients: list[bool] | None = None
     has_strides: bool = True
+    # Says why the event cannot be read. That does not matter if it turns out to be the compiler's.
+    fault: str = ""
+
+
+class _Trace(NamedTuple):
+    """The events that we use: convolutions, the compiler's regions, and launches of graphs."""
+
+    convolutions: list[_Event]
+    compiler_regions: list[_Event]
+    graph_launches: list[_Event]
 
 
 def is_trace(head: str) -> bool:
@@ -64,8 +83,13 @@ def read_trace(path: StrPath) -> tuple[Mapping[ConvProblem, int], list[str]]:
     """Return the number of calls of each problem, and notes on them. Raises `InvalidInput`."""
     source = label(path)
     with open_text(path) as stream:
-        events = list(_convolution_events(stream, source))
+        trace = _read_events(stream, source)
+    events, while_compiling = _split_by_regions(trace.convolutions, trace.compiler_regions)
+    if fault := next((event.fault for event in events if event.fault), None):
+        raise InvalidInput(f"{source}: {fault}. {_HOW_TO_RECORD}.")
     tally = Tally()
+    for _ in _one_event_per_call(while_compiling):
+        tally.remark("passed over, since torch.compile made them while compiling")
     for event in _one_event_per_call(events):
         if event.call is None:
             tally.remark(f"of {event.name} passed over")
@@ -74,25 +98,72 @@ def read_trace(path: StrPath) -> tuple[Mapping[ConvProblem, int], list[str]]:
         if not event.has_strides:
             tally.remark("taken for channels-first, since the trace has no strides")
     counts, notes = tally.result(source)
+    if trace.graph_launches:
+        launches = counted(len(trace.graph_launches), "replay")
+        notes.append(
+            f"{source}: it has {launches} of a CUDA or HIP graph, whose convolutions are not in "
+            "the trace. Profile a step without graphs to count them."
+        )
     if not counts:
         advice = f"{source}: no convolution in this trace. {_HOW_TO_RECORD}, with CPU activity."
         raise InvalidInput("\n".join([advice, *notes]))
     return counts, notes
 
 
-def _convolution_events(stream: TextIO, source: str) -> Iterator[_Event]:
+def _read_events(stream: TextIO, source: str) -> _Trace:
+    trace = _Trace([], [], [])
     for number, record in enumerate(_decode_events(stream, source), 1):
         name = record.get("name") if isinstance(record, dict) else None
         if not isinstance(name, str):
             continue
         if name in _ARGUMENT_COUNTS or _BACKEND_OPERATOR.fullmatch(name):
+            events = trace.convolutions
+        elif _COMPILER_REGION.fullmatch(name):
+            events = trace.compiler_regions
+        elif name.startswith(_GRAPH_LAUNCHES):
+            events = trace.graph_launches
+        else:
+            continue
+        try:
+            event = _read_timing(name, record)
+        except _SIGNS_OF_BAD_EVENT as error:
+            raise InvalidInput(
+                f"{source}: event {number:,}, {brief(name)}, has no valid time. Export it again."
+            ) from error
+        if name in _ARGUMENT_COUNTS:
             try:
-                yield _read_event(name, record)
-            except _SIGNS_OF_BAD_EVENT as error:
-                raise InvalidInput(
-                    f"{source}: event {number:,}, {name}, lacks the shapes and arguments of "
-                    f"its call. {_HOW_TO_RECORD}."
-                ) from error
+                event = _with_call(event, record["args"])
+            except _SIGNS_OF_BAD_EVENT:
+                fault = f"event {number:,}, {name}, lacks the shapes and arguments of its call"
+                event = event._replace(fault=fault)
+        events.append(event)
+    return trace
+
+
+def _split_by_regions(
+    events: list[_Event], regions: list[_Event]
+) -> tuple[list[_Event], list[_Event]]:
+    """Return the events that lie outside every region, and those within one.
+
+    A region covers only its own thread, because other threads may do real work in the meantime.
+    The compiler keeps a backward pass that it traces on its own thread.
+    """
+    by_thread = defaultdict(list)
+    for region in sorted(regions, key=lambda region: region.start):
+        by_thread[region.thread].append(region)
+    starts = {key: [region.start for region in own] for key, own in by_thread.items()}
+    # For each region, the latest end of any region that starts no later.
+    ends = {
+        key: list(accumulate((region.end for region in own), max)) for key, own in by_thread.items()
+    }
+    outside: list[_Event] = []
+    inside: list[_Event] = []
+    for event in events:
+        middle = (event.start + event.end) / 2
+        started = bisect_right(starts.get(event.thread, []), middle)
+        is_inside = started > 0 and middle < ends[event.thread][started - 1]
+        (inside if is_inside else outside).append(event)
+    return outside, inside
 
 
 def _decode_events(stream: TextIO, source: str) -> Iterator[Any]:
@@ -124,18 +195,19 @@ def _decode_events(stream: TextIO, source: str) -> Iterator[Any]:
             yield record
 
 
-def _read_event(name: str, record: Mapping[str, Any]) -> _Event:
+def _read_timing(name: str, record: Mapping[str, Any]) -> _Event:
     start = float(record.get("ts", 0))
     end = start + float(record.get("dur", 0))
     if not math.isfinite(end):
         raise ValueError("it has no time")
-    thread = f"{record.get('pid')} {record.get('tid')}"
-    if name not in _ARGUMENT_COUNTS:
-        return _Event(start, end, thread, name)
+    return _Event(start, end, f"{record.get('pid')} {record.get('tid')}", name)
 
+
+def _with_call(event: _Event, details: Mapping[str, Any]) -> _Event:
+    """Return the event with the call that its recorded arguments describe."""
+    name = event.name
     # Each of these lists has an entry for each argument. The arguments that we need are the input,
     # the weights, the bias, six for the geometry, and for a backward call the wanted gradients.
-    details = record["args"]
     all_shapes, all_strides = details["Input Dims"], details.get("Input Strides", [])
     # Under TorchScript, everything else that was on its stack is listed before the arguments.
     input_index = max(0, len(all_shapes) - _ARGUMENT_COUNTS[name])
@@ -170,7 +242,7 @@ def _read_event(name: str, record: Mapping[str, Any]) -> _Event:
     if name == _BACKWARD:
         output_mask = later[0]
         gradients = [bool(output_mask[0]), bool(output_mask[1])]
-    return _Event(start, end, thread, name, call, gradients, has_strides=bool(strides))
+    return event._replace(call=call, gradients=gradients, has_strides=bool(strides))
 
 
 def _integers(values: Any) -> tuple[int, ...]:

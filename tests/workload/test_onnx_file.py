@@ -123,3 +123,22 @@ def test_an_exported_network_gives_its_modules_workload_without_its_weights(tmp_
     found = Workload.read(path, sizes={"batch": 5, "height": 9, "width": 14})
     assert found == Workload.from_module(net, torch.ones(5, 3, 9, 14))
     assert sum(found.counts.values()) == 6
+
+
+@pytest.mark.parametrize("domain", ["", "com.microsoft."])
+def test_a_convolution_in_qdq_form_is_not_read_as_fp32(read, domain):
+    found = read(
+        f"""g (float[1,4,9,9] x, int8[4,4,3,3] w, float[6,4,1,1] v, float s, int8 z) => (float[] y)
+        {{
+            quantised = {domain}QuantizeLinear(x, s, z)
+            restored = {domain}DequantizeLinear(quantised, s, z)
+            moved = Transpose <perm = [0, 1, 3, 2]> (restored)
+            weights = {domain}DequantizeLinear(w, s, z)
+            in_int8 = Conv(moved, weights)
+            weights_only = Conv(in_int8, weights)
+            y = Conv(restored, v)
+        }}"""
+    )
+    floats = [ConvProblem((1, 4, 7, 7), (4, 4, 3, 3)), ConvProblem((1, 4, 9, 9), (6, 4, 1, 1))]
+    assert found.counts == dict.fromkeys(floats, 1)
+    assert "1 call passed over as quantised to int8" in found.notes[0]

@@ -80,3 +80,34 @@ def test_notes_say_what_was_assumed_or_skipped(recorded, tmp_path):
     (tmp_path / "run.json").write_text('{"traceEvents": [{"name": "aten::mm"}, 3]}')
     with pytest.raises(InvalidInput, match="no convolution in this trace"):
         Workload.read(tmp_path / "run.json")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_calls_that_the_compiler_makes_are_not_counted(tmp_path, dynamic):
+    torch.compiler.reset()
+    net = torch.compile(torch.nn.Conv2d(3, 4, 3), backend="aot_eager", dynamic=dynamic)
+    first, second = (
+        Workload.read(profile(lambda: net(X).sum().backward(), tmp_path / name))
+        for name in ("first.json", "second.json")
+    )
+    assert list(first.counts.values()) == [1, 1] and first == second
+    assert "while compiling" in first.notes[0] and not second.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "thread_offset", "notes"),
+    [
+        ("backward._backward_impl (dynamo_timed)", 1, 0),
+        ("CUDAGraphNode.record (dynamo_timed)", 0, 0),
+        ("hipGraphLaunch", 0, 1),
+    ],
+)
+def test_real_calls_count_beside_a_compiler_or_a_graph(
+    recorded, tmp_path, name, thread_offset, notes
+):
+    events = json.loads(recorded.read_text())["traceEvents"]
+    call = next(event for event in events if event["name"] == "aten::convolution")
+    events.append(call | {"name": name, "tid": call["tid"] + thread_offset, "dur": 10**9})
+    (tmp_path / "run.json").write_text(json.dumps(events))
+    found = Workload.read(tmp_path / "run.json")
+    assert (found.counts, len(found.notes)) == (unet_counts(training=True), notes)
