@@ -4,13 +4,15 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 import webencodings
 
+from heurcache._runtime.partial_files import partial_file, remove_abandoned_partials
+from heurcache._runtime.pipes import PipeReader
 from heurcache.errors import InvalidInput
 
 StrPath = str | os.PathLike[str]
@@ -23,6 +25,27 @@ _UNCHANGED = -1  # Tells `os.fchown` to leave the owner or the group as it is.
 def label(path: StrPath) -> str:
     """Return the name to use for `path` in a message."""
     return "standard input" if os.fspath(path) == "-" else os.fspath(path)
+
+
+def is_pipe(path: StrPath) -> bool:
+    """Say whether `path` (`-` is standard input) is a pipe or a socket, which may never end."""
+    status = _status_of(path)
+    return status is not None and (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode))
+
+
+def _status_of(path: StrPath) -> os.stat_result | None:
+    try:
+        return os.fstat(sys.stdin.fileno()) if os.fspath(path) == "-" else os.stat(path)
+    except (AttributeError, OSError, ValueError):  # Standard input may be absent, or not a file.
+        return None
+
+
+def _is_device(path: StrPath) -> bool:
+    """Say whether `path` is a device, such as a disk or /dev/zero. The null device is not one."""
+    status = _status_of(path)
+    if status is None or not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
+        return False
+    return not os.path.samestat(status, os.stat(os.devnull))
 
 
 class _DecompressedStream(io.RawIOBase):
@@ -45,7 +68,8 @@ class _DecompressedStream(io.RawIOBase):
 def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
     """Open `path` (`-` is standard input), decompressing it if its content is compressed.
 
-    A failure to open or read, also inside the `with` block, raises `InvalidInput`.
+    A failure to open or read, also inside the `with` block, raises `InvalidInput`. So does a
+    device such as /dev/zero, and a pipe that seems to be endless.
     """
     # Imported late, because it loads four decompressors that ranking does not need.
     from xopen import xopen
@@ -62,9 +86,11 @@ def open_bytes(path: StrPath) -> Iterator[io.BufferedReader]:
                 # trust the name's suffix over the content.
                 descriptor = stack.enter_context(open(path, "rb")).fileno()
                 stream = stack.enter_context(open(descriptor, "rb", closefd=False))
-            yield io.BufferedReader(
-                _DecompressedStream(xopen(stream, "rb", threads=0)), _READ_BUFFER_BYTES
-            )
+            if _is_device(path) and not stream.isatty():
+                raise OSError("it is a device, which may be endless. Give a file or a pipe.")
+            content = xopen(stream, "rb", threads=0)
+            source = PipeReader(content) if is_pipe(path) else content
+            yield io.BufferedReader(_DecompressedStream(source), _READ_BUFFER_BYTES)
     except OSError as error:
         cause = error.strerror or error
         raise InvalidInput(f"{label(path)}: cannot read it: {cause}") from error
@@ -99,17 +125,18 @@ def atomic_writer(
 
     Missing folders are created. With `replace=False`, an existing file is an error. A file that is
     replaced keeps its owner and mode. A new file gets the owner and mode of `owned_like`, which may
-    be a file or a folder. Any failure to write raises `InvalidInput`.
+    be a file or a folder. Any failure to write raises `InvalidInput`. The partial files that killed
+    writers left in the same folder are removed.
     """
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         # Without this check, the rename would also replace a device such as /dev/null.
         if target.exists() and not target.is_file():
             raise InvalidInput(f"{path}: cannot write it: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "xb") as stream:
+        remove_abandoned_partials(target.parent)
+        with partial_file(target.parent) as (partial, stream):
+            with stream:
                 template = target if target.is_file() else owned_like
                 if template is not None:
                     _copy_owner_and_mode(template, stream.fileno())
@@ -120,8 +147,6 @@ def atomic_writer(
                 os.replace(partial, target)
             else:
                 os.link(partial, target)  # Unlike a rename, this fails if the target exists.
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise InvalidInput(f"{path}: cannot write it: {error.strerror or error}") from error
 
@@ -132,6 +157,23 @@ def write_atomically(
     """Write `data` through `atomic_writer`; text is written as UTF-8."""
     with atomic_writer(path, replace=replace, owned_like=owned_like) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
+
+
+def check_replaceable(path: StrPath, kind: str, is_that_kind: Callable[[Path], bool]) -> None:
+    """Raise `InvalidInput` if a command would replace a file that is not its own earlier output.
+
+    `kind` describes the output, as in "a report". `is_that_kind` is asked only about a regular file
+    that has some content, and a file that it cannot read counts as another kind.
+    """
+    if not os.path.isfile(path) or os.path.getsize(path) == 0:
+        return
+    with suppress(InvalidInput, OSError):
+        if is_that_kind(Path(path).absolute()):
+            return
+    raise InvalidInput(
+        f"{path} exists, and is not {kind} that heurcache wrote. Name another file, or give "
+        "--force to replace it."
+    )
 
 
 def append_line(path: Path, line: str, *, owned_like: Path) -> None:

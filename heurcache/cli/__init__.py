@@ -19,6 +19,7 @@ from typing import Annotated, Any, TextIO, cast
 import typer
 
 from heurcache import __version__
+from heurcache.cli._command import StrictCommand
 from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain
 from heurcache.errors import HeurcacheError
 
@@ -142,7 +143,8 @@ def _add_commands(app: typer.Typer, package: ModuleType, wanted: str | None = No
             _add_commands(group, module)
             app.add_typer(group, name=name)
         else:
-            app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+            settings = getattr(module, "CONTEXT", None)
+            app.command(name, cls=StrictCommand, context_settings=settings)(module.command)
 
 
 def _show_version(asked: bool) -> None:

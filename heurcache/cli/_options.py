@@ -61,6 +61,9 @@ HoldOutOption = Annotated[
         help="Hold out together the problems that agree in these columns, such as n,k.",
     ),
 ]
+ForceOption = Annotated[
+    bool, typer.Option("--force", help="Replace an output file that heurcache did not write.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 _SIZE = re.compile(

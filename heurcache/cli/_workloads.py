@@ -63,7 +63,12 @@ def read_problems(path: str, family: Family, sizes: Sizes) -> Sequence[Problem]:
 
 def parse_sizes(size_options: Sequence[str] | None, files: Sequence[str]) -> Sizes:
     """Return the sizes that the `--size` options give to the ONNX files among `files`."""
-    sizes = dict(map(_parse_size, size_options or ()))
+    sizes: dict[str, list[int]] = {}
+    for name, numbers in map(_parse_size, size_options or ()):
+        if sizes.setdefault(name, numbers) != numbers:
+            raise InvalidInput(
+                f"--size gives {brief(name)} more than one value. Run the command once for each."
+            )
     if sizes and not any(map(is_onnx, files)):
         raise InvalidInput("--size goes with an ONNX file")
     return sizes

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from heurcache._runtime.files import check_replaceable
 from heurcache._runtime.text import counted
 from heurcache.cli import _options
 from heurcache.cli._output import complain, say
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.conversion import read_runs
-from heurcache.formats.tuners.converted import write_runs
+from heurcache.formats.tuners.converted import is_converted_table, write_runs
 
 
 def command(
@@ -22,8 +23,9 @@ def command(
     ],
     where: _options.WhereOption = None,
     device: _options.DeviceOption = None,
+    force: _options.ForceOption = False,
 ) -> None:
-    """Write tuners' files as one CSV table, a row a run. A failed run has no time_ms.
+    """Write tuners' files as one CSV table, with a row for each run.
 
     It reads Kernel Tuner's caches, T4, Triton's .autotune.json, Inductor's autotune and
     AutoHeuristic logs, TunableOp's results, hipblaslt-bench's output, the CUTLASS profiler's,
@@ -35,6 +37,8 @@ def command(
       heurcache convert ~/.triton/cache -o runs.csv --where kernel=matmul_kernel
     """
     runs, summaries = read_runs(files, ReadOptions(device=device, where=where or ()), output)
+    if not force:
+        check_replaceable(output, "a converted table", is_converted_table)
     for summary in summaries:
         complain(summary)
     write_runs(output, runs)

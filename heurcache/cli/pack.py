@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from heurcache._runtime.files import write_atomically
+from heurcache._runtime.files import check_replaceable, write_atomically
+from heurcache.cli._options import ForceOption
 from heurcache.cli._output import complain, say
 from heurcache.errors import InvalidInput
 from heurcache.model import package as hcm
@@ -34,6 +35,7 @@ def command(
         str | None,
         typer.Option("--solver", metavar="S", help="The solver whose configurations it ranks."),
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Turn MIOpen's model files, or your own ONNX encoders, into verified .hcm files.
 
@@ -58,6 +60,8 @@ def command(
         metadata, data = package.metadata, hcm.pack(package)
         name = hcm.file_name(metadata.device, metadata.solver)
         model = load_model(output if to_file else output / name, data)
+        if not force:
+            check_replaceable(model.path, "a model file", hcm.looks_like_model)
         verified.append((name, data, model, verify(model)))
     for name, data, model, test_vectors in verified:
         write_atomically(model.path, data)

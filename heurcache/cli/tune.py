@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
+from heurcache._runtime.files import check_replaceable
 from heurcache._runtime.text import brief
 from heurcache.cli import _workloads
-from heurcache.cli._options import JsonOption, ModelsOption, open_cache
+from heurcache.cli._options import ForceOption, JsonOption, ModelsOption, open_cache
 from heurcache.cli._output import (
     CHECK_FAILED,
     INTERRUPTED,
@@ -76,6 +77,7 @@ def command(
     size: _workloads.SizeOption = None,
     models: ModelsOption = None,
     as_json: JsonOption = False,
+    force: ForceOption = False,
 ) -> None:
     """Time kernels on a workload, check their outputs, and show each problem's winner.
 
@@ -97,6 +99,8 @@ def command(
     other_files = {os.path.realpath(path) for path in (str(output), *workload)}
     if winners and os.path.realpath(winners) in other_files:
         raise InvalidInput(f"--winners would overwrite {winners}; name another file")
+    if winners and not force:
+        check_replaceable(winners, "a file of winners", selection.is_file_of_winners)
     cache = open_cache(models)
     if top is not None:
         cache.get_model(str(device))  # If there is no model, say so before any work is done.

@@ -8,12 +8,16 @@ import base64
 import io
 from collections.abc import Callable, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
+from heurcache._runtime.files import open_text
 from heurcache._runtime.text import printable
 from heurcache.errors import InvalidInput
 from heurcache.evaluation.comparison import TextTable
 
+_MAX_HEAD_CHARS = 2**20  # The title names every input file.
+# `is_report` recognises the reports of every release by the first rule, so that must not change.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 1rem }
@@ -57,6 +61,14 @@ def render(title: str, paragraphs: Sequence[str], *parts: str) -> str:
 </body>
 </html>
 """
+
+
+def is_report(path: Path) -> bool:
+    """Say whether a file is a page that `render` made."""
+    with open_text(path) as stream:
+        head = stream.read(_MAX_HEAD_CHARS)
+    first_rule = _STYLE.strip().partition("\n")[0]
+    return head.startswith("<!doctype html>") and f"</title>\n<style>\n{first_rule}" in head
 
 
 def section(heading: str, table: TextTable, *paragraphs: str) -> str:

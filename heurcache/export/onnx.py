@@ -1,13 +1,17 @@
 """A model as one self-contained ONNX graph, for programs that are not written in Python."""
 
 import json
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
 
 from heurcache._runtime.arrays import Floats
 from heurcache.errors import InvalidInput
 from heurcache.formats.miopen.models import package_at
 from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
-from heurcache.model.package import INPUT_ENCODER, SCORER
+from heurcache.model.package import INPUT_ENCODER, MAX_BYTES, SCORER
 from heurcache.onnx_graph.builder import DEFAULT_OPSET, GraphBuilder, opset_of
 from heurcache.ranking.times import MAX_LOG_TIME
 
@@ -16,12 +20,16 @@ INPUT = "problem"
 SCORES = "scores"
 TIMES = "times_ms"
 
+_MAX_EXPORT_BYTES = 2 * MAX_BYTES  # An export holds little that its model's file does not.
+
 
 def standalone_graph(model: Model) -> bytes:
     """Return a graph from rows of raw problem fields to each known candidate's score and time."""
     network = network_of(model)
     if not model.candidates:
-        raise InvalidInput(f"{model.path} holds no candidates of its own, so it has none to score")
+        raise InvalidInput(
+            f"{model.path} holds no candidates of its own, so there is no graph to export"
+        )
     # A loaded model does not keep its serialised graphs, so they are read from its file again.
     package, digest = package_at(model.path)
     if digest != model.digest:
@@ -51,6 +59,19 @@ def standalone_graph(model: Model) -> bytes:
         log_times = graph.node("Clip", values[1], -MAX_LOG_TIME, MAX_LOG_TIME)
         outputs.append(graph.node("Exp", log_times, output=TIMES))
     return graph.finish(outputs, width=len(model.candidates), properties=_properties(network))
+
+
+def is_standalone_graph(path: Path) -> bool:
+    """Say whether a file holds what `standalone_graph` returns, and not some other network."""
+    if path.stat().st_size > _MAX_EXPORT_BYTES:
+        return False
+    try:
+        model = onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        return False
+    inputs = [info.name for info in model.graph.input]
+    properties = {entry.key for entry in model.metadata_props}
+    return inputs == [INPUT] and properties >= {"fields", "candidates", "digest"}
 
 
 def _properties(network: Network) -> dict[str, str]:

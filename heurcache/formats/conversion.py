@@ -10,9 +10,8 @@ from heurcache.families.table.values import plain
 from heurcache.formats.base import Dataset, ReadOptions
 from heurcache.formats.reading import detect_format, files_by_format, unknown_format_error
 from heurcache.formats.tuners.base import Run
-from heurcache.formats.tuners.converted import CONVERTED
+from heurcache.formats.tuners.converted import is_converted_table
 from heurcache.formats.tuners.datasets import TUNERS_FILES
-from heurcache.formats.tuners.detection import detect_tuner
 from heurcache.formats.tuners.selection import read_selected_runs
 
 
@@ -35,7 +34,7 @@ def read_runs(
     summaries = []
     for file_format, files in files_by_format(paths, options).items():
         inputs = [path for path in files if os.path.realpath(path) != real_output]
-        if len(inputs) < len(files) and detect_tuner(os.fspath(output)) is not CONVERTED:
+        if len(inputs) < len(files) and not is_converted_table(output):
             raise replaces_input
         if not inputs:
             continue
@@ -60,7 +59,7 @@ def _check_convertible(path: str) -> None:
         raise unknown_format_error(path)
     if path == "-" or os.path.exists(path):
         raise InvalidInput(
-            f"{label(path)}: a pipe cannot be known by its content. Save it to a file first."
+            f"{label(path)}: convert cannot read a pipe or a device. Save it to a file first."
         )
     raise InvalidInput(f"{label(path)}: no such file")
 

@@ -119,12 +119,18 @@ def _format_of_argument(path: str, options: ReadOptions) -> Format:
         return TABLES
     # A pipe can be read only once, so it cannot be inspected. Without options that name columns,
     # the only thing that can be piped in is a MIOpen database.
-    is_pipe = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
-    if is_pipe or is_database(path):
+    if _is_read_once(path) or is_database(path):
         return DATABASES
     if os.path.getsize(path) == 0:
         raise InvalidInput(f"{label(path)}: it is empty")
     raise unknown_format_error(path)
+
+
+def _is_read_once(path: StrPath) -> bool:
+    """Say whether `path` is standard input, a pipe or a device."""
+    if os.fspath(path) == "-":
+        return True
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
 def _formats_in_folder(folder: str, options: ReadOptions) -> dict[str, Format]:
@@ -164,12 +170,19 @@ def _files_under(folder: str) -> list[str]:
 
 
 def read_for(model: Model, paths: Sequence[StrPath], options: ReadOptions) -> list[Dataset]:
-    """Read files to evaluate `model` on. A table is read by the columns that the model knows."""
+    """Read files to evaluate `model` on.
+
+    A table is read by the columns that the model knows. Unless `options` has filters of its own,
+    the rows are also filtered as those of the training data were.
+    """
     network = network_of(model)
     options = options._replace(solver=model.solver)
     if network.family is TABLE:
         options = _with_columns_of(network, str(model.path), options)
-    return _match_to_network(read_datasets(paths, options), network, model.path.name)
+        datasets = _read_with_filters_of(network, model.path.name, paths, options)
+    else:
+        datasets = read_datasets(paths, options)
+    return _match_to_network(datasets, network, model.path.name)
 
 
 def fitted_to(model: Model, datasets: Sequence[Dataset]) -> list[Dataset]:
@@ -197,6 +210,27 @@ def _with_columns_of(network: Network, model_path: str, options: ReadOptions) ->
         for_model=True,
         model_kernels=kernels,
     )
+
+
+def _read_with_filters_of(
+    network: Network, model_name: str, paths: Sequence[StrPath], options: ReadOptions
+) -> list[Dataset]:
+    """Read files with the model's `--where`, or without it if it does not fit these files."""
+    stored = network.metadata.provenance.get("where")
+    if options.where or not stored or not isinstance(stored, list):
+        return read_datasets(paths, options)
+    tests = [str(test) for test in stored]
+    trained_with = f"{model_name} was trained with --where {' and '.join(tests)}"
+    try:
+        datasets = read_datasets(paths, options._replace(where=tests))
+    except InvalidInput as error:
+        if any(map(_is_read_once, paths)):
+            raise InvalidInput(f"{error} ({trained_with}; your own --where replaces it)") from error
+        datasets = read_datasets(paths, options)
+        _log.warning("%s, but all rows are used here, since that fails: %s", trained_with, error)
+    else:
+        _log.warning("%s, which is applied here too. Your own --where replaces it.", trained_with)
+    return datasets
 
 
 def _match_to_network(

@@ -32,6 +32,7 @@ _ZIP_ENTRY_SIGNATURE = b"PK\x01\x02"
 _MAX_ENTRY_SIGNATURES = 2**10
 # A file up to this size cannot list enough members to be slow.
 _SMALL_FILE_BYTES = 2**20
+_FIRST_HEADER_BYTES = 64  # The header of a zip's first member holds its name within these bytes.
 # Every member is recorded as a Unix file with the mode rw-r--r--, whatever system wrote it.
 _ZIP_SYSTEM_UNIX = 3
 _ZIP_ATTRIBUTES = 0o644 << 16
@@ -95,6 +96,13 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             return stream.read(size)
     except OSError as error:
         raise ModelCorrupt(f"{path}: it cannot be read: {error.strerror}") from error
+
+
+def looks_like_model(path: str | os.PathLike[str]) -> bool:
+    """Say whether a file starts as `pack` starts one. The rest of it may be damaged."""
+    with open(path, "rb") as stream:
+        start = stream.read(_FIRST_HEADER_BYTES)
+    return start.startswith(b"PK") and METADATA.encode() in start
 
 
 def digest_of(*contents: bytes) -> str:

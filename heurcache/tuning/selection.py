@@ -5,12 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from heurcache._runtime.files import StrPath, write_atomically
+from heurcache._runtime.files import StrPath, open_text, write_atomically
 from heurcache.cache.model_cache import ModelCache
 from heurcache.errors import InvalidInput
+from heurcache.families.conv.keys import is_find_key
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.timings import Result
 from heurcache.tuning import tuner
+
+_MAX_WINNERS_CHARS = 2**26
 
 
 def kernels_to_time(
@@ -54,3 +57,16 @@ def write_winners(path: StrPath, winners: Sequence[Result]) -> None:
         raise InvalidInput("--winners holds one device's, and this cluster has unlike devices")
     document = {result.problem.key: result.kernel for result in winners}
     write_atomically(path, json.dumps(document, indent=1) + "\n")
+
+
+def is_file_of_winners(path: StrPath) -> bool:
+    """Say whether a file holds what `write_winners` writes."""
+    with open_text(path) as stream:
+        text = stream.read(_MAX_WINNERS_CHARS)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(document, dict) and all(
+        is_find_key(key) and isinstance(kernel, str) for key, kernel in document.items()
+    )

@@ -7,8 +7,9 @@ import re
 from collections import Counter
 from typing import TextIO
 
-from heurcache._runtime.files import StrPath, label, open_text
-from heurcache._runtime.text import brief, counted
+from heurcache._runtime.files import StrPath, is_pipe, label, open_text
+from heurcache._runtime.pipes import endless
+from heurcache._runtime.text import brief, counted, pattern
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.conv.commands import last_command_start
 from heurcache.families.conv.convolution import Convolution
@@ -29,6 +30,15 @@ MAX_COMMAND_LENGTH = 2**14
 _LOOKAHEAD = 512
 # The most operations, and the most unknown flags, that are reported by name.
 _MAX_NAMES = 32
+# A pipe is taken to be endless if it gets past one of these limits before its first convolution.
+MAX_PIPED_LINES = 2_000_000
+MAX_PIPED_CHARACTERS = 2**28
+MAX_PIPED_UNDECODABLE = 2**20
+
+# A `#` starts no comment if it numbers the line, as in a list or in the log of a Docker build.
+_TAGGED_LINE = pattern(r"\s*#[0-9]+[\s:.)]")
+
+_HASH_IS_PROMPT = "every convolution follows a #, so that was taken for root's prompt"
 
 _EXPECTED = "Expected a find-db key, a perf-db key or a MIOpenDriver conv command."
 # Files that people may mistake for a log, by how they start.
@@ -55,12 +65,24 @@ class Scan:
         self._unread: Counter[UnreadForm] = Counter()
         self._assumptions: Counter[str] = Counter()
         self._truncation = TruncationDetector()
+        # The problems in a file's comments, which count only if the file has no others.
+        self._commented_out: Counter[Convolution] = Counter()
+        self._commented_line_count = 0
         self._unterminated_line: str | None = None  # The text after the last line break.
 
-    def read(self, stream: TextIO) -> None:
-        """Read to the end of a stream that translates line ends. Raises `InvalidProblem`."""
+    def read(self, stream: TextIO, *, may_be_endless: bool = False) -> None:
+        """Read to the end of a stream that translates line ends. Raises `InvalidProblem`.
+
+        A stream that may be endless must come to its first convolution within the limits for a
+        pipe, or `OSError` is raised.
+        """
         text = ""
+        characters = undecodable = 0
         while block := stream.read(_BLOCK_LENGTH):
+            if may_be_endless and not self.problems:
+                _check_pipe_limits(self.line_count, characters, undecodable)
+                characters += len(block)
+                undecodable += block.count("\N{REPLACEMENT CHARACTER}")
             # UTF-16 that has no byte-order mark is decoded with a NUL beside each character.
             text = join_continued_lines(text + block.replace("\0", ""))
             self.first_line = self.first_line or text.lstrip()[:_LOOKAHEAD].partition("\n")[0]
@@ -72,6 +94,9 @@ class Scan:
                 text = self._read_start_of_long_line(text[:-_LOOKAHEAD]) + text[-_LOOKAHEAD:]
         if text:
             self._read_last_lines(text)
+        if self._commented_out and not self.problems:
+            self._assumptions[_HASH_IS_PROMPT] = self._commented_line_count
+            self.problems, self._commented_line_count = self._commented_out, 0
         for problem, calls in self.problems.items():
             if calls == 0:
                 self.problems[problem] = 1
@@ -97,6 +122,9 @@ class Scan:
                 f"first at {self._first_damage}"
             )
         source = "" if self._file_name is None else f"{self._file_name}: "
+        if self._commented_line_count:
+            skipped = counted(self._commented_line_count, "line")
+            _log.warning(f"{source}skipped the convolutions in {skipped} commented out with #")
         for assumption, count in self._assumptions.items():
             _log.warning(f"{source}{assumption} ({counted(count, 'line')})")
         # If no problem was found, the caller puts these remarks in its error instead.
@@ -148,14 +176,18 @@ class Scan:
         if is_file:
             ends_abruptly = line == self._unterminated_line
             mention = self._truncation.check(mention, line, ends_abruptly=ends_abruptly)
+        is_comment = is_file and line.lstrip().startswith("#") and not _TAGGED_LINE.match(line)
         if mention.fault:
-            if not (is_file and mention.is_damaged):
+            if not (is_file and (mention.is_damaged or is_comment)):
                 raise InvalidProblem(self._location(lines, line) + mention.fault)
             self._first_damage = self._first_damage or self._location(lines, line) + mention.fault
             self._damaged_count += repeats
             return
+        counts = self._commented_out if is_comment else self.problems
         for problem in mention.problems:
-            self.problems[problem] += mention.calls * repeats
+            counts[problem] += mention.calls * repeats
+        if is_comment and mention.problems:
+            self._commented_line_count += repeats
         if name := mention.operation:
             is_listed = name in self.operations or len(self.operations) < _MAX_NAMES
             self.operations[name if is_listed else "others"] += repeats
@@ -175,6 +207,13 @@ class Scan:
         if self._file_name is not None:
             return f"{self._file_name}, line {number}: "
         return f"line {number}: " if self.line_count or len(lines) > 1 else ""
+
+
+def _check_pipe_limits(lines: int, characters: int, undecodable: int) -> None:
+    if undecodable > MAX_PIPED_UNDECODABLE:
+        raise OSError("it holds binary data, not text. Only a log can be read from a pipe.")
+    if lines > MAX_PIPED_LINES or characters > MAX_PIPED_CHARACTERS:
+        raise endless(f"there is no convolution in its first {counted(lines, 'line')}")
 
 
 def _safe_cut(piece: str) -> int:
@@ -213,7 +252,7 @@ def scan_file(path: StrPath) -> Scan:
     scan = Scan(label(path))
     try:
         with open_text(path) as stream:
-            scan.read(stream)
+            scan.read(stream, may_be_endless=is_pipe(path))
     except InvalidProblem:
         raise
     except (InvalidInput, UnicodeError) as error:

@@ -15,7 +15,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO, cast
 
-from heurcache._runtime.files import StrPath, label, open_text
+from heurcache._runtime.files import StrPath, is_pipe, label, open_text
+from heurcache._runtime.pipes import endless
 from heurcache.devices.names import arch_of_database
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.base import Record
@@ -34,6 +35,7 @@ from heurcache.formats.miopen.guesses import Item, guesses_in, is_guessed_time
 from heurcache.formats.miopen.sqlite_db import SQLITE_MAGIC, read_sqlite
 
 MAX_LINE_CHARS = 2**20  # A record with every solver that MIOpen has takes about 10,000 characters.
+MAX_PIPED_LINES = 20_000  # A pipe is taken to be endless after so many stray lines in a row.
 
 _RECORD_START = re.compile(r"(?m)^\s*([\w-]+)\s*=[^:=\n]+:")
 _DATABASE_SUFFIXES = {"db", "udb", "fdb", "ufdb"}
@@ -119,9 +121,24 @@ def records_in(path: StrPath) -> Iterator[tuple[str, list[str]]]:
         if stream.peek(len(SQLITE_MAGIC)).startswith(SQLITE_MAGIC):
             yield from read_sqlite(path, stream)
         else:
-            for line in _non_blank_lines(text):
-                key, _, items = line.partition("=")
-                yield key.strip().lstrip("\N{BYTE ORDER MARK}"), items.split(";")
+            records = map(_split_record, _non_blank_lines(text))
+            yield from _refusing_endless_text(records) if is_pipe(path) else records
+
+
+def _split_record(line: str) -> tuple[str, list[str]]:
+    key, _, items = line.partition("=")
+    return key.strip().lstrip("\N{BYTE ORDER MARK}"), items.split(";")
+
+
+def _refusing_endless_text(
+    records: Iterable[tuple[str, list[str]]],
+) -> Iterator[tuple[str, list[str]]]:
+    stray_lines = 0
+    for key, items in records:
+        stray_lines = 0 if _is_key(without_strides(key)) else stray_lines + 1
+        if stray_lines > MAX_PIPED_LINES:
+            raise endless(f"{MAX_PIPED_LINES:,} lines in a row are not a database's records")
+        yield key, items
 
 
 class Timing(NamedTuple):

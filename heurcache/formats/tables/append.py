@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from heurcache._runtime.files import StrPath
@@ -76,13 +76,10 @@ class Appender:
         """Return a row's line, in the order of the file's header. A new file gets a header too."""
         if self._separator is None:
             return json.dumps(row) + "\n"
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
         if first_line:
             header = next(csv.reader(first_line.splitlines(), delimiter=self._separator))
         else:
             header = list(row)
-            writer.writerow(header)
         if missing := [name for name in row if name not in header]:
             error = MissingColumns(
                 f"{self.path}: its first line lacks the columns {brief(missing)}. "
@@ -90,8 +87,8 @@ class Appender:
             )
             error.names = missing
             raise error
-        writer.writerow(format_cell(row.get(name)) for name in header)
-        return text.getvalue()
+        line = format_line([format_cell(row.get(name)) for name in header], self._separator)
+        return line if first_line else format_line(header, self._separator) + line
 
 
 def _split_lines(read: Callable[[int], bytes]) -> list[bytes]:
@@ -100,11 +97,22 @@ def _split_lines(read: Callable[[int], bytes]) -> list[bytes]:
     return lines if len(lines) > 1 else re.split(rb"[\r\n]", read(MAX_LINE_CHARS))
 
 
+def format_line(cells: Iterable[object], separator: str = ",") -> str:
+    """Return one row of a table, with its line end. `None` gives an empty cell."""
+    text = io.StringIO()
+    # `csv` puts a cell in quotes only for those line breaks that are in its own line end. A bare
+    # carriage return would start a new row, so we give it both, and then shorten the line end.
+    csv.writer(text, delimiter=separator, lineterminator="\r\n").writerow(cells)
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
 def format_cell(value: Value) -> str:
     """Return the text of a cell.
 
     A spreadsheet would execute text that starts like a formula, so such text gets an apostrophe in
     front. `Table` removes the apostrophe again when it reads the cell.
     """
-    looks_like_formula = isinstance(value, str) and re.match(r"'*[=+@-]", value)
-    return f"'{value}" if looks_like_formula else str(value)
+    if not isinstance(value, str):
+        return str(value)
+    text = value.strip()  # A spreadsheet may skip white space before a formula.
+    return f"'{text}" if re.match(r"'*[=+@-]", text) else text

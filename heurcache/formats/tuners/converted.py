@@ -8,17 +8,16 @@ The columns `problem` and `configuration` number the distinct problems and confi
 columns that follow each of them describe it.
 """
 
-import csv
-import io
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from heurcache._runtime.files import StrPath, atomic_writer
-from heurcache.formats.tables.append import format_cell
-from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION
+from heurcache._runtime.files import StrPath, atomic_writer, open_text
+from heurcache.formats.tables.append import format_cell, format_line
+from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION, MAX_LINE_CHARS
 from heurcache.formats.tables.table import read_table
 from heurcache.formats.tables.times import read_times_ms
-from heurcache.formats.tuners.base import FAILED, Run, Tuner, TunerFile
+from heurcache.formats.tuners.base import FAILED, Run, Tuner, TunerFile, split_cells
 
 _PROBLEM = "problem"
 _CONFIG = "configuration"
@@ -39,9 +38,11 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
     problem_numbers: dict[tuple[str, ...], int] = {}
     config_numbers: dict[tuple[str, ...], int] = {}
     with atomic_writer(path) as stream:
-        text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="")
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(map(format_cell, _header(problem_names, config_names, label_names)))
+
+        def write_row(cells: Iterable[object]) -> None:
+            stream.write(format_line(cells).encode("utf-8", "backslashreplace"))
+
+        write_row(map(format_cell, _header(problem_names, config_names, label_names)))
         for run in runs:
             labels = [format_cell(getattr(run, name)) for name in label_names]
             problem = _format_cells(run.problem, problem_names)
@@ -50,7 +51,7 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
             winner = None
             if run.is_winner:
                 winner = "false" if has_failed else "true"
-            writer.writerow(
+            write_row(
                 [
                     problem_numbers.setdefault((*labels, *problem), len(problem_numbers) + 1),
                     *problem,
@@ -62,7 +63,13 @@ def write_runs(path: StrPath, runs: Sequence[Run]) -> None:
                     FORMAT_VERSION,
                 ]
             )
-        text.detach()
+
+
+def is_converted_table(path: StrPath) -> bool:
+    """Say whether a file starts with the header that `write_runs` writes."""
+    with open_text(path) as stream:
+        names = split_cells(stream.readline(MAX_LINE_CHARS))
+    return names[:1] == [_PROBLEM] and names[-1] == FORMAT_COLUMN and _CONFIG in names
 
 
 def _header(
@@ -73,6 +80,7 @@ def _header(
     taken = {_PROBLEM, _CONFIG, *last_columns}
 
     def unique(name: str) -> str:
+        name = re.sub(r"[\r\n]+", " ", name)  # A header must be one line.
         while name in taken:
             name += "_"
         taken.add(name)

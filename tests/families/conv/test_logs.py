@@ -179,3 +179,15 @@ def test_every_workload_line_is_read(data, caplog):
     found = {path.stem: len(read_problems(path)) for path in (data / "workloads").iterdir()}
     assert found == commands
     assert not caplog.records
+
+
+def test_a_convolution_that_is_commented_out_is_not_read(saved, caplog):
+    lines = [f"# {KEYS[1]}", "  #MIOpenDriver conv -n 3 -F 1", f"# {IMPOSSIBLE}", KEYS[0]]
+    assert [problem.key for problem in read_problems(saved("\n".join(lines)))] == KEYS[:1]
+    assert "2 lines commented out" in caplog.text
+
+
+def test_a_hash_may_be_a_prompt_or_number_a_line(saved, caplog):
+    assert len(read_problems(saved(f"#12 0.53 {PREFIX} conv -F 1 -t 1\n{KEYS[0]}\n"))) == 2
+    assert len(read_problems(saved("# MIOpenDriver conv -n 3 -F 1\nDone\n"))) == 1
+    assert "root's prompt" in caplog.text

@@ -136,3 +136,12 @@ def test_bad_paths_are_named(cli, tmp_path):
         status, _, error = cli("pack", *given, "-o", tmp_path / "out")
         assert status == 2
         assert named in error
+
+
+def test_only_a_model_file_is_replaced(cli, tmp_path):
+    paths, output = write_own(tmp_path, OWN), tmp_path / "mine.hcm"
+    output.write_text("notes")
+    assert "--force" in cli("pack", *paths, "-o", output)[2]
+    assert output.read_text() == "notes"
+    assert cli("pack", *paths, "-o", output, "--force")[0] == 0
+    assert cli("pack", *paths, "-o", output)[0] == 0
