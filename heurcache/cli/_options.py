@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from heurcache._runtime.files import check_replaceable
 from heurcache._runtime.text import brief
 from heurcache.cache.locate import describe_archs
 from heurcache.cache.model_cache import ModelCache, default_cache
@@ -98,10 +99,17 @@ def column_names(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",")]
 
 
-def check_report_path(report: Path, inputs: Sequence[str]) -> None:
-    """Raise `InvalidInput` if writing the report would overwrite one of the command's inputs."""
+def check_report_path(report: Path, inputs: Sequence[str], *, force: bool) -> None:
+    """Raise `InvalidInput` if the report would replace a file that is not an earlier report.
+
+    `force` allows that, unless the file is one of the command's inputs.
+    """
+    from heurcache.evaluation.page import is_report
+
     if any(report.resolve() == Path(name).resolve() for name in inputs):
         raise InvalidInput(f"--report would replace {report}, which is an input")
+    if not force:
+        check_replaceable(report, "a report", is_report)
 
 
 def choose_arch(arch: str | None, cache: ModelCache) -> str:

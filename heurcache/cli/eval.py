@@ -46,6 +46,7 @@ def command(
     as_json: _options.JsonOption = False,
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
+    force: _options.ForceOption = False,
 ) -> None:
     """Score models on measured records, and list the worst picks.
 
@@ -63,7 +64,7 @@ def command(
         raise InvalidInput("give a database or table to score on")
     if report is not None:
         require_matplotlib()
-        _options.check_report_path(report, [*paths, *model_names])
+        _options.check_report_path(report, [*paths, *model_names], force=force)
 
     options = ReadOptions(device=device, where=where or ())
     cache = _options.open_cache(models)

@@ -36,6 +36,7 @@ def command(
     borrow: _options.BorrowOption = None,
     models: _options.ModelsOption = None,
     errata: _options.ErrataOption = None,
+    force: _options.ForceOption = False,
 ) -> None:
     """Show a workload's convolutions by their share of the predicted time.
 
@@ -48,7 +49,7 @@ def command(
     """
     if report is not None:
         require_matplotlib()
-        _options.check_report_path(report, files or ())
+        _options.check_report_path(report, files or (), force=force)
     workload = _workloads.read_workloads(files, size)
     installation = _rankers.named_installation(db, arch, name)
     installation = installation or _rankers.adapted_installation(arch)

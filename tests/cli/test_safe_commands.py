@@ -50,6 +50,20 @@ def test_a_command_replaces_only_its_own_output(cli, arguments, output, mine):
     assert cli(*arguments.split(), output)[0] == 0
 
 
+@pytest.mark.parametrize("arguments", ["plan net.txt", "eval gfx942.ufdb.txt"])
+def test_a_report_replaces_only_a_report(cli, arguments, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # It is slow.
+    Path("gfx942.ufdb.txt").write_text(f"{KEY}=FwdA:1,0,miopenA;FwdB:2,0,miopenB\n")
+    command = [*arguments.split(), "--arch", "gfx942", "--models", "models", "--report", "a.html"]
+    Path("a.html").write_text("<!doctype html><title>Mine</title>")
+    assert "a.html exists" in cli(*command)[2]
+    assert "Mine" in Path("a.html").read_text()
+    assert (cli(*command, "--force")[0], cli(*command)[0]) == (0, 0)
+    shutil.copy(FIXTURES / "report-1.html", "a.html")
+    assert cli(*command)[0] == 0
+
+
 def test_tune_refuses_to_replace_a_file_before_it_times_anything(cli):
     Path("w.json").write_text('{"lr": "0.1"}')
     assert "w.json exists" in cli("tune", "net.txt", "-o", "t.jsonl", "--winners", "w.json")[2]
@@ -82,7 +96,7 @@ def test_an_option_that_is_repeated_with_another_value_is_refused(cli, arguments
 
 
 def test_an_option_may_be_repeated_with_the_same_value(cli):
-    options = "--arch gfx942 --models models --json".split()
+    options = ["--arch", "gfx942", "--models", "models", "--json"]
     assert cli("rank", *options, *options, KEY)[:2] == cli("rank", *options, KEY)[:2]
     assert cli("rank", *options, *options, KEY)[0] == 0
 

@@ -3,8 +3,15 @@
 import pytest
 
 from heurcache import InvalidInput
+from heurcache.formats.base import ReadOptions
+from heurcache.formats.reading import read_for
 from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
+from heurcache.model.build import assemble
+from heurcache.model.metadata import Metadata, RecipeSpec
+from heurcache.model.model import load_model
+from heurcache.ranking.verification import save
+from tests import toy
 
 HEADER, BODY = "m,tile,us\n", "8,64,500\n8,128,250\n16,64,750\n"
 EXPECTED = {(8, 64): 0.5, (8, 128): 0.25, (16, 64): 0.75}
@@ -182,3 +189,19 @@ def test_the_rows_of_unlike_gpus_are_not_merged(read, saved):
     assert (
         len(read_records([saved(text.format("H100", "A100"))], ["m", "GPU"], ["tile"], "us")) == 2
     )
+
+
+def test_a_model_is_scored_on_rows_that_are_filtered_as_its_own_were(saved, tmp_path, caplog):
+    side = RecipeSpec("fields-1", ["m"]), RecipeSpec("fields-1", ["tile"])
+    provenance = {"time": "us", "where": ["err<5%"]}
+    metadata = Metadata("sm90", "mm", *side, [], provenance=provenance)
+    model = load_model(save(assemble(metadata, toy.linear([[1]]), toy.linear([[1]])), tmp_path))
+
+    def tiles(text, where=()):
+        (dataset,) = read_for(model, [saved(text)], ReadOptions(where=where))
+        return [config["tile"] for config in dataset.records[0].candidates]
+
+    checked = "m,tile,us,err\n8,64,500,0\n8,128,250,0.9\n"
+    assert tiles(checked) == [64] and "applied here too" in caplog.text
+    assert tiles(checked, ["m>0"]) == [64, 128]
+    assert tiles(HEADER + BODY) == [64, 128] and "all rows are used" in caplog.text
