@@ -10,7 +10,7 @@ from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
 from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, ModelNotFound
-from heurcache.formats.serving.tuned import TUNED_FILES_KEY
+from heurcache.formats.serving.kept import TUNED_FILES_KEY
 from heurcache.model.model import metadata_of
 
 
