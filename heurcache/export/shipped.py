@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from heurcache._runtime.files import open_text
 from heurcache.errors import InvalidInput
 from heurcache.export.engines import TITLES
-from heurcache.export.installed import config_folder, tuned_paths
+from heurcache.export.installed import config_folder, engines_own_paths
 from heurcache.formats.serving.files import MAX_CHARS, FileName, Rows, read_document, rows_in
 from heurcache.formats.serving.kept import KeptFiles
 from heurcache.formats.serving.packages import Release, path_that_is_read
@@ -27,7 +27,7 @@ class ShippedFiles(NamedTuple):
     @classmethod
     def of(cls, engine: str, solver: str, kept: KeptFiles) -> "ShippedFiles":
         """Find the installed engine's files, and fall back on those that the models keep."""
-        if (folder := config_folder(engine, solver)) and (paths := tuned_paths(folder)):
+        if (folder := config_folder(engine, solver)) and (paths := engines_own_paths(folder)):
             return cls(engine, paths, folder, None)
         release = kept.releases.get(engine)
         return cls(engine, list(release.files) if release else [], None, release)

@@ -123,7 +123,7 @@ def test_predictions_fit_and_respect_the_scales(export, device, kib, words, size
     [("A100", True), ("Radeon RX 7900 XTX", True), ("L4", False), ("MI300X", False)],
 )
 def test_fp8_on_a_gpu_without_it_gets_a_warning(export, device, warns):
-    out = export("vllm", f"{UNTUNED} --dtype fp8_w8a8", device=device)[2]
+    out = export("sglang", f"{UNTUNED} --dtype fp8_w8a8", device=device)[2]
     assert ("has no FP8" in out) == warns
 
 

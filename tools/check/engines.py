@@ -6,6 +6,8 @@
 Each case is exported, and then loaded by the engine's loader, taken from its wheel. The N rows that
 need most shared memory are compiled with Triton, as arguments of the engine's kernel: none may need
 more than heurcache's rule says, or than the GPU has. Exit status: 0 all agree, 1 some do not.
+
+`engine_models.py` checks the names that `--model` and `--dense` give.
 """
 
 import argparse
@@ -13,7 +15,7 @@ import contextlib
 import io
 import json
 import os
-import shutil
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -62,8 +64,8 @@ def export(engine: str, case: Case, folder: Path) -> tuple[Path, str]:
     words += ["--block-shape", f"{case.block},{case.block}"]
     with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.suppress(SystemExit):
         cli.main(words)
-    [path] = folder.rglob("*.json")
-    return path, said.getvalue()
+    [path] = re.findall("^wrote (.*)", said.getvalue(), re.MULTILINE)
+    return Path(path), said.getvalue()
 
 
 def loader(wheel: Wheel, case: Case) -> Callable[..., Any]:
@@ -96,12 +98,13 @@ def loader(wheel: Wheel, case: Case) -> Callable[..., Any]:
 
 def loaded(wheel: Wheel, case: Case, path: Path, said: str) -> Any:
     """Do as the command's last lines say, and return what the engine then reads."""
-    words = said.split()
     if case.solver != "fused_moe":
-        (folder := wheel.root.parent / words[-1]).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder)
+        (wheel.root.parent / said.split()[-1]).mkdir(parents=True, exist_ok=True)
+        words = ["export", wheel.engine, "--install", "-o", str(path.parent)]
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+            cli.main([*words, "--package", str(wheel.root)])
         return loader(wheel, case)(*case.sizes, case.block, case.block)
-    variable, _, value = words[words.index("export") + 1].partition("=")
+    [(variable, value)] = re.findall(r"^  export (\w+)=(.*)", said, re.MULTILINE)
     with patch.dict(os.environ, {variable: value}):
         dtype = None if case.dtype == HALF else case.dtype
         return loader(wheel, case)(*case.sizes, dtype, case.block, case.block)
