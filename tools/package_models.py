@@ -69,7 +69,8 @@ def _chosen(entries: list[Entry], patterns: list[str]) -> list[Entry]:
         if not any(matches(entry, pattern) for entry in entries):
             names = ", ".join(entry.name for entry in entries)
             raise InvalidInput(f"the manifest has no model {pattern}; it has {names}")
-    return [entry for entry in entries if any(matches(entry, one) for one in patterns or ["*"])]
+    wanted = patterns or ["*"]
+    return [entry for entry in entries if any(matches(entry, pattern) for pattern in wanted)]
 
 
 def _offer(data: bytes, path: Path, force: bool) -> bool:

@@ -21,8 +21,8 @@ def test_lightgbm_is_scored_on_the_records_that_the_model_held_out(quick, tmp_pa
         line.strip("| ").split(" | ") for line in capsys.readouterr().out.split("\n")[:3]
     )
     cells = dict(zip(header, row, strict=True))
-    assert cells["records"] == str(package.metadata.held_out[0]["model"]["records"])
-    assert float(cells["LightGBM"][:-1]) < 1 < float(cells["fixed order"][:-1])
+    assert cells["Records"] == str(package.metadata.held_out[0]["model"]["records"])
+    assert float(cells["LightGBM"][:-1]) < 1 < float(cells["Fixed order"][:-1])
 
     write_find_db(db, records() + records("backward_data"))
     assert baselines.main(arguments) == 2

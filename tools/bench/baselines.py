@@ -2,24 +2,23 @@
 
     python tools/bench/baselines.py --data DIR [gfx942 ...]
 
-Prints the tables of docs/reference/accuracy.md.
-Our own figures are those stored in the model files. Needs
-lightgbm; TunaNet is read from DIR/miopen-models.
+This prints the tables of docs/reference/accuracy.md. heurcache's own figures are those stored in
+the model files. It needs lightgbm, and reads TunaNet from DIR/miopen-models.
 """
 
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from heurcache._runtime.arrays import Floats
-from heurcache.cli._output import BAD_INPUT, complain, say
+from heurcache.cli._output import BAD_INPUT, complain
 from heurcache.errors import HeurcacheError, InvalidInput
 from heurcache.evaluation.judging import Outcome, judge, outcome
-from heurcache.evaluation.scoring import summarise
+from heurcache.evaluation.scoring import Figures, summarise
 from heurcache.families.base import Record
 from heurcache.families.conv.convolution import conv_rows
 from heurcache.families.conv.problem import ConvProblem
@@ -30,6 +29,7 @@ from heurcache.training.folds import folds_for, split
 from heurcache.training.learners.conv_features import GEMM_TERMS, ConvFeatures
 from heurcache.training.learners.solver import SolverLearner
 from heurcache.training.manifest import Entry, read_manifest
+from tools.bench.doc_tables import database_label, say_markdown
 
 TOOLS = Path(__file__).resolve().parents[1]
 
@@ -46,38 +46,51 @@ _LIGHTGBM = {
     "force_row_wise": True,
     "verbose": -1,
 }
-_MOST_REGRET = 1.0  # In log time: how slow a loser is matters little.
+_MAX_REGRET = 1.0  # Regrets are cut off here, since it matters little how slow a loser is.
 
 
-class Boosted:
-    """Predicts log(time / best time) from the networks' features and the solver's number."""
+class Comparison(NamedTuple):
+    """The figures on one database's held-out records. TunaNet's cover only those it applies to."""
+
+    database: str
+    ours: Figures
+    fixed_order: Figures
+    lightgbm: Figures
+    tunanet: Figures | None
+
+
+class BoostedTrees:
+    """Predicts the regret, log(time / best time), from our networks' features and the solver."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         import lightgbm
 
         self._features = ConvFeatures.fit(_rows(records), GEMM_TERMS)
-        names = sorted({str(name) for record in records for name in record.candidates})
-        self._numbers = {name: number for number, name in enumerate(names)}
-        regrets = np.concatenate([np.log(t) - np.log(min(t)) for r in records if (t := r.times_ms)])
+        solvers = sorted({str(name) for record in records for name in record.candidates})
+        self._solver_numbers = {solver: number for number, solver in enumerate(solvers)}
+        log_times = [np.log(np.array(record.times_ms)) for record in records]
+        regrets = np.concatenate([times - times.min() for times in log_times])
         data = lightgbm.Dataset(
-            self._pairs(records), np.minimum(regrets, _MOST_REGRET), categorical_feature=[0]
+            self._inputs(records), np.minimum(regrets, _MAX_REGRET), categorical_feature=[0]
         )
         self._booster = lightgbm.train(_LIGHTGBM, data, _TREES)
 
     def judge(self, records: Sequence[Record]) -> list[Outcome]:
-        regrets = iter(np.asarray(self._booster.predict(self._pairs(records), num_threads=1)))
+        regrets = iter(np.asarray(self._booster.predict(self._inputs(records), num_threads=1)))
         outcomes = []
         for record in records:
-            # Ties go by name: the files list the fastest first.
+            # Ties are broken by name, because the files list the fastest solver first.
             ranked = sorted((next(regrets), str(name)) for name in record.candidates)
             outcomes.append(outcome(record, [name for _, name in ranked]))
         return outcomes
 
-    def _pairs(self, records: Sequence[Record]) -> Floats:
+    def _inputs(self, records: Sequence[Record]) -> Floats:
+        """Return a row for each solver of each record: its number, then the problem's features."""
+        solvers = [str(name) for record in records for name in record.candidates]
+        numbers = [self._solver_numbers.get(solver, np.nan) for solver in solvers]
         counts = [len(record.candidates) for record in records]
-        solvers = [self._numbers.get(str(name), np.nan) for r in records for name in r.candidates]
         problems = np.repeat(self._features(_rows(records)), counts, axis=0)
-        return np.column_stack([np.array(solvers, np.float32), problems])
+        return np.column_stack([np.array(numbers, np.float32), problems])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -91,72 +104,95 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--models", type=Path, default=TOOLS.parent / "models", metavar="DIR")
     options = parser.parse_args(arguments)
     try:
-        entries = [e for e in read_manifest(options.manifest, options.data) if e.solver is None]
-        if unknown := set(options.archs) - {str(entry.arch) for entry in entries}:
-            raise InvalidInput(f"the manifest has no solver model of {', '.join(sorted(unknown))}")
-        chosen = [e for e in entries if not options.archs or str(e.arch) in options.archs]
-        rows = [row for entry in chosen for row in _compare(entry, options.models)]
+        entries = _solver_models(read_manifest(options.manifest, options.data), options.archs)
+        comparisons = [row for entry in entries for row in _compare(entry, options.models)]
     except (HeurcacheError, ImportError) as error:
         complain(f"error: {error}")
         return BAD_INPUT
-    for table in zip(*rows, strict=True):
-        lines = [list(table[0]), ["---"] * len(table[0]), *(row.values() for row in table)]
-        say("".join(f"| {' | '.join(line)} |\n" for line in lines))
+    for to_row in (_slowdown_row, _open_row, _worst_picks_row):
+        say_markdown([{"Database": result.database} | to_row(result) for result in comparisons])
     return 0
 
 
-def _compare(entry: Entry, models: Path) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
-    """Yield each database's row of the two tables."""
-    stored = {one["data"]: one for one in metadata_of(load_model(models / entry.name)).held_out}
-    datasets = entry.read(entry.data)
-    boosted: dict[str, list[Outcome]] = {one.name: [] for one in datasets}
-    for held in folds_for(entry.job, datasets, SolverLearner):
-        complain(f"{entry.arch}: fitting LightGBM without fold {held}")
-        kept, tests = split(datasets, held)
-        trees = Boosted([record for one in kept for record in one.records if is_usable(record)])
-        for test in tests:
-            if records := list(filter(is_usable, test.records)):
-                boosted[test.name] += trees.judge(records)
-    for name, outcomes in boosted.items():
-        if stored.get(name, {}).get("model", {}).get("records") != len(outcomes):
-            raise InvalidInput(f"{models / entry.name} was scored on other records of {name}")
-        ours, fixed = stored[name]["model"], stored[name]["fixed_order"]
-        theirs = summarise(outcomes)._asdict()
-        label = f"{name.partition('.')[0]}{' user' * ('.ufdb' in name)}"
-        yield (
-            {
-                "database": label,
-                "records": f"{len(outcomes):,}",
-                "slowdown": f"**{ours['slowdown']:.2%}**",
-                "LightGBM": f"{theirs['slowdown']:.2%}",
-                "TunaNet": _tunanet(entry, [one.record for one in outcomes]),
-                "fixed order": f"{fixed['slowdown']:.1%}",
-                "open": f"**{ours['open']:.3f}**",
-                "fixed order's open": f"{fixed['open']:.3f}",
-            },
-            {
-                "database": label,
-                "top-1": _beside(ours, theirs, "top1", ".1%"),
-                "99th percentile": _beside(ours, theirs, "p99_slowdown", ".0%"),
-                "over 2x": _beside(ours, theirs, "twice_as_slow", ".2%"),
-                "time error": f"{ours['time_error']:.1%}",
-                "in domain": f"{ours['in_domain']:.1%}",
-            },
+def _solver_models(entries: Sequence[Entry], archs: Sequence[str]) -> list[Entry]:
+    """Return the entries of the solver models of `archs`, or of all archs if none is given."""
+    by_arch = {str(entry.arch): entry for entry in entries if entry.solver is None}
+    if unknown := set(archs) - by_arch.keys():
+        raise InvalidInput(f"the manifest has no solver model of {', '.join(sorted(unknown))}")
+    return [by_arch[arch] for arch in archs or by_arch]
+
+
+def _compare(entry: Entry, models: Path) -> Iterator[Comparison]:
+    """Yield the figures for each database that the entry's model learnt from."""
+    path = models / entry.name
+    stored = {score["data"]: score for score in metadata_of(load_model(path)).held_out}
+    for database, outcomes in _lightgbm_outcomes(entry).items():
+        score = stored.get(database)
+        if score is None or score["model"]["records"] != len(outcomes):
+            raise InvalidInput(f"{path} was scored on other records of {database}")
+        yield Comparison(
+            database_label(database),
+            ours=Figures(**score["model"]),
+            fixed_order=Figures(**score["fixed_order"]),
+            lightgbm=summarise(outcomes),
+            tunanet=_tunanet_figures(entry, [judged.record for judged in outcomes]),
         )
 
 
-def _tunanet(entry: Entry, records: list[Record]) -> str:
-    """Give its slowdown on the records that it applies to, and what share those are."""
+def _lightgbm_outcomes(entry: Entry) -> dict[str, list[Outcome]]:
+    """Fit LightGBM on the folds that the model used, and return its outcomes by database."""
+    datasets = entry.read(entry.data)
+    outcomes: dict[str, list[Outcome]] = {dataset.name: [] for dataset in datasets}
+    for fold in folds_for(entry.job, datasets, SolverLearner):
+        complain(f"{entry.arch}: fitting LightGBM without fold {fold}")
+        training, held_out = split(datasets, fold)
+        records = [record for dataset in training for record in dataset.records]
+        trees = BoostedTrees(list(filter(is_usable, records)))
+        for dataset in held_out:
+            if usable := list(filter(is_usable, dataset.records)):
+                outcomes[dataset.name] += trees.judge(usable)
+    return outcomes
+
+
+def _tunanet_figures(entry: Entry, records: list[Record]) -> Figures | None:
     path = entry.folder / "miopen-models" / f"{entry.arch.name}.tn.model"
-    judged = judge(load_any(path), records) if path.exists() else []
-    outcomes = [one for one in judged if one.in_domain]
-    if not outcomes:
-        return "-"
-    return f"{summarise(outcomes).slowdown:.1%} (on {len(outcomes) / len(records):.0%})"
+    if not path.exists():
+        return None
+    in_domain = [judged for judged in judge(load_any(path), records) if judged.in_domain]
+    return summarise(in_domain) if in_domain else None
 
 
-def _beside(ours: dict[str, Any], theirs: dict[str, Any], field: str, spec: str) -> str:
-    return f"{ours[field]:{spec}} ({theirs[field]:{spec}})"
+def _slowdown_row(result: Comparison) -> dict[str, str]:
+    ours, tunanet = result.ours, result.tunanet
+    return {
+        "Records": f"{ours.records:,}",
+        "heurcache": f"{ours.slowdown:.2%}",
+        "LightGBM": f"{result.lightgbm.slowdown:.2%}",
+        "Fixed order": f"{result.fixed_order.slowdown:.1%}",
+        "TunaNet": f"{tunanet.slowdown:.1%}" if tunanet else "",
+        "Records that TunaNet covers": f"{tunanet.records / ours.records:.0%}" if tunanet else "",
+    }
+
+
+def _open_row(result: Comparison) -> dict[str, str]:
+    return {
+        "`open`, heurcache": f"{result.ours.open:.3f}",
+        "`open`, fixed order": f"{result.fixed_order.open:.3f}",
+        "Error of the predicted time": f"{result.ours.time_error:.1%}",
+        "In domain": f"{result.ours.in_domain:.1%}",
+    }
+
+
+def _worst_picks_row(result: Comparison) -> dict[str, str]:
+    ours, lightgbm = result.ours, result.lightgbm
+    return {
+        "Top-1, heurcache": f"{ours.top1:.1%}",
+        "Top-1, LightGBM": f"{lightgbm.top1:.1%}",
+        "99th percentile of slowdown, heurcache": f"{ours.p99_slowdown:.0%}",
+        "99th percentile of slowdown, LightGBM": f"{lightgbm.p99_slowdown:.0%}",
+        "Over twice as slow, heurcache": f"{ours.twice_as_slow:.2%}",
+        "Over twice as slow, LightGBM": f"{lightgbm.twice_as_slow:.2%}",
+    }
 
 
 def _rows(records: Sequence[Record]) -> Floats:

@@ -2,22 +2,24 @@
 
     python tools/bench/configs.py --data DIR [--train] [PATTERN ...]
 
-It reads the held-out scores that the packaging run left in models/, or with --train holds out
-every fifth of the layers in turn, afresh. Then it ranks each recorded winner's problem with the
-shipped model. Exit status: 0 done, 1 a winner breaks a rule read from its name or does not come
-back first, 2 bad input.
+It reads the held-out scores that are stored in models/. With --train, it trains each model anew
+and holds out each fifth of the layers in turn. Then it ranks every recorded winner's problem with
+the shipped model. The exit status is 1 if a winner breaks a rule that is read from its name, or if
+it is not ranked first, and 2 for bad input.
 """
 
 import argparse
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from heurcache._runtime.arrays import Floats
 from heurcache.cli._output import BAD_INPUT, CHECK_FAILED, complain, say
 from heurcache.errors import HeurcacheError, InvalidInput
 from heurcache.evaluation.judging import rank_each
@@ -30,98 +32,135 @@ from heurcache.model.package import unpack
 from heurcache.model.recipes.instance import demands
 from heurcache.ranking.ranker import Ranker
 from heurcache.training.folds import folds_for, split
-from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.config import ConfigLearner
 from heurcache.training.learners.config.winner_table import solver_requires
 from heurcache.training.manifest import Entry, build, read_manifest
+from tools.bench.doc_tables import database_label, say_markdown
 
 ROOT = Path(__file__).resolve().parents[2]
 
 _NEIGHBOURS = 100
-_AT_ONCE = 512
+_PROBLEMS_PER_BATCH = 512
+_PLACES = 5  # The baseline names this many configurations.
 
 
-def nearest_winners(learnt: Sequence[Record], asked: Sequence[Record]) -> Iterator[list[Candidate]]:
-    """Yield for each asked problem the winners of the nearest ones, by the logs of their sizes."""
-    known, wanted = (
-        np.log2(np.maximum(conv_rows([one.problem for one in some]), 0.5))
-        for some in (learnt, asked)
-    )
-    norms, count = np.square(known).sum(axis=1), min(_NEIGHBOURS, len(learnt))
-    for start in range(0, len(wanted), _AT_ONCE):
-        for distances in norms - 2 * wanted[start : start + _AT_ONCE] @ known.T:
-            near = np.argpartition(distances, count - 1)[:count]
-            yield [learnt[i].candidates[0] for i in near[np.argsort(distances[near])].tolist()]
+def nearest_winners(
+    training: Sequence[Record], tested: Sequence[Record]
+) -> Iterator[list[Candidate]]:
+    """For each tested problem, yield the winners of the nearest problems, the nearest first."""
+    known, wanted = _log_sizes(training), _log_sizes(tested)
+    squared_norms = np.square(known).sum(axis=1)
+    count = min(_NEIGHBOURS, len(training))
+    for start in range(0, len(wanted), _PROBLEMS_PER_BATCH):
+        # These are squared distances, less a term that is the same along each row.
+        for distances in squared_norms - 2 * wanted[start : start + _PROBLEMS_PER_BATCH] @ known.T:
+            nearest = np.argpartition(distances, count - 1)[:count]
+            nearest = nearest[np.argsort(distances[nearest])]
+            yield [training[index].candidates[0] for index in nearest.tolist()]
 
 
-def nearest_places(ranker: Ranker, learnt: Sequence[Record], asked: Sequence[Record]) -> list[int]:
-    """Return each winner's place, up to 6, among its neighbours' winners that the model offers.
+def nearest_places(
+    ranker: Ranker, training: Sequence[Record], tested: Sequence[Record]
+) -> list[int]:
+    """Return each tested winner's place among its neighbours' winners, or 6 if it is not in five.
 
-    Neighbours have the same direction and type, where any problem has.
+    Only configurations that the model offers count. Neighbours have the same direction and data
+    type, unless no training problem has those.
     """
-    forms: dict[object, tuple[list[Record], list[Record]]] = defaultdict(lambda: ([], []))
-    for side, records in enumerate((learnt, asked)):
-        for record in records:
-            form = form_of(record.problem)
-            forms[form.direction, form.dtypes][side].append(record)
+    training_by_form = _by_form(training)
     places = []
-    for alike, some in (pair for pair in forms.values() if pair[1]):
-        rankings = rank_each(ranker, [record.problem for record in some])
-        neighbours = nearest_winners(alike or learnt, some)
-        for record, ranking, winners in zip(some, rankings, neighbours, strict=True):
-            offered, winner = set(ranking.names if ranking else ()), record.candidates[0]
-            five = [one for one in dict.fromkeys(winners) if one in offered][:5]
-            places.append(five.index(winner) + 1 if winner in five else 6)
+    for form, records in _by_form(tested).items():
+        rankings = rank_each(ranker, [record.problem for record in records])
+        neighbours = nearest_winners(training_by_form.get(form) or training, records)
+        for record, ranking, winners in zip(records, rankings, neighbours, strict=True):
+            offered = set(ranking.names if ranking else ())
+            picks = [name for name in dict.fromkeys(winners) if name in offered][:_PLACES]
+            winner = record.candidates[0]
+            places.append(picks.index(winner) + 1 if winner in picks else _PLACES + 1)
     return places
 
 
-def faults(ranker: Ranker, own: Sequence[Dataset]) -> tuple[int, int, int]:
-    """Count the winners, those that their own name rules out, and those not given back first."""
-    requires, read = solver_requires(str(own[0].solver)), cache(demands)
-    records = [record for dataset in own for record in dataset.records]
-    broken = sum(
-        not all_hold({**requires, **read(names[0])}, problem.facts())
-        for problem, names, _ in records
+def count_broken_rules(solver: str, records: Iterable[Record]) -> int:
+    """Count the winners that our rules, as read from their names, forbid for their problem."""
+    required_by_solver, required_by_name = solver_requires(solver), cache(demands)
+    return sum(
+        not all_hold({**required_by_solver, **required_by_name(winners[0])}, problem.facts())
+        for problem, winners, _ in records
     )
-    newest = {problem: names[0] for problem, names, _ in reversed(records)}
-    lost = sum(
+
+
+def count_forgotten_winners(ranker: Ranker, records: Iterable[Record]) -> int:
+    """Count the problems that do not get their winner first. The first record of each counts."""
+    winners: dict[object, Candidate] = {}
+    for record in records:
+        winners.setdefault(record.problem, record.candidates[0])
+    rankings = rank_each(ranker, list(winners))
+    return sum(
         not (ranking and ranking.measured and ranking.best == winner)
-        for winner, ranking in zip(newest.values(), rank_each(ranker, list(newest)), strict=True)
+        for winner, ranking in zip(winners.values(), rankings, strict=True)
     )
-    return len(records), broken, lost
 
 
-def report(entries: Sequence[Entry], afresh: bool) -> int:
-    say("| model | database | winners | model | nearest | popular | in domain |")
-    say("|---|---|--:|--:|--:|--:|--:|")
-    totals = np.zeros(3, int)
+def report(entries: Sequence[Entry], retrain: bool) -> int:
+    """Print the table and the checks' results, and return the exit status."""
+    rows = []
+    winners = broken = forgotten = 0
     for entry in entries:
         model = load_model(ROOT / "models" / entry.name)
         ranker = Ranker(model)
-        own = [one for one in entry.read(entry.data) if one.solver == entry.solver]
-        places: dict[str, list[int]] = defaultdict(list)
-        for held in folds_for(TrainingJob(entry.arch, entry.solver), own, ConfigLearner):
-            kept, tests = split(own, held)
-            learnt = [record for one in kept for record in one.records]
-            for test in tests:
-                places[test.name] += nearest_places(ranker, learnt, test.records)
-        for score in (unpack(build(entry)).metadata if afresh else metadata_of(model)).held_out:
-            ours, popular, near = score["model"], score["fixed_order"], places[score["data"]]
-            pairs = (
-                (ours["top1"], ours["top5"]),
-                (np.mean(np.less_equal(near, 1)), np.mean(np.less_equal(near, 5))),
-                (popular["top1"], popular["top5"]),
-            )
-            cells = " | ".join(f"{first:.1%}, {five:.1%}" for first, five in pairs)
-            say(
-                f"| {entry.arch} {entry.solver} | {score['data']} | {ours['records']:,} | {cells} "
-                f"| {ours['in_domain']:.0%} |"
-            )
-        totals += faults(ranker, own)
-    winners, broken, lost = totals
-    say(f"\nOf {winners:,} winners, {broken} break a rule read from their name.")
-    say(f"{lost} measured problems do not get their newest winner first.")
-    return CHECK_FAILED if broken or lost else 0
+        datasets = [dataset for dataset in entry.read(entry.data) if dataset.solver == entry.solver]
+        places = _held_out_nearest_places(entry, ranker, datasets)
+        metadata = unpack(build(entry)).metadata if retrain else metadata_of(model)
+        rows += [_row(entry, score, places[score["data"]]) for score in metadata.held_out]
+
+        records = [record for dataset in datasets for record in dataset.records]
+        winners += len(records)
+        broken += count_broken_rules(str(entry.solver), records)
+        forgotten += count_forgotten_winners(ranker, records)
+    say_markdown(rows, text_columns=2)
+    say(f"Of {winners:,} winners, {broken} break a rule read from their name.")
+    say(f"{forgotten} measured problems do not get their newest winner first.")
+    return CHECK_FAILED if broken or forgotten else 0
+
+
+def _held_out_nearest_places(
+    entry: Entry, ranker: Ranker, datasets: Sequence[Dataset]
+) -> dict[str, list[int]]:
+    """Return the baseline's places by database, on the folds that training holds out."""
+    places = defaultdict(list)
+    for fold in folds_for(entry.job, datasets, ConfigLearner):
+        training, held_out = split(datasets, fold)
+        records = [record for dataset in training for record in dataset.records]
+        for dataset in held_out:
+            places[dataset.name] += nearest_places(ranker, records, dataset.records)
+    return places
+
+
+def _row(entry: Entry, score: Mapping[str, Any], nearest: Sequence[int]) -> dict[str, str]:
+    ours, popular = score["model"], score["fixed_order"]
+    row = {
+        "Arch and solver": f"{entry.arch} {entry.solver}",
+        "Database": database_label(score["data"]),
+        "Winners": f"{ours['records']:,}",
+    }
+    for top in (1, _PLACES):
+        row[f"Top-{top}, model"] = f"{ours[f'top{top}']:.1%}"
+        row[f"Top-{top}, nearest"] = f"{np.mean(np.less_equal(nearest, top)):.1%}"
+        row[f"Top-{top}, popular"] = f"{popular[f'top{top}']:.1%}"
+    return row | {"In domain": f"{ours['in_domain']:.0%}"}
+
+
+def _log_sizes(records: Sequence[Record]) -> Floats:
+    sizes = conv_rows([record.problem for record in records])
+    return np.log2(np.maximum(sizes, 0.5))  # A padding may be 0.
+
+
+def _by_form(records: Iterable[Record]) -> dict[object, list[Record]]:
+    groups: dict[object, list[Record]] = defaultdict(list)
+    for record in records:
+        form = form_of(record.problem)
+        groups[form.direction, form.dtypes].append(record)
+    return groups
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -140,7 +179,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for entry in read_manifest(ROOT / "tools" / "models.toml", options.data)
             if entry.solver
             and entry.solver.startswith("Conv")
-            and any(fnmatchcase(entry.name, f"*{one}*") for one in options.patterns or [""])
+            and any(fnmatchcase(entry.name, f"*{glob}*") for glob in options.patterns or [""])
         ]
         if not entries:
             raise InvalidInput(f"no configuration model matches {' or '.join(options.patterns)}")
