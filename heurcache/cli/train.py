@@ -100,6 +100,7 @@ def command(
     planning.check_options_apply(options, datasets, files[0])
     target = choose_target(arch, datasets)
     datasets = planning.annotated(datasets, arch, _options.column_names(hold_out_by))
+    datasets = planning.newest_version_first(datasets)
     solvers = planning.solvers_to_train(datasets, only=solver)
     starts = {} if start is None else _open_starts(start, solvers, models)
 

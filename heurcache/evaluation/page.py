@@ -30,8 +30,8 @@ td { white-space: nowrap }
 .number { text-align: right }
 td.long { white-space: normal; min-width: 11rem }
 """
-# The cells of these columns may wrap, so that the columns beside them stay in view.
-_LONG_COLUMNS = ("layer", "problem")
+# The cells of this column may wrap, so that the columns beside them stay in view.
+_LONG_COLUMN = "problem"
 
 
 def require_matplotlib() -> None:
@@ -104,7 +104,7 @@ def _row(tag: str, cells: Sequence[str], table: TextTable) -> str:
         attribute = ""
         if heading in table.numeric:
             attribute = ' class="number"'
-        elif heading in _LONG_COLUMNS:
+        elif heading == _LONG_COLUMN:
             attribute = ' class="long"'
         elements.append(f"<{tag}{attribute}>{_text(cell)}</{tag}>")
     return f"<tr>{''.join(elements)}</tr>\n"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from heurcache.devices.names import parse_arch
 from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.families.conv.solvers.versions import Version, version_in
 from heurcache.formats.base import Dataset, ReadOptions
 from heurcache.model.model import Model
 from heurcache.model.package import SUFFIX
@@ -47,6 +48,20 @@ def annotated(
             dataset = dataset._replace(device=parse_arch(arch))
         result.append(dataset if hold_out_by is None else dataset.held_out_by(hold_out_by))
     return result
+
+
+def newest_version_first(datasets: Sequence[Dataset]) -> list[Dataset]:
+    """Sort the user databases among the datasets by MIOpen's version. The others keep their places.
+
+    Where two datasets have a problem, the first one's winner counts, and a shell's glob puts the
+    oldest version first.
+    """
+
+    def version(dataset: Dataset) -> Version:
+        return max(filter(None, map(version_in, dataset.file_names)), default=())
+
+    newest_first = iter(sorted(filter(version, datasets), key=version, reverse=True))
+    return [next(newest_first) if version(dataset) else dataset for dataset in datasets]
 
 
 def solvers_to_train(datasets: Sequence[Dataset], only: str | None) -> list[str | None]:

@@ -120,7 +120,7 @@ def render_report(plan: Plan, title: str, notes: Sequence[str], chosen: Sequence
     return page.render(title, [*summary(plan), *notes], *parts)
 
 
-def describe_layer(problem: ConvProblem) -> str:
+def _describe_layer(problem: ConvProblem) -> str:
     """Describe a problem's layer and sizes, without its direction, data type and layout."""
     batch, in_channels, *image = problem.input_shape
     out_channels, _, *filter_size = problem.weight_shape
@@ -130,17 +130,17 @@ def describe_layer(problem: ConvProblem) -> str:
             parts.append(f"{name} {values[0] if len(set(values)) == 1 else _sizes(values)}")
     if problem.groups > 1:
         parts.append("depthwise" if problem.groups == in_channels else f"{problem.groups} groups")
-    return f"{', '.join(parts)} on {_sizes(image)}, batch {batch}"
+    return ", ".join([*parts, f"input {_sizes(image)}", f"batch {batch}"])
 
 
 def _step_table_for_page(plan: Plan) -> TextTable:
-    """Return the steps with their layers, and with the pick ahead of the long column of keys."""
+    """Return the steps with the pick ahead of the long column of keys."""
     table = step_table(plan)
     rows = [
-        [*figures, f"{pick} (naive)" if step.is_naive else pick, describe_layer(step.problem), key]
+        [*figures, f"{pick} (naive)" if step.is_naive else pick, key]
         for step, (*figures, key, pick) in zip(plan.steps, table.rows, strict=True)
     ]
-    return TextTable([*table.numeric, "pick", "layer", "problem"], rows, table.numeric)
+    return TextTable([*table.numeric, "pick", "problem"], rows, table.numeric)
 
 
 def _plot_shares(axes: Any, plan: Plan) -> None:
@@ -165,10 +165,15 @@ def bar_labels(steps: Sequence[Step]) -> list[str]:
     varying = [name for name in ("dtype", "layout") if len({own[name] for own in facts}) > 1]
     labels = []
     for step, own in zip(steps, facts, strict=True):
-        parts = [describe_layer(step.problem), *(own[name] for name in varying)]
+        parts = [_describe_layer(step.problem), *(own[name] for name in varying)]
         if step.calls > 1:
             parts.append(counted(step.calls, "call"))
-        labels.append(", ".join(parts) + (" (naive)" if step.is_naive else ""))
+        label = ", ".join(parts)
+        if step.is_naive:
+            label += " (naive)"
+        if step.is_upper_bound:
+            label += " (upper bound)"
+        labels.append(label)
     return labels
 
 

@@ -70,6 +70,14 @@ def test_from_says_whether_it_helped_and_keeps_the_versions(cli, db, tmp_path):
     assert "Training did not help" in cli("train", easy, "--from", first, "-o", tmp_path)[1]
 
 
+def test_the_newest_version_has_the_last_word_whatever_the_order_of_files(cli, db, tmp_path):
+    problem = conv(batch=128)
+    upset = Record(problem, ("ConvSmallFwd", "ConvLargeFwd"), (1.0, 2.0))
+    newer = write_find_db(tmp_path / "gfx90a68.HIP.3_10_0_abc.ufdb.txt", [upset])
+    assert cli("train", db, newer, "-o", tmp_path)[0] == 0
+    assert hc.ModelCache([tmp_path]).rank("gfx90a", problem).best == "ConvSmallFwd"
+
+
 def test_a_perf_db_with_few_winners_is_only_noted(cli, db, tmp_path):
     perf = tmp_path / "gfx90a68.udb.txt"
     perf.write_text("2x64x28x28x1x3x3x1x64x8x0x0x0x1x1x0x1x1x0x0x1xNCHWxFP32xF=ConvX:1,2\n")

@@ -98,8 +98,8 @@ def test_bars_name_layers_and_naive_picks_are_marked(tmp_path):
     plan = Plan(workload, CacheView(ModelCache([tmp_path]), "gfx942").ranker())
     labels = [label.replace("\N{MULTIPLICATION SIGN}", "x") for label in bar_labels(plan.steps)]
     assert labels == [
-        "5x3 32→32, stride 2, depthwise on 20x30, batch 8, fp16, 4 calls (naive)",
-        "3x3 64→64 on 8x8, batch 1, fp32 (naive)",
+        "5x3 32→32, stride 2, depthwise, input 20x30, batch 8, fp16, 4 calls (naive)",
+        "3x3 64→64, input 8x8, batch 1, fp32 (naive)",
     ]
     assert "naive solver, its last resort, for 2 problems with 100%" in summary(plan)[-1]
 
