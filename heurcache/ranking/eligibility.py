@@ -20,6 +20,7 @@ from heurcache.model.errata import Erratum, forbidden
 from heurcache.model.pair_scorer import Indexes
 from heurcache.model.recipes.base import Unencodable
 from heurcache.ranking.candidates import CandidateList, PassedCandidates
+from heurcache.ranking.exclusions import Exclusions
 from heurcache.ranking.reasons import PENALTIES, UNSCORED, Reason, ReasonKind, reasons_of_kind
 
 
@@ -52,6 +53,8 @@ class Eligibility:
     unknown: list[int]
     # The shown kernels that should lead only where they are known to win, like the naive solver.
     last_resorts: list[int]
+    # The errata that apply to this kind of problem.
+    errata: Sequence[Erratum]
     # Whether the model's marks can be trusted for these candidates. See `may_hide_winner`.
     winner_filter_is_valid: bool = False
 
@@ -65,6 +68,18 @@ class Eligibility:
         if index is None or candidates.passed is None:
             return index
         return candidates.passed.positions.get(index)
+
+    def exclusions(self, problem: Any) -> Exclusions:
+        """Return what must not be launched for a problem of this kind."""
+        network = self.candidates.network
+        rules, facts = network.family.rules, network.input.facts(problem)
+        return Exclusions(
+            solver=network.metadata.solver,
+            errata=self.errata,
+            rules=rules if rules.config_features else None,
+            arch=self.candidates.device.arch.name,
+            features={name: facts[name] for name in rules.config_features if name in facts},
+        )
 
     def may_hide_winner(self, problem: Any) -> bool:
         """Say whether the problem may have a measured winner that lacks the top score.
@@ -134,7 +149,7 @@ class Screening:
         passed = self._candidates.passed
         if passed is None:
             return self._of_own_candidates(problem, facts, errata, findings)
-        return self._of_passed_candidates(passed, facts, findings)
+        return self._of_passed_candidates(passed, facts, errata, findings)
 
     def _apply_rules(self, problem: Any, facts: Facts, errata: Sequence[Erratum]) -> _Findings:
         network, names = self._network, self._candidates.catalog.names
@@ -192,10 +207,11 @@ class Screening:
             tests=tests,
             unknown=list(unscored),
             last_resorts=[index for index in self._last_resorts if index in scored],
+            errata=errata,
         )
 
     def _of_passed_candidates(
-        self, passed: PassedCandidates, facts: Facts, findings: _Findings
+        self, passed: PassedCandidates, facts: Facts, errata: Sequence[Erratum], findings: _Findings
     ) -> Eligibility:
         catalog = self._candidates.catalog
         cannot_run = findings.too_large | catalog.misfits(facts) | findings.cannot_run
@@ -230,6 +246,7 @@ class Screening:
             tests=findings.tests,
             unknown=unknown,
             last_resorts=self._last_resorts,
+            errata=errata,
         )
 
     def _unscored_kernels(

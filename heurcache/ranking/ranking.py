@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from heurcache._runtime.text import brief, printable
 from heurcache.families.base import Candidate, candidate_text
 from heurcache.ranking.eligibility import Eligibility
+from heurcache.ranking.exclusions import Exclusions
 from heurcache.ranking.order import FinalOrder, order_candidates
 from heurcache.ranking.reasons import Reason, ReasonKind
 from heurcache.ranking.slowdown import (
@@ -230,6 +231,10 @@ class Ranking:
         final_order = self._ordered()
         return list(map(final_order.reasons.get, final_order.order))
 
+    @property
+    def _exclusions(self) -> Exclusions:
+        return self._eligibility.exclusions(self._problem)
+
     def _why_dropped(self) -> dict[int, str]:
         eligibility = self._eligibility
         network = eligibility.candidates.network
@@ -313,6 +318,11 @@ def unencodable_reasons(ranking: Ranking) -> dict[int, str]:
         for index, reason in zip(ranking.order, ranking._reasons, strict=True)
         if reason and reason.kind is ReasonKind.UNENCODABLE
     }
+
+
+def exclusions_of(ranking: Ranking) -> Exclusions:
+    """Return the errata and the launch rules of the ranking's problem."""
+    return ranking._exclusions
 
 
 def margin_of(ranking: Ranking) -> float:

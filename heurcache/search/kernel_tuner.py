@@ -1,4 +1,4 @@
-"""A `Search` as a strategy for Kernel Tuner."""
+"""`KernelTunerStrategy`, which lets Kernel Tuner use a `Search` as its strategy."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,74 +12,92 @@ from heurcache.ranking.ranking import Ranking
 from heurcache.search.priors import Prior
 from heurcache.search.search import Search
 
-_DEFAULT_BUDGET = 100
-_OPTIONS = {"max_fevals", "time_limit", "x0", "searchspace_construction_options"}
+_DEFAULT_MAX_TIMINGS = 100
+_KNOWN_OPTIONS = {"max_fevals", "time_limit", "x0", "searchspace_construction_options"}
 
+# What `tune_kernel` returns. Each result has a configuration's parameters and its measurements.
 _Results = Sequence[Mapping[str, Any]]
 
 
 class KernelTunerStrategy:
-    """For `tune_kernel(strategy=...)`. It keeps nothing from one call to the next.
+    """A strategy for `tune_kernel(strategy=...)`. It keeps nothing from one call to the next.
 
     Each item of `prior` is a `Ranking` of the configurations, or the results that `tune_kernel`
-    returned on another device or problem. It stops at the `max_fevals` or `time_limit` of
-    `strategy_options`, or with neither after 100 timings.
+    returned on another device or problem. The strategy stops at the `max_fevals` or `time_limit`
+    of `strategy_options`. If neither is given, it stops after 100 timings.
     """
 
     def __init__(self, prior: Iterable[Ranking | _Results] = (), seed: int = 0) -> None:
-        self._priors, self._seed = list(prior), seed
+        self._priors = list(prior)
+        self._seed = seed
 
     def tune(self, searchspace: Any, runner: Any, tuning_options: Any) -> list[dict[str, Any]]:
+        """Run the search and return all its results. Kernel Tuner calls this."""
         from kernel_tuner.strategies.common import CostFunc
         from kernel_tuner.util import StopCriterionReached
 
-        options, objective = tuning_options.strategy_options, _Objective(tuning_options)
-        if unknown := options.keys() - _OPTIONS:
-            raise InvalidInput(f"strategy_options has {sorted(unknown)}, not {sorted(_OPTIONS)}")
+        options = tuning_options.strategy_options
+        if unknown := options.keys() - _KNOWN_OPTIONS:
+            raise InvalidInput(
+                f"strategy_options has {sorted(unknown)}, not {sorted(_KNOWN_OPTIONS)}"
+            )
+        objective = _Objective(tuning_options)
         names = list(searchspace.tune_params)
         candidates = [dict(zip(names, values, strict=True)) for values in searchspace.list]
-        priors = [
-            one if isinstance(one, Ranking) else objective.times(one, names, searchspace.list)
-            for one in self._priors
-        ]
+        priors = [_as_prior(prior, searchspace, objective) for prior in self._priors]
         search = Search(candidates, priors, self._seed)
-        first = dict(zip(names, options["x0"], strict=True)) if "x0" in options else None
-        is_bounded = options.get("max_fevals") or options.get("time_limit")
-        measure = CostFunc(searchspace, tuning_options, runner, snap=False)
+
+        # `cost` times a configuration, and raises once one of Kernel Tuner's limits is reached.
+        cost = CostFunc(searchspace, tuning_options, runner, snap=False)
+        has_limit = options.get("max_fevals") or options.get("time_limit")
         with suppress(StopCriterionReached):
-            for _ in range(len(candidates) if is_bounded else _DEFAULT_BUDGET):
-                if (candidate := first or search.ask()) is None:
+            for turn in range(len(candidates) if has_limit else _DEFAULT_MAX_TIMINGS):
+                if turn == 0 and "x0" in options:
+                    candidate = dict(zip(names, options["x0"], strict=True))
+                elif (asked := search.ask()) is not None:
+                    candidate = asked
+                else:
                     break
-                first, count = None, len(measure.results)
-                measure(tuple(candidate.values()))
-                results = measure.results[count:]
-                search.tell(candidate, objective.time(results[0]) if results else None)
-        return list(measure.results)
+                earlier_count = len(cost.results)
+                cost(tuple(candidate.values()))
+                new_results = cost.results[earlier_count:]
+                search.tell(candidate, objective.time_of(new_results[0]) if new_results else None)
+        return list(cost.results)
 
 
 class _Objective:
-    """What is tuned for, as a time: a rate such as GFLOP/s is inverted."""
+    """Reads the tuned quantity from a result as a time. A rate, such as GFLOP/s, is inverted."""
 
-    def __init__(self, options: Any) -> None:
-        names, is_rate = options.objective, options.objective_higher_is_better
-        if isinstance(names, str):  # As before Kernel Tuner had several.
-            names, is_rate = [names], [is_rate]
+    def __init__(self, tuning_options: Any) -> None:
+        names = tuning_options.objective
+        higher_is_better = tuning_options.objective_higher_is_better
+        if isinstance(names, str):  # Older versions of Kernel Tuner have only one objective.
+            names, higher_is_better = [names], [higher_is_better]
         if len(names) != 1:
             raise InvalidInput(f"a search has one objective, not {brief(names)}")
-        self._name, self._is_rate = names[0], is_rate[0]
+        self._name = names[0]
+        self._is_rate = higher_is_better[0]
 
-    def time(self, result: Mapping[str, Any]) -> float:
+    def time_of(self, result: Mapping[str, Any]) -> float:
+        """Return a result's time, which is `inf` if its configuration failed."""
         value = result.get(self._name)
-        if "__error__" in result or isinstance(value, str) or (self._is_rate and value == 0):
+        # Older versions of Kernel Tuner put the name of the error in place of the value.
+        has_failed = "__error__" in result or isinstance(value, str)
+        if has_failed or (self._is_rate and value == 0):
             return math.inf
         if not isinstance(value, Real) or not float(value) > 0:
             raise InvalidInput(f"{self._name} must be above zero, not {brief(value)}")
         return 1 / float(value) if self._is_rate else float(value)
 
-    def times(self, results: _Results, names: list[str], listed: list[tuple[Any, ...]]) -> Prior:
-        if not isinstance(results, Sequence) or not all(isinstance(r, Mapping) for r in results):
-            raise InvalidInput(f"a prior is a Ranking or a list of results, not {brief(results)}")
-        known = {tuple(map(one.get, names)): self.time(one) for one in results}
-        if known and known.keys().isdisjoint(listed):
-            raise InvalidInput(f"a prior has none of this space's configurations of {names}")
-        return [known.get(values) for values in listed]
+
+def _as_prior(prior: Ranking | _Results, searchspace: Any, objective: _Objective) -> Prior:
+    """Turn earlier results into a time for each configuration. A ranking stays as it is."""
+    if isinstance(prior, Ranking):
+        return prior
+    if not isinstance(prior, Sequence) or not all(isinstance(item, Mapping) for item in prior):
+        raise InvalidInput(f"a prior is a Ranking or a list of results, not {brief(prior)}")
+    names = list(searchspace.tune_params)
+    times = {tuple(map(result.get, names)): objective.time_of(result) for result in prior}
+    if times and times.keys().isdisjoint(searchspace.list):
+        raise InvalidInput(f"a prior has none of this space's configurations of {names}")
+    return [times.get(values) for values in searchspace.list]

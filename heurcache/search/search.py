@@ -1,40 +1,66 @@
-"""`Search`: which candidate to time next."""
+"""`Search`, which decides what to time next.
+
+It keeps up to two surrogates. The cold one learns from this search's timings alone, and the warm
+one also starts from the priors. The first few candidates are simply the most promising ones. After
+those, one of the surrogates chooses the candidate with the greatest expected improvement.
+"""
 
 import math
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.search.priors import Prior, informed, is_time
+from heurcache.search.priors import Prior, read_priors
+from heurcache.search.scores import Indexes, is_time, scores_of
 from heurcache.search.space import Space
-from heurcache.search.surrogate import Indexes, Surrogate, merits, worth_fitting
+from heurcache.search.surrogate import Surrogate, select_for_fit
 
 _Candidate = TypeVar("_Candidate", bound=Mapping[str, Any])
 
-# Results before a surrogate chooses: with no prior, and with one.
-_COLD_OPENING, _WARM_OPENING = 6, 3
-# Priors are followed for this many asks. After that they get three in four, and only while they
-# make the results likelier by this much, as a log: what they miss is found by ignoring them.
-_FOLLOWED, _LEAST_SUPPORT = 12, 3.0
-# An ask weighs a shortlist, so its cost hardly grows with the space: the runners-up of the last
-# ask, the neighbours of the best, and a fresh sample.
-_RUNNERS_UP, _NEIGHBOURS, _SAMPLED = 200, 300, 500
-_MOST_PENDING = 32
-_MOST_STEPS = 4
+# The number of results that are gathered before a surrogate starts to choose.
+_INITIAL_RESULTS_WITHOUT_PRIORS = 6
+_INITIAL_RESULTS_WITH_PRIORS = 3
+
+# The warm surrogate makes all of this many first choices. After those, it chooses only while its
+# log likelihood leads the cold one's by the margin below. Even then the cold surrogate gets a
+# regular turn, since the only way to find what the priors miss is to ignore them.
+_ASKS_LED_BY_PRIORS = 12
+_MIN_LOG_LIKELIHOOD_LEAD = 3.0
+_ASKS_PER_COLD_TURN = 4
+
+# An ask compares only a shortlist, so that its cost hardly grows with the space. The shortlist has
+# the runners-up of the previous ask, the neighbours of the best candidate, and a random sample.
+_RUNNER_UP_COUNT = 200
+_NEIGHBOUR_COUNT = 300
+_SAMPLE_SIZE = 500
+
+# An ask allows for at most this many of the latest candidates that are still being timed.
+_MAX_PENDING = 32
+# The hyperparameters take a step for each new result, but at most this many in one ask.
+_MAX_FIT_STEPS = 4
+
+
+class _Neighbours(NamedTuple):
+    """The candidates nearest to `centre`. Finding them reads the whole space, so they are kept."""
+
+    centre: int
+    indexes: Indexes
 
 
 class Search(Generic[_Candidate]):
     """Chooses candidates to time, and learns from their times. It times nothing itself.
 
-    Each item of `prior` is a `Ranking` of the candidates, or their times on another device or
-    problem, in their order, with `None` for unknown and `inf` for failed. Equal candidates count
-    as one. The same seed, and the same calls in the same order, give the same asks.
+    Each item of `prior` is a `Ranking` of the candidates, or a list of their times on another
+    device or problem. In such a list, `None` means unknown and `inf` means failed. A candidate that
+    breaks the launch rules or the errata of a ranking's problem is never asked for, and is never
+    `best`. Equal candidates count as one.
 
-    Threads may share it: `_lock` guards all that changes, so asks take turns.
+    The same seed, and the same calls in the same order, give the same asks. Threads may share a
+    search. `_lock` guards every field that changes, so their asks take turns.
     """
 
     def __init__(
@@ -44,97 +70,115 @@ class Search(Generic[_Candidate]):
             raise InvalidInput(f"seed must be a whole number, at least 0, not {brief(seed)}")
         self._space = space = Space(candidates)
         self._random = np.random.default_rng(int(seed))
-        self._warm = informed(space, prior, self._random)
-        self._cold = Surrogate(space.blocks, space.lean)
-        shuffled = self._random.permutation(len(space.candidates))
-        self._opening = shuffled[
-            np.argsort(-(self._warm or self._cold).lean[shuffled], kind="stable")
-        ]
-        self._runners_up = dict.fromkeys((self._cold, self._warm), self._opening[:_RUNNERS_UP])
-        self._neighbours: dict[Surrogate, tuple[int, Indexes]] = {}
-        self._free = space.distinct.copy()
-        self._pending: dict[int, None] = {}
-        self._times: dict[int, float] = {}
-        self._fitted = 0
+        self._warm, self._excluded = read_priors(space, prior, self._random)
+        self._cold = Surrogate(space.features, space.prior_mean)
+        self._surrogates = [self._cold] if self._warm is None else [self._cold, self._warm]
+
+        # The most promising candidates come first, and equally promising ones in a random order.
+        shuffled = self._random.permutation(len(space))
+        expected_scores = (self._warm or self._cold).prior_mean[shuffled]
+        self._initial_order = shuffled[np.argsort(-expected_scores, kind="stable")]
+        self._runners_up = dict.fromkeys(self._surrogates, self._initial_order[:_RUNNER_UP_COUNT])
+        self._neighbours: dict[Surrogate, _Neighbours] = {}
+
+        self._can_be_asked = space.is_first.copy()
+        self._can_be_asked[list(self._excluded)] = False
+        self._pending: dict[int, None] = {}  # Asked for but not yet told, as an ordered set.
+        self._times_ms: dict[int, float] = {}
+        self._fitted_count = 0
         self._best: int | None = None
         self._lock = threading.Lock()
 
     def ask(self) -> _Candidate | None:
-        """Return a candidate not yet asked for or told, or `None` if there is none."""
+        """Return a candidate that was neither asked for nor told, or `None` if none is left."""
         with self._lock:
-            if not self._free.any():
+            if not self._can_be_asked.any():
                 return None
-            index = self._choose()
-            self._free[index] = False
+            index = self._choose_locked()
+            self._can_be_asked[index] = False
             self._pending[index] = None
             return self._candidate(index)
 
     def tell(self, candidate: _Candidate, time_ms: float | None) -> None:
-        """Give a candidate's time, or `None` if it failed. It need not have been asked for.
+        """Report a candidate's time, or `None` if it failed. It need not have been asked for.
 
-        Raises `InvalidInput` for one that is not a candidate or was told before.
+        Raises `InvalidInput` if it is not one of the candidates, or if it was told before.
         """
         if time_ms is not None and not is_time(time_ms):
             raise InvalidInput(
                 f"time_ms must be above zero, or None for a failure, not {brief(time_ms)}"
             )
-        time = math.inf if time_ms is None else float(time_ms)
         index = self._space.index(candidate)
         if index is None:
             raise InvalidInput(f"{brief(candidate)} is not one of the candidates")
+        # An excluded candidate may be fast only because it is wrong, so it counts as a failure.
+        time_ms = math.inf if time_ms is None or index in self._excluded else float(time_ms)
         with self._lock:
-            if index in self._times:
+            if index in self._times_ms:
                 raise InvalidInput(f"{brief(candidate)} has been told already")
-            self._times[index] = time
-            self._free[index] = False
-            self._pending.pop(index, None)
-            if time < (math.inf if self._best is None else self._times[self._best]):
+            best_ms = math.inf if self._best is None else self._times_ms[self._best]
+            if time_ms < best_ms:
                 self._best = index
+            self._times_ms[index] = time_ms
+            self._can_be_asked[index] = False
+            self._pending.pop(index, None)
 
     @property
     def best(self) -> _Candidate | None:
-        """The fastest told so far, or `None` while none has run."""
+        """The fastest candidate that has been told, or `None` if none has run yet."""
         with self._lock:
             return None if self._best is None else self._candidate(self._best)
 
     def _candidate(self, index: int) -> _Candidate:
         return cast(_Candidate, self._space.candidates[index])
 
-    def _choose(self) -> int:
-        if len(self._times) < (_WARM_OPENING if self._warm else _COLD_OPENING):
-            return int(self._opening[self._free[self._opening].argmax()])
-        self._fit()
-        surrogate = self._surrogate()
-        shortlist = self._shortlist(surrogate)
-        pending = np.array(list(self._pending)[-_MOST_PENDING:], np.intp)
-        order = shortlist[np.argsort(-surrogate.improvement(shortlist, pending), kind="stable")]
-        self._runners_up[surrogate] = order[1 : 1 + _RUNNERS_UP]
-        return int(order[0])
+    def _choose_locked(self) -> int:
+        needed = _INITIAL_RESULTS_WITH_PRIORS if self._warm else _INITIAL_RESULTS_WITHOUT_PRIORS
+        if len(self._times_ms) < needed:
+            first_available = self._can_be_asked[self._initial_order].argmax()
+            return int(self._initial_order[first_available])
+        self._fit_locked()
+        surrogate = self._surrogate_in_turn_locked()
+        shortlist = self._shortlist_locked(surrogate)
+        pending = np.array(list(self._pending)[-_MAX_PENDING:], np.intp)
+        improvements = surrogate.log_improvement(shortlist, pending)
+        best_first = shortlist[np.argsort(-improvements, kind="stable")]
+        self._runners_up[surrogate] = best_first[1 : 1 + _RUNNER_UP_COUNT]
+        return int(best_first[0])
 
-    def _fit(self) -> None:
-        if news := len(self._times) - self._fitted:
-            times = np.fromiter(self._times.values(), float)
-            chosen = worth_fitting(times)
-            timed, merit = np.fromiter(self._times, np.intp)[chosen], merits(times[chosen])
-            for surrogate in filter(None, (self._cold, self._warm)):
-                surrogate.fit(timed, merit, min(news, _MOST_STEPS))
-            self._fitted = len(times)
+    def _fit_locked(self) -> None:
+        """Bring the surrogates up to date, if results have come in since their last fit."""
+        new_count = len(self._times_ms) - self._fitted_count
+        if new_count == 0:
+            return
+        times_ms = np.fromiter(self._times_ms.values(), float)
+        selected = select_for_fit(times_ms)
+        indexes = np.fromiter(self._times_ms, np.intp)[selected]
+        scores = scores_of(times_ms[selected])
+        for surrogate in self._surrogates:
+            surrogate.fit(indexes, scores, steps=min(new_count, _MAX_FIT_STEPS))
+        self._fitted_count = len(times_ms)
 
-    def _surrogate(self) -> Surrogate:
-        asked = len(self._times) + len(self._pending)
+    def _surrogate_in_turn_locked(self) -> Surrogate:
         if self._warm is None:
             return self._cold
-        is_supported = self._warm.evidence - self._cold.evidence >= _LEAST_SUPPORT
-        return self._warm if asked < _FOLLOWED or (is_supported and asked % 4) else self._cold
+        ask_count = len(self._times_ms) + len(self._pending)
+        if ask_count < _ASKS_LED_BY_PRIORS:
+            return self._warm
+        lead = self._warm.log_likelihood - self._cold.log_likelihood
+        is_cold_turn = ask_count % _ASKS_PER_COLD_TURN == 0
+        return self._warm if lead >= _MIN_LOG_LIKELIHOOD_LEAD and not is_cold_turn else self._cold
 
-    def _shortlist(self, surrogate: Surrogate) -> Indexes:
-        free = np.flatnonzero(self._free)
-        if len(free) <= _RUNNERS_UP + _NEIGHBOURS + _SAMPLED:
-            return free
-        parts = [self._runners_up[surrogate], self._random.choice(free, _SAMPLED)]
+    def _shortlist_locked(self, surrogate: Surrogate) -> Indexes:
+        available = np.flatnonzero(self._can_be_asked)
+        if len(available) <= _RUNNER_UP_COUNT + _NEIGHBOUR_COUNT + _SAMPLE_SIZE:
+            return available
+        parts = [self._runners_up[surrogate], self._random.choice(available, _SAMPLE_SIZE)]
         if self._best is not None:
-            if self._neighbours.get(surrogate, (None,))[0] != self._best:
-                self._neighbours[surrogate] = self._best, surrogate.nearest(self._best, _NEIGHBOURS)
-            parts.append(self._neighbours[surrogate][1])
-        listed: Indexes = np.unique(np.concatenate(parts))
-        return listed.compress(self._free[listed])
+            neighbours = self._neighbours.get(surrogate)
+            if neighbours is None or neighbours.centre != self._best:
+                nearest = surrogate.nearest(self._best, _NEIGHBOUR_COUNT)
+                neighbours = self._neighbours[surrogate] = _Neighbours(self._best, nearest)
+            parts.append(neighbours.indexes)
+        shortlist: Indexes = np.unique(np.concatenate(parts))
+        return shortlist.compress(self._can_be_asked[shortlist])

@@ -1,180 +1,104 @@
-"""Candidates as points: which are the same, and features by which like ones lie close."""
+"""The candidates of a search: checking them, finding one by its values, and their features."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
-from enum import Enum
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
-from heurcache.families.table.values import plain
-from heurcache.model.recipes.table import parts_of
-from heurcache.search.surrogate import Block, Indexes, Reals
+from heurcache.search.features import Parameter, describe
+from heurcache.search.scores import Indexes
 
 MAX_CANDIDATES = 500_000
 MAX_PARAMETERS = 64
 
-# Features past these bounds are left out, the least telling first.
-_MOST_FEATURES, _MOST_CELLS = 192, 2**26
-_MOST_FLAGS = 24  # For one parameter's values, or its words.
-_MOST_TEXTS = 20_000  # Of one parameter, that are taken apart into words and numbers.
-
-_SLOPE = 0.2
-# GPUs favour sizes that are powers of two. This head start, in standard deviations of merit,
-# has a slope beside it that can undo it.
-_POWER_LEAN = 0.4
-
+# The value of a parameter in a candidate that lacks it. That is not the same candidate as one
+# that has `None` there.
 _ABSENT = object()
+_UNSEEN_CODE = -1
 
-
-class _Kind(Enum):
-    """How far apart a feature sets two candidates at first, in a space of seven parameters."""
-
-    SIZE = 0.7
-    CHOICE = 0.6
-    POWER_OF_TWO = 0.3
-    ONE_SIZE = 0.08
+# A number for each distinct value of one parameter.
+_Codebook = dict[Hashable, int]
 
 
 class Space:
-    """Never changed. Of equal candidates, only the first is `distinct`."""
+    """A list of candidates, which the rest of the search names by index. It is never changed.
+
+    Equal candidates count as one, for which the first of them stands.
+    """
 
     def __init__(self, candidates: Iterable[Mapping[str, Any]]) -> None:
-        self.candidates = listed = _listed(candidates)
-        names = dict.fromkeys(name for one in listed for name in one)
+        self.candidates = _checked_list(candidates)
+        size = len(self.candidates)
+        names = dict.fromkeys(name for candidate in self.candidates for name in candidate)
         if len(names) > MAX_PARAMETERS:
             raise InvalidInput(f"a search takes {MAX_PARAMETERS} parameters, not {len(names)}")
-        self._books: dict[str, dict[Hashable, int]] = {}
-        codes = np.zeros((len(listed), len(names)), np.int32)
-        for place, name in enumerate(names):
-            book: dict[Hashable, int] = defaultdict(count().__next__)
-            values = [one.get(name, _ABSENT) for one in listed]
-            try:
-                codes[:, place] = [book[value] for value in values]
-            except TypeError:
-                codes[:, place] = [book[_hashable(value)] for value in values]
-            self._books[name] = dict(book)
-        self._indexes: dict[bytes, int] = {}
-        first = [self._indexes.setdefault(row.tobytes(), i) for i, row in enumerate(codes)]
-        self.first_equal: Indexes = np.array(first, np.intp)
-        self.distinct = self.first_equal == np.arange(len(listed))
-        self.blocks, self.lean = _features(self._books.values(), codes)
+
+        # A candidate is identified by its row of codes, which has a code for each parameter.
+        self._codebooks: dict[str, _Codebook] = {}
+        codes = np.zeros((size, len(names)), np.int32)
+        parameters = []
+        for column, name in enumerate(names):
+            values = [candidate.get(name, _ABSENT) for candidate in self.candidates]
+            self._codebooks[name], codes[:, column] = _encode(values)
+            distinct = [None if value is _ABSENT else value for value in self._codebooks[name]]
+            parameters.append(Parameter(distinct, codes[:, column]))
+        self._index_by_codes: dict[bytes, int] = {}
+        first_equal = [
+            self._index_by_codes.setdefault(row.tobytes(), index) for index, row in enumerate(codes)
+        ]
+        # For each candidate, the index of the first candidate that equals it.
+        self.first_equal: Indexes = np.array(first_equal, np.intp)
+        self.is_first = self.first_equal == np.arange(size)
+        self.features, self.prior_mean = describe(parameters, size)
+
+    def __len__(self) -> int:
+        return len(self.candidates)
 
     def index(self, candidate: object) -> int | None:
-        """Return the place of the first candidate that equals this one."""
-        if not isinstance(candidate, Mapping) or not candidate.keys() <= self._books.keys():
+        """Return the index of the first candidate that equals this one, if there is any."""
+        if not isinstance(candidate, Mapping) or not candidate.keys() <= self._codebooks.keys():
             return None
-        books = self._books.items()
-        codes = [book.get(_hashable(candidate.get(name, _ABSENT)), -1) for name, book in books]
-        return self._indexes.get(np.array(codes, np.int32).tobytes())
+        codes = [
+            codebook.get(_hashable(candidate.get(name, _ABSENT)), _UNSEEN_CODE)
+            for name, codebook in self._codebooks.items()
+        ]
+        return self._index_by_codes.get(np.array(codes, np.int32).tobytes())
 
 
-def _listed(candidates: Any) -> list[Mapping[str, Any]]:
+def _checked_list(candidates: Any) -> list[Mapping[str, Any]]:
     if isinstance(candidates, (str, bytes, Mapping)) or not isinstance(candidates, Iterable):
         raise InvalidInput(f"candidates must be a list of mappings, not {brief(candidates)}")
-    is_too_long = isinstance(candidates, Sized) and len(candidates) > MAX_CANDIDATES
-    listed = [] if is_too_long else list(islice(candidates, MAX_CANDIDATES + 1))
-    if is_too_long or len(listed) > MAX_CANDIDATES:
-        raise InvalidInput(
-            f"a search takes at most {MAX_CANDIDATES:,} candidates. Restrict or sample them."
-        )
-    for place, one in enumerate(listed):
-        if not isinstance(one, (dict, Mapping)):
-            raise InvalidInput(f"candidate {place} must be a mapping, not {brief(one)}")
+    too_many = f"a search takes at most {MAX_CANDIDATES:,} candidates. Restrict or sample them."
+    if isinstance(candidates, Sized) and len(candidates) > MAX_CANDIDATES:
+        raise InvalidInput(too_many)
+    listed = list(islice(candidates, MAX_CANDIDATES + 1))  # An iterator may never end.
+    if len(listed) > MAX_CANDIDATES:
+        raise InvalidInput(too_many)
+    for index, candidate in enumerate(listed):
+        # `dict` is listed first because testing for it is much faster than testing for `Mapping`.
+        if not isinstance(candidate, (dict, Mapping)):
+            raise InvalidInput(f"candidate {index} must be a mapping, not {brief(candidate)}")
     return listed
 
 
+def _encode(values: Sequence[Any]) -> tuple[_Codebook, list[int]]:
+    """Number the distinct values in the order in which they occur, and return each one's code."""
+    codebook: _Codebook = defaultdict(count().__next__)
+    try:
+        codes = [codebook[value] for value in values]
+    except TypeError:  # Values that cannot be hashed are rare, so only they pay for the check.
+        codes = [codebook[_hashable(value)] for value in values]
+    return dict(codebook), codes
+
+
 def _hashable(value: Any) -> Any:
+    """Return the value itself, or a stand-in for a value such as a list."""
     try:
         hash(value)
     except TypeError:
         return type(value), repr(value)
     return value
-
-
-def _features(
-    books: Iterable[Mapping[Hashable, int]], codes: NDArray[np.int32]
-) -> tuple[list[Block], Reals]:
-    """Return the features, and how promising each candidate is before anything is known."""
-    found = [
-        (kind, table, column)
-        for book, column in zip(books, codes.T, strict=True)
-        if len(book) > 1
-        for kind, table in _tables(list(book), np.bincount(column))
-        if np.ptp(table, axis=0).any()
-    ]
-    found.sort(key=lambda one: -one[0].value)
-    room = min(_MOST_FEATURES, _MOST_CELLS // max(1, len(codes)))
-    widths = np.cumsum([table.shape[1] for _, table, _ in found])
-    found = found[: np.searchsorted(widths, room, "right")]
-    scale = 7 / max(4, sum(kind in (_Kind.SIZE, _Kind.CHOICE) for kind, _, _ in found))
-    blocks = [
-        Block(table.astype(np.float32)[column], kind.value * scale, _SLOPE * scale)
-        for kind, table, column in found
-    ]
-    lean = np.zeros(len(codes))
-    for kind, table, column in found:
-        if kind is _Kind.POWER_OF_TWO:
-            lean += _POWER_LEAN * table[column, 0]
-    return blocks, lean
-
-
-def _tables(given: Sequence[Any], counts: Indexes) -> Iterator[tuple[_Kind, Reals]]:
-    """Give features of one parameter, each with a row for each of its values."""
-    if len(given) == 2:
-        yield _Kind.CHOICE, np.array([[0.0], [1.0]])
-        return
-    values = [None if one is _ABSENT else plain(one) for one in given]
-    numbers = np.array([_number(one) for one in values])
-    yield from _of_numbers(numbers)
-    known = numbers[~np.isnan(numbers)]
-    if len(known) and known.max() > 8 and (known % 1 == 0).all():
-        is_power = (np.frexp(numbers)[0] == 0.5) | ~(numbers > 0)
-        yield _Kind.POWER_OF_TWO, is_power[:, None].astype(float)
-    commonest = np.argsort(-counts, kind="stable")
-    if counts.max() > 1:
-        flags = np.arange(len(values))[:, None] == commonest[:_MOST_FLAGS]
-        # Text has no order to go by.
-        yield _Kind.ONE_SIZE if len(known) else _Kind.CHOICE, flags * 0.5**0.5
-    texts = {i: values[i] for i in commonest[:_MOST_TEXTS].tolist() if isinstance(values[i], str)}
-    if len(texts) > 2:
-        yield from _of_texts(texts, len(values))
-
-
-def _number(value: object) -> float:
-    return float(value) if isinstance(value, (int, float)) and abs(value) < 1e300 else np.nan
-
-
-def _of_numbers(numbers: Reals) -> Iterator[tuple[_Kind, Reals]]:
-    """Sizes act by their ratios. Where some are not positive, only their order is used."""
-    known = ~np.isnan(numbers)
-    levels, places = np.unique(numbers[known], return_inverse=True)
-    if len(levels) > 1:
-        steps = np.log(levels) if levels[0] > 0 else np.arange(len(levels), dtype=float)
-        scaled = np.full(len(numbers), 0.5)
-        scaled[known] = ((steps - steps[0]) / (np.ptp(steps) or 1))[places]
-        yield _Kind.SIZE, scaled[:, None]
-    if len(levels) and not known.all():
-        yield _Kind.CHOICE, known[:, None].astype(float)
-
-
-def _of_texts(texts: Mapping[int, Any], size: int) -> Iterator[tuple[_Kind, Reals]]:
-    """A name such as `tile_64x128_async` is a configuration in itself."""
-    parts: dict[str, dict[int, float]] = defaultdict(dict)
-    for row, text in texts.items():
-        for part, amount in parts_of(text):
-            parts[part][row] = amount
-    shared = sorted((p for p in parts if len(parts[p]) > 1), key=lambda p: -len(parts[p]))
-    for part in [one for one in shared if one.startswith(":")][:_MOST_FLAGS]:
-        numbers = np.full(size, np.nan)
-        numbers[list(parts[part])] = list(parts[part].values())
-        yield from islice((one for one in _of_numbers(numbers) if one[0] is _Kind.SIZE), 1)
-    words = [one for one in shared if one.startswith("~") and len(parts[one]) < size]
-    flags = np.zeros((size, min(len(words), _MOST_FLAGS)))
-    for column, word in enumerate(words[:_MOST_FLAGS]):
-        flags[list(parts[word]), column] = 0.5
-    yield _Kind.CHOICE, flags

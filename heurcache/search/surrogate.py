@@ -1,178 +1,221 @@
-"""A Gaussian process that predicts candidates' merit from the few that were timed.
+"""A Gaussian process that predicts every candidate's score from the few that were timed.
 
-Its covariance is a squared exponential plus a linear term, each with a weight for each block of
-features. The weights climb their posterior a step for each result, so no call pays for a whole fit.
+The covariance of two candidates with the features x and y is
+
+    amplitude * exp(-sum(distance_weights * (x - y)**2)) + sum(linear_weights * x * y) + 1
+
+and each timing has some noise of its own. The whole is multiplied by a scale that has a closed
+form. The other hyperparameters take a few steps of gradient ascent whenever there are new results,
+so no single call pays for a whole optimisation.
 """
 
 from collections.abc import Sequence
-from functools import cache
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Reals = NDArray[np.float64]
-Indexes = NDArray[np.intp]
+from heurcache.search.normal import log_expected_improvement
+from heurcache.search.scores import Indexes, Reals
 
-# Results that one fit sees: the best half, and the latest. Its cost is cubic in them.
-MOST_FITTED = 128
+# The cost of a fit is cubic in the number of results, so it sees at most this many.
+MAX_FITTED = 128
 
-_RANK_WEIGHT = 0.6
-_NOISE, _LEAST_NOISE = 0.004, 1e-4
-_LEAST_TO_LEARN = 8
-_RATE, _LONGEST_STEP = 0.25, 0.5
-_NORMAL = NormalDist()
-
-
-class Block(NamedTuple):
-    """Columns of features that share their weights, and what those are at first."""
-
-    columns: NDArray[np.float32]
-    distance: float
-    slope: float
+_INITIAL_AMPLITUDE = 1.0
+_INITIAL_NOISE = 0.004
+_MIN_NOISE = 1e-4  # This keeps the covariance matrix invertible.
+_MIN_VARIANCE = 1e-6
+# The scale is estimated as if there were this many more results, all with a variance of 1.
+_SCALE_PSEUDO_COUNT = 2
+# With fewer results than this, the hyperparameters keep their initial values.
+_MIN_RESULTS_TO_OPTIMISE = 8
+_LEARNING_RATE = 0.25
+_MAX_STEP = 0.5
 
 
-def merits(times: Reals) -> Reals:
-    """Return standardised merit: speed, which parts the fast, plus rank, which parts the slow.
+class FeatureGroup(NamedTuple):
+    """Columns of features that share their two weights, and the initial values of those."""
 
-    A failure, given as inf, has no speed and the last rank.
-    """
-    if not len(times) or times.min() == times.max():
-        return np.zeros(len(times))
-    _, place, counts = np.unique(times, return_inverse=True, return_counts=True)
-    ahead = (np.cumsum(counts) - counts / 2)[place] / len(times)
-    normal, shares, _ = _normal_tables()
-    rank = standardised(-np.interp(ahead, shares, normal))
-    return standardised(standardised(times.min() / times) + _RANK_WEIGHT * rank)
+    columns: NDArray[np.float32]  # There is a row for each candidate.
+    distance_weight: float
+    linear_weight: float
 
 
-def standardised(values: Reals) -> Reals:
-    result: Reals = (values - values.mean()) / (values.std() or 1)
-    return result
+class _Hyperparameters(NamedTuple):
+    """The terms of the covariance, with a weight for each column of features."""
+
+    distance_weights: Reals
+    linear_weights: Reals
+    amplitude: float
+    noise: float
 
 
 class Surrogate:
-    """Not for threads to share. `lean` is the merit expected of each candidate beforehand."""
+    """A model of the candidates' scores, which names them by index. Threads may not share it.
 
-    def __init__(self, blocks: Sequence[Block], lean: Reals) -> None:
-        blocks = blocks or [Block(np.zeros((len(lean), 1), np.float32), 1, 1)]
-        self._points = np.hstack([one.columns for one in blocks])
-        self._points -= self._points.sum(axis=0, dtype=float) / max(1, len(lean))
-        self._block_of = np.repeat(range(len(blocks)), [one.columns.shape[1] for one in blocks])
-        weights = [*(one.distance for one in blocks), *(one.slope for one in blocks), 1, _NOISE]
-        self._start = self._logs = np.log(weights)
-        self.lean = lean
-        self.evidence = 0.0  # The log likelihood of the merits last fitted, up to a constant.
+    `prior_mean` is the score that is expected of each candidate before any is timed. `fit` must be
+    called before `mean` or `log_improvement`.
+    """
 
-    def fit(self, timed: Indexes, merit: Reals, steps: int) -> None:
-        """Condition on these merits, after `steps` steps of the weights."""
-        self._timed, self._best = timed, float(merit.max())
-        # Merits are standardised among those timed, so a wide lean must shrink to their scale.
-        self._trust = 1 / max(1.0, float(self.lean[timed].std()))
-        residual = merit - self._trust * self.lean[timed]
-        self._offset = residual.mean()
-        residual -= self._offset
-        points = self._points[timed].astype(float)
-        for left in range(steps if len(timed) >= _LEAST_TO_LEARN else 0, -1, -1):
-            near, covariance = self._own_covariance(points)
-            self._inverse = np.linalg.inv(covariance)
-            self._pull = self._inverse @ residual
-            self._scale = (residual @ self._pull + 2) / (len(timed) + 2)
-            if left:
-                self._climb(points, near)
-        spread = np.linalg.slogdet(covariance)[1]
-        self.evidence = -0.5 * (spread + (len(timed) + 2) * np.log(self._scale))
+    def __init__(self, groups: Sequence[FeatureGroup], prior_mean: Reals) -> None:
+        candidate_count = len(prior_mean)
+        if not groups:
+            groups = [FeatureGroup(np.zeros((candidate_count, 1), np.float32), 1, 1)]
+        self._features = np.hstack([group.columns for group in groups])
+        self._features -= self._features.sum(axis=0, dtype=float) / max(1, candidate_count)
+        widths = [group.columns.shape[1] for group in groups]
+        self._group_of_column = np.repeat(range(len(groups)), widths)
+        # The hyperparameters are optimised as one vector of logarithms, in this order.
+        self._initial_logs = self._logs = np.log(
+            [
+                *(group.distance_weight for group in groups),
+                *(group.linear_weight for group in groups),
+                _INITIAL_AMPLITUDE,
+                _INITIAL_NOISE,
+            ]
+        )
+        self.prior_mean = prior_mean
+        # The log marginal likelihood of the scores that were fitted last, up to a constant.
+        self.log_likelihood = 0.0
 
-    def mean(self, asked: Indexes) -> Reals:
-        return self._mean(asked, self._covariance(asked, self._timed))
+    def fit(self, timed: Indexes, scores: Reals, steps: int) -> None:
+        """Take `steps` steps towards better hyperparameters, and condition on the scores."""
+        self._timed = timed
+        self._best_score = float(scores.max())
+        # Scores are standardised among the timed candidates, so a prior mean that varies more
+        # than that among them is shrunk to match.
+        self._prior_weight = 1 / max(1.0, float(self.prior_mean[timed].std()))
+        residuals = scores - self._prior_weight * self.prior_mean[timed]
+        self._offset = residuals.mean()
+        residuals -= self._offset
 
-    def improvement(self, asked: Indexes, pending: Indexes) -> Reals:
-        """Return the log of each one's expected gain on the best, were `pending` as predicted."""
-        known, inverse, best = self._timed, self._inverse, self._best
+        features = self._features_of(timed)
+        if len(timed) >= _MIN_RESULTS_TO_OPTIMISE:
+            for _ in range(steps):
+                similarity, _ = self._condition(features, residuals)
+                self._step_hyperparameters(features, similarity)
+        _, covariance = self._condition(features, residuals)
+        _, log_determinant = np.linalg.slogdet(covariance)
+        count = len(timed) + _SCALE_PSEUDO_COUNT
+        self.log_likelihood = -0.5 * (log_determinant + count * np.log(self._scale))
+
+    def mean(self, candidates: Indexes) -> Reals:
+        """Return the predicted score of each candidate."""
+        return self._mean(candidates, self._cross_covariance(candidates, self._timed))
+
+    def log_improvement(self, candidates: Indexes, pending: Indexes) -> Reals:
+        """Return the logarithm of each candidate's expected improvement on the best score.
+
+        The `pending` candidates are being timed now. They are assumed to turn out as predicted,
+        which steers the next choice away from them.
+        """
+        observed, inverse, best_score = self._timed, self._inverse, self._best_score
         if len(pending):
-            known = np.concatenate([known, pending])
-            inverse = np.linalg.inv(self._own_covariance(self._points[known].astype(float))[1])
-            best = max(best, self.mean(pending).max())
-        cross = self._covariance(asked, known)
-        _, slopes, height, _ = self._weights()
-        prior = height + self._points[asked] ** 2 @ slopes + 1
-        variance = prior - np.einsum("ij,ij->i", cross @ inverse, cross)
-        deviation = np.sqrt(np.maximum(variance, 1e-6) * self._scale)
-        lead = (self._mean(asked, cross[:, : len(self._timed)]) - best) / deviation
-        normal, _, gains = _normal_tables()
-        tail = np.minimum(lead - normal[0], 0) + np.log1p(np.maximum(lead - normal[-1], 0))
-        result: Reals = np.log(deviation) + np.interp(lead, normal, gains) + tail
+            observed = np.concatenate([observed, pending])
+            _, covariance = self._noisy_covariance(self._features_of(observed))
+            inverse = np.linalg.inv(covariance)
+            best_score = max(best_score, self.mean(pending).max())
+        cross = self._cross_covariance(candidates, observed)
+        hyperparameters = self._hyperparameters()
+        linear_variance = self._features[candidates] ** 2 @ hyperparameters.linear_weights
+        prior_variance = hyperparameters.amplitude + linear_variance + 1
+        variance = prior_variance - np.einsum("ij,ij->i", cross @ inverse, cross)
+        deviation = np.sqrt(np.maximum(variance, _MIN_VARIANCE) * self._scale)
+        mean = self._mean(candidates, cross[:, : len(self._timed)])
+        result: Reals = np.log(deviation) + log_expected_improvement(
+            (mean - best_score) / deviation
+        )
         return result
 
     def nearest(self, index: int, count: int) -> Indexes:
-        """Return the candidates most like this one, in no order."""
-        points, weights = self._points, self._weights()[0].astype(np.float32)
-        if len(points) <= count:
-            return np.arange(len(points))
-        lengths = np.einsum("ij,ij,j->i", points, points, weights)
-        return np.argpartition(lengths - 2 * (points @ (points[index] * weights)), count)[:count]
+        """Return the `count` candidates that are most like one candidate, in no order."""
+        features = self._features
+        if len(features) <= count:
+            return np.arange(len(features))
+        weights = self._hyperparameters().distance_weights.astype(np.float32)
+        # These are the squared distances, less a term that is the same for all of them.
+        squared_norms = np.einsum("ij,ij,j->i", features, features, weights)
+        distances = squared_norms - 2 * (features @ (features[index] * weights))
+        return np.argpartition(distances, count)[:count]
 
-    def _weights(self) -> tuple[Reals, Reals, float, float]:
-        weights = np.exp(self._logs)
-        distances, slopes = weights[:-2].reshape(2, -1)[:, self._block_of]
-        return distances, slopes, float(weights[-2]), float(weights[-1])
+    def _features_of(self, candidates: Indexes) -> Reals:
+        return self._features[candidates].astype(float)
 
-    def _mean(self, asked: Indexes, cross: Reals) -> Reals:
-        mean: Reals = cross @ self._pull + self._offset + self._trust * self.lean[asked]
+    def _hyperparameters(self) -> _Hyperparameters:
+        values = np.exp(self._logs)
+        amplitude, noise = values[-2:].tolist()
+        distance_weights, linear_weights = values[:-2].reshape(2, -1)[:, self._group_of_column]
+        return _Hyperparameters(distance_weights, linear_weights, amplitude, noise)
+
+    def _condition(self, features: Reals, residuals: Reals) -> tuple[Reals, Reals]:
+        """Solve for the residuals, and return what `_noisy_covariance` gave on the way."""
+        similarity, covariance = self._noisy_covariance(features)
+        self._inverse = np.linalg.inv(covariance)
+        self._coefficients = self._inverse @ residuals
+        squared_error = residuals @ self._coefficients
+        self._scale = (squared_error + _SCALE_PSEUDO_COUNT) / (len(features) + _SCALE_PSEUDO_COUNT)
+        return similarity, covariance
+
+    def _mean(self, candidates: Indexes, cross_covariance: Reals) -> Reals:
+        learnt = cross_covariance @ self._coefficients + self._offset
+        mean: Reals = learnt + self._prior_weight * self.prior_mean[candidates]
         return mean
 
-    def _near(self, left: Reals, right: Reals) -> Reals:
-        distances, _, height, _ = self._weights()
-        exponent: Reals = left @ (2 * distances * right).T
-        exponent -= (left**2 @ distances - np.log(height))[:, None]
-        exponent -= right**2 @ distances
+    def _similarity(self, left: Reals, right: Reals) -> Reals:
+        """Return the squared exponential term for each pair of a left row and a right row."""
+        weights, _, amplitude, _ = self._hyperparameters()
+        # The square is expanded, so that the work is one matrix product and no copies.
+        exponent: Reals = left @ (2 * weights * right).T
+        exponent -= (left**2 @ weights - np.log(amplitude))[:, None]
+        exponent -= right**2 @ weights
         return np.exp(exponent, out=exponent)
 
-    def _covariance(self, rows: Indexes, columns: Indexes) -> Reals:
-        left, right = self._points[rows].astype(float), self._points[columns].astype(float)
-        covariance = self._near(left, right)
-        covariance += left @ (right * self._weights()[1]).T
+    def _cross_covariance(self, rows: Indexes, columns: Indexes) -> Reals:
+        left, right = self._features_of(rows), self._features_of(columns)
+        covariance = self._similarity(left, right)
+        covariance += left @ (right * self._hyperparameters().linear_weights).T
         covariance += 1
         return covariance
 
-    def _own_covariance(self, points: Reals) -> tuple[Reals, Reals]:
-        _, slopes, _, noise = self._weights()
-        near = self._near(points, points)
-        covariance = near + points @ (points * slopes).T + 1
-        covariance.flat[:: len(points) + 1] += noise + _LEAST_NOISE
-        return near, covariance
+    def _noisy_covariance(self, features: Reals) -> tuple[Reals, Reals]:
+        """Return the similarity of timed candidates, and the covariance of their timings."""
+        _, linear_weights, _, noise = self._hyperparameters()
+        similarity = self._similarity(features, features)
+        covariance = similarity + features @ (features * linear_weights).T + 1
+        covariance[np.diag_indices_from(covariance)] += noise + _MIN_NOISE
+        return similarity, covariance
 
-    def _climb(self, points: Reals, near: Reals) -> None:
-        """Step up the marginal likelihood, under a standard normal prior on each log weight."""
-        distances, slopes, _, noise = self._weights()
-        by_covariance = 0.5 * (np.outer(self._pull, self._pull) / self._scale - self._inverse)
-        by_near = by_covariance * near
-        apart = by_near.sum(axis=1) @ points**2 - (points * (by_near @ points)).sum(axis=0)
-        along = (points * (by_covariance @ points)).sum(axis=0)
-        gradient = np.concatenate(
+    def _step_hyperparameters(self, features: Reals, similarity: Reals) -> None:
+        """Take one step up the log posterior of the hyperparameters.
+
+        The prior of each one's logarithm is normal, around its initial value and with a deviation
+        of 1. Each `by_x` below is the derivative of the log likelihood with respect to x.
+        """
+        distance_weights, linear_weights, _, noise = self._hyperparameters()
+        outer = np.outer(self._coefficients, self._coefficients)
+        by_covariance = 0.5 * (outer / self._scale - self._inverse)
+        by_log_similarity = by_covariance * similarity
+        by_distance_weights = -2 * (
+            by_log_similarity.sum(axis=1) @ features**2
+            - (features * (by_log_similarity @ features)).sum(axis=0)
+        )
+        by_linear_weights = (features * (by_covariance @ features)).sum(axis=0)
+        by_logs = np.concatenate(
             [
-                np.bincount(self._block_of, -2 * distances * apart),
-                np.bincount(self._block_of, slopes * along),
-                [by_near.sum(), np.trace(by_covariance) * noise],
+                np.bincount(self._group_of_column, distance_weights * by_distance_weights),
+                np.bincount(self._group_of_column, linear_weights * by_linear_weights),
+                [by_log_similarity.sum(), np.trace(by_covariance) * noise],
             ]
         )
-        step = _RATE * (gradient - (self._logs - self._start))
-        self._logs = self._logs + np.clip(step, -_LONGEST_STEP, _LONGEST_STEP)
+        step = _LEARNING_RATE * (by_logs - (self._logs - self._initial_logs))
+        self._logs = self._logs + np.clip(step, -_MAX_STEP, _MAX_STEP)
 
 
-def worth_fitting(times: Reals) -> Indexes:
-    """Return the places of the fastest times, and of the last others up to `MOST_FITTED`."""
-    if len(times) <= MOST_FITTED:
+def select_for_fit(times: Reals) -> Indexes:
+    """Return the positions of at most `MAX_FITTED` times: half the fastest, and half the latest."""
+    if len(times) <= MAX_FITTED:
         return np.arange(len(times))
-    order = np.argsort(times, kind="stable")
-    half = MOST_FITTED // 2
-    return np.concatenate([order[:half], np.sort(order[half:])[-half:]])
-
-
-@cache
-def _normal_tables() -> tuple[Reals, Reals, Reals]:
-    """Return values z, the normal distribution's share below each, and log E[max(z + N, 0)]."""
-    normal = np.linspace(-6, 6, 1201)
-    shares, heights = np.array([(_NORMAL.cdf(z), _NORMAL.pdf(z)) for z in normal.tolist()]).T
-    return normal, shares, np.log(normal * shares + heights)
+    half = MAX_FITTED // 2
+    fastest_first = np.argsort(times, kind="stable")
+    latest_of_others = np.sort(fastest_first[half:])[-half:]
+    return np.concatenate([fastest_first[:half], latest_of_others])

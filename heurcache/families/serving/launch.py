@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from heurcache._runtime.text import brief
 from heurcache.devices.shared_memory import tile_bytes
 from heurcache.families.conditions import Facts
+from heurcache.families.table.values import meaning, plain
 
 # The keys of a configuration: its tile, all that every launch takes, and the options for AMD.
 TILE = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
@@ -16,6 +18,9 @@ RULE_FEATURES = (
     *("capability", "gfx", "shared_bytes", "a_bits", "b_bits", "block_n", "block_k"),
     *("is_sglang", "is_vllm", "is_moe", "int4_depth"),
 )
+
+_KEYS_BY_FOLDED_NAME = {key.casefold(): key for key in KEYS + AMD_KEYS}
+_KNOWN_KEYS = frozenset(KEYS + AMD_KEYS)
 
 _MIN_TILE = 16
 _MIN_8_BIT_DEPTH = 32
@@ -45,10 +50,47 @@ def int4_depth(n: int) -> int:
 
 
 def why_invalid(features: Facts, config: Any) -> str | None:
-    """Say why a configuration would not launch for such a problem, or would give wrong numbers."""
-    if isinstance(config, str) or not all(type(config.get(key)) is int for key in KEYS):
+    """Say why a configuration would not launch for such a problem, or would give wrong numbers.
+
+    The answer does not depend on how a size is spelt: 64, 64.0, "64" and `np.int64(64)` are alike.
+    """
+    if isinstance(config, str):
         return None  # A model cannot encode it either, and gives that as the reason.
+    if not _has_only_integers(config):
+        config = _read_options(config)
+        if not config.keys() >= set(TILE):
+            return None  # Without a tile there is nothing to judge, and a model cannot encode it.
+        config = with_defaults({"GROUP_SIZE_M": 1, **config}, not features["capability"])
+        for key in KEYS:
+            if type(config[key]) is not int:
+                return f"needs a whole number for {key}, not {brief(config[key])}"
     return _why_unlaunchable(features, config) or _why_unfit_for_scales(features, config)
+
+
+def _has_only_integers(config: Mapping[Any, Any]) -> bool:
+    """Say whether a configuration has all of `KEYS`, and nothing that needs to be converted."""
+    return (
+        _KNOWN_KEYS.issuperset(config)
+        and all(map(config.__contains__, KEYS))
+        and set(map(type, config.values())) == {int}
+    )
+
+
+def _read_options(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the options that the rules know, read as a model reads them.
+
+    Whatever a model can score must be judged, so keys may be in any letter case, and a value such
+    as NaN or an empty text means that the option is absent.
+    """
+    options = {}
+    for given_key, given in config.items():
+        key = _KEYS_BY_FOLDED_NAME.get(str(given_key).casefold())
+        if key is None or (key != given_key and key in config):
+            continue
+        value = meaning(plain(given))
+        if value is not None:
+            options[key] = int(value) if isinstance(value, bool) else value
+    return options
 
 
 def _why_unlaunchable(features: Facts, config: Mapping[str, Any]) -> str | None:
