@@ -39,6 +39,13 @@ def with_defaults(row: Mapping[str, Any], is_amd: bool) -> dict[str, Any]:
     return config
 
 
+def with_split_k(row: Mapping[str, Any], *, is_vllm: bool, dtype: str) -> dict[str, Any]:
+    """Add the `SPLIT_K` without which vLLM's kernel for integer weights cannot be launched."""
+    if is_vllm and dtype in ("int4_w4a16", "int8_w8a16"):
+        return {**row, "SPLIT_K": 1}
+    return dict(row)
+
+
 def chooses_another_kernel(row: Mapping[str, Any]) -> bool:
     """Say whether a tuned row has an option that makes its engine run a different kernel."""
     return bool(row.get("SPLIT_K", 1) > 1 or row.get("SWAP_AB"))
