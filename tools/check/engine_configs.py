@@ -20,14 +20,23 @@ MAX_LAYERS = 6
 _WIDTH_MULTIPLE = 512  # Four GPUs, and blocks of 128.
 # The config classes whose name is not that of their architecture.
 _MODEL_TYPES = {
-    **{"minimaxm3sparse": "minimax_m3_vl", "kimik3linear": "kimi_linear"},
-    **{"ernie45moe": "ernie4_5_moe", "hunyuanmoev1": "hunyuan_v1_moe"},
+    "minimaxm3sparse": "minimax_m3_vl",
+    "kimik3linear": "kimi_linear",
+    "ernie45moe": "ernie4_5_moe",
+    "hunyuanmoev1": "hunyuan_v1_moe",
 }
 _LATENT_ATTENTION = {
-    **{"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128},
-    **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "topk_method": "noaux_tc"},
-    **{"num_attention_heads": 24, "num_key_value_heads": 8, "num_experts_per_token": 6},
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "v_head_dim": 128,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "topk_method": "noaux_tc",
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "num_experts_per_token": 6,
 }
+_INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32}
 _BUILDS_EXPERTS = re.compile(r"= (?:\w*(?:FusedMoE\w*|MoE|Moe|MoeBlock)|get_moe_impl_class)\(")
 # Draft models for speculative decoding have the layers of the model that they draft for.
 _NOT_SERVED_ALONE = re.compile("MTP|NextN|Eagle|DSpark|DFlash|Transformers|Draft|Model$", re.I)
@@ -96,12 +105,13 @@ def config_for(engine: str, architecture: str) -> dict[str, Any]:
     names = [_MODEL_TYPES[key]] if _MODEL_TYPES.get(key) in known else names
     module, _ = architectures(engine)[architecture]
     has_latent_attention = re.search("kv_lora_rank|DeepseekV[23]For", _source(engine, module))
-    usual = _GENERIC | (_LATENT_ATTENTION if has_latent_attention else {})
+    # The first DeepSeek shares its module with the later ones, but not their attention.
+    usual = _GENERIC | (_LATENT_ATTENTION if has_latent_attention and key != "deepseek" else {})
     config: dict[str, Any] = {**usual, "model_type": "generic"}
     if names:
         cls = classes[names[0]] if names[0] in classes else transformers.CONFIG_MAPPING[names[0]]
         config = json.loads(cls().to_json_string(use_diff=False)) | {"model_type": names[0]}
-        _complete(config.get("text_config") or config, usual | _LATENT_ATTENTION)
+        _complete(config.get("text_config") or config, usual | _LATENT_ATTENTION | _INDEXER)
     else:
         generic = type("Generic", (transformers.PretrainedConfig,), {"model_type": "generic"})
         transformers.AutoConfig.register("generic", generic)
@@ -114,8 +124,8 @@ def _complete(config: dict[str, Any], usual: dict[str, Any]) -> None:
     for key, value in config.items():
         if value is None and key in usual and key not in ("head_dim", "rope_parameters"):
             config[key] = usual[key]
-        elif "intermediate" in key and isinstance(value, int):
-            config[key] = -(-value // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+    if config.get("kv_lora_rank") and config["num_attention_heads"] % 8:
+        config["num_attention_heads"] = config["num_key_value_heads"] = usual["num_attention_heads"]
     for key, value in _CHECKPOINT_KEYS.items():
         config.setdefault(key, value)
     if "n_routed_experts" in config and "mlp_layer_types" not in config:
@@ -140,13 +150,15 @@ def _simplified(name: str) -> str:
 
 
 def _shorten(config: dict[str, Any]) -> None:
-    """Keep only the first layers, also in each list that has an entry for every layer."""
+    """Keep only the first layers, also in lists with an entry a layer, and round up the widths."""
     layers = config.get("num_hidden_layers")
     for key, value in config.items():
         if isinstance(value, dict):
             _shorten(value)
-        elif isinstance(value, (list, str)) and len(value) == layers and "layer" in key:
+        elif isinstance(value, list) and len(value) == layers:
             config[key] = value[:MAX_LAYERS]
+        elif "intermediate" in key and isinstance(value, int):
+            config[key] = -(-value // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
     if isinstance(layers, int):
         config["num_hidden_layers"] = min(layers, MAX_LAYERS)
 

@@ -39,7 +39,7 @@ class _Anything(type):
     def __getitem__(cls, key: object) -> Any:
         return cls
 
-    __add__ = __sub__ = __mul__ = __rmul__ = __floordiv__ = __getitem__
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __floordiv__ = __getitem__
 
     def __enter__(cls) -> Any:
         return cls
@@ -102,3 +102,6 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def stand_in_for_missing_imports(engine: str) -> None:
     """From now on, give the engine a stand-in for each module that it imports in vain."""
     sys.meta_path.append(_Finder(engine))
+    if engine == "vllm":  # It refuses to build sparse attention unless it finds DeepGEMM.
+        sys.modules["deep_gemm"] = deep_gemm = _Module("deep_gemm")
+        deep_gemm.__spec__ = importlib.machinery.ModuleSpec("deep_gemm", None)
