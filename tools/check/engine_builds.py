@@ -54,6 +54,7 @@ def import_engine(engine: str) -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    patch("torch.accelerator.current_device_index", lambda: 0).start()
     for name in ("Stream", "Event"):
         setattr(torch.cuda, name, type(name, (MagicMock,), {"__init__": _ignore_arguments}))
     target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
@@ -147,6 +148,7 @@ def _import_vllm() -> None:
     cuda = importlib.import_module("vllm.platforms.cuda")
     platform = cuda.NonNvmlCudaPlatform
     platform.device_type = "meta"
+    platform.current_device = classmethod(lambda _: "meta")
     platform.device_count = classmethod(lambda _: 8)
     platforms.current_platform = platforms._current_platform = platform()  # type: ignore[attr-defined]
     importlib.import_module("vllm.model_executor.model_loader.utils")

@@ -50,6 +50,27 @@ _CHECKPOINT_KEYS = {
     "route_norm": True,
     "n_group": 1,
     "topk_group": 1,
+    "rotary_dim": 64,
+    "n_groups": 8,
+    "full_attention_interval": 4,
+    "mhc": False,
+}
+_KIMI_LINEAR = {
+    "mla_use_nope": True,
+    "linear_attn_config": {
+        "kda_layers": [1, 2, 3],
+        "full_attn_layers": [4, 5, 6],
+        "head_dim": 128,
+        "num_heads": 32,
+        "short_conv_kernel_size": 4,
+    },
+}
+# What single families need besides, by the start of their names without punctuation.
+_FAMILY_KEYS = {
+    "kimilinear": _KIMI_LINEAR,
+    "kimik3": _KIMI_LINEAR,
+    "kimik25": {"architectures": ["DeepseekV3ForCausalLM"]},
+    "deepseekocr": {"architectures": ["DeepseekV2ForCausalLM"]},
 }
 # The sizes all differ, so that a wrong key gives a wrong name.
 _GENERIC = {
@@ -111,7 +132,12 @@ def config_for(engine: str, architecture: str) -> dict[str, Any]:
     if names:
         cls = classes[names[0]] if names[0] in classes else transformers.CONFIG_MAPPING[names[0]]
         config = json.loads(cls().to_json_string(use_diff=False)) | {"model_type": names[0]}
-        _complete(config.get("text_config") or config, usual | _LATENT_ATTENTION | _INDEXER)
+        if architecture.endswith("ForCausalLM") and key in ("llama4", "qwen35", "qwen35moe"):
+            config = config["text_config"]  # These classes serve the language model alone.
+        language_model = config.get("text_config") or config
+        _complete(language_model, usual | _LATENT_ATTENTION | _INDEXER)
+        for family, values in _FAMILY_KEYS.items():
+            language_model.update(values if key.startswith(family) else {})
     else:
         generic = type("Generic", (transformers.PretrainedConfig,), {"model_type": "generic"})
         transformers.AutoConfig.register("generic", generic)
@@ -121,9 +147,11 @@ def config_for(engine: str, architecture: str) -> dict[str, Any]:
 
 def _complete(config: dict[str, Any], usual: dict[str, Any]) -> None:
     """Fill in what a config class leaves to the checkpoint."""
-    for key, value in config.items():
-        if value is None and key in usual and key not in ("head_dim", "rope_parameters"):
+    for key in [key for key, value in config.items() if value is None]:
+        if key in usual and key not in ("head_dim", "rope_parameters"):
             config[key] = usual[key]
+        elif key in ("head_dim", "linear_attn_config"):
+            del config[key]
     if config.get("kv_lora_rank") and config["num_attention_heads"] % 8:
         config["num_attention_heads"] = config["num_key_value_heads"] = usual["num_attention_heads"]
     for key, value in _CHECKPOINT_KEYS.items():
@@ -134,7 +162,7 @@ def _complete(config: dict[str, Any], usual: dict[str, Any]) -> None:
         config.setdefault("first_k_dense_replace", config["mlp_layer_types"].count("dense"))
     if "hidden_size" in config and not config.get("head_dim") and "kv_lora_rank" not in config:
         heads = config.get("num_attention_heads")
-        if isinstance(heads, int) and config["hidden_size"] % heads:
+        if isinstance(heads, int) and config["hidden_size"] != heads * usual["head_dim"]:
             config["head_dim"] = usual["head_dim"]
 
 

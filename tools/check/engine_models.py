@@ -20,6 +20,7 @@ import sys
 import zipfile
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def build_all(engine: str, site: Path, work: Path, only: str) -> None:
     engine_builds.import_engine(engine)
     for architecture in (*engine_configs.moe_architectures(engine), *_DENSE_ARCHITECTURES):
         if re.search(only, architecture) and not (work / architecture).exists():
+            with suppress(Exception):  # Imported here, what models share is imported only once.
+                engine_builds.model_class(engine, architecture)
             in_child(build_one, engine, architecture, work / architecture)
 
 

@@ -10,12 +10,14 @@ import typer
 from heurcache._runtime.text import brief
 from heurcache.cli import _options
 from heurcache.cli._output import say
+from heurcache.cli.export._measure import MeasureOption, measure_and_report
 from heurcache.errors import InvalidInput
 from heurcache.export import engine_folder, engines, package_files
 from heurcache.export.config_folder import complete_folder
 from heurcache.export.engine_target import LayerOptions, Target, targets_for
 from heurcache.families.serving import BLOCK_GEMM, FUSED_MOE
 from heurcache.families.serving.layer import MAX_SIZE
+from heurcache.formats.serving.files import Rows
 
 _HELP = """Write the tuned MoE and block-FP8 GEMM configs that {title} looks for.
 
@@ -89,6 +91,7 @@ def command_for(engine: str) -> Callable[..., None]:
             Path | None,
             typer.Option(metavar="DIR", help="The engine's package. Default: the installed one."),
         ] = None,
+        measure: MeasureOption = None,
         force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
         models: _options.ModelsOption = None,
     ) -> None:
@@ -109,7 +112,7 @@ def command_for(engine: str) -> Callable[..., None]:
             ),
             per_channel=per_channel,
         )
-        describes_layers = options != LayerOptions()
+        describes_layers = options != LayerOptions() or measure is not None
         if package is not None and not (install or uninstall):
             raise InvalidInput("--package is for --install and --uninstall")
         if uninstall:
@@ -124,7 +127,7 @@ def command_for(engine: str) -> Callable[..., None]:
             paths = package_files.dense_files_in(engine, output)
             _say_all(package_files.install(paths, install_folder))
             return
-        _export(engine, options, output, install_folder, force, models, None)
+        _export(engine, options, output, install_folder, force, models, measure)
 
     command.__doc__ = _HELP.format(engine=engine, title=engines.TITLES[engine])
     return command
@@ -147,8 +150,27 @@ def _export(
             "--install is for dense GEMMs' files. The engine reads MoE files from the folder that "
             f"{engines.VARIABLES[engine]} names."
         )
+    measurable_count = sum(map(engine_folder.is_measurable, targets))
+    if minutes is not None and targets and not measurable_count:
+        raise InvalidInput("--measure times only MoE layers, not dense GEMMs or _down files")
     cache = _options.open_cache(models)
-    measure = None
+
+    def time_on_gpu(target: Target, rows: Rows, path: Path) -> Rows:
+        return measure_and_report(
+            target.name,
+            target.gpu,
+            cache,
+            rows,
+            minutes=(minutes or 0) / measurable_count,
+            folder=folder,
+            path=path,
+            force=force,
+            hidden=target.hidden,
+            top_k=target.top_k,
+            total_experts=target.total_experts,
+        )
+
+    measure = None if minutes is None else time_on_gpu
     written: list[Target] = []
     # A `_down` file may repeat the rows of the file without that ending, so it comes after it.
     for target in sorted(targets, key=lambda target: target.name.down):
