@@ -13,9 +13,10 @@ and ordered, which they are with or without the GIL.
 import atexit
 import logging
 import os
-import threading
 import time
 from threading import get_ident
+
+from heurcache._runtime.lock import SignalSafeLock
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ closed = False
 
 # The closing thread holds this lock from before a fork until after it. Other threads wait for the
 # gate to open by acquiring it.
-_fork_lock = threading.Lock()
+_fork_lock = SignalSafeLock()
 _closing_thread: int | None = None
 # The thread that runs the exit handlers. It may still pass the gate, so that exit handlers which
 # run after ours can rank.
@@ -95,7 +96,7 @@ def _close() -> None:
 def _open() -> None:
     """Let waiting threads go on. Once the process is exiting, the gate itself stays closed."""
     global closed, _closing_thread
-    if _closing_thread == get_ident() and _fork_lock.locked():
+    if _fork_lock.is_held_by_this_thread():
         closed, _closing_thread = _exiting_thread is not None, None
         _fork_lock.release()
 
@@ -107,7 +108,7 @@ def _open_in_child() -> None:
     for token, thread in running.copy().items():
         if thread != this_thread:
             del running[token]
-    closed, _closing_thread, _fork_lock, _exiting_thread = False, None, threading.Lock(), None
+    closed, _closing_thread, _fork_lock, _exiting_thread = False, None, SignalSafeLock(), None
 
 
 def _close_at_exit() -> None:

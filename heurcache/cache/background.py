@@ -5,15 +5,23 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from heurcache.errors import HeurcacheError
+from heurcache._runtime import signals
+from heurcache.cache.flight import Entry, Flight, refuse_to_wait_in_signal_handler
+from heurcache.errors import DeadlineExceeded, HeurcacheError
 
 _log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+
+# Even with a timeout of zero, the file system gets this long to say which files exist. Otherwise
+# such a call could not find a model that is already loaded.
+_MIN_LOOKUP_WAIT_S = 0.5
+_MAX_STUCK_LOOKUPS = 32
 
 
 class Watcher:
@@ -63,6 +71,56 @@ class Watcher:
             del method
 
 
+class FileLookups:
+    """Asks the file system quick questions, without letting a hung one hold a caller for long.
+
+    `_stuck` needs no lock. It is only ever replaced, and a lost update only allows another thread.
+    """
+
+    def __init__(self) -> None:
+        self._stuck: list[threading.Thread] = []
+
+    def call(self, lookup: Callable[[], _T], deadline: float | None) -> _T:
+        """Return `lookup()`, or raise `DeadlineExceeded` at a reading of `time.monotonic`."""
+        if deadline is None:
+            return lookup()
+        timed_out = "the model folders had not answered at the timeout; is their file system hung?"
+        if sum(thread.is_alive() for thread in self._stuck) >= _MAX_STUCK_LOOKUPS:
+            raise DeadlineExceeded(timed_out)
+        flight: Flight[_T] = Flight()
+
+        def run() -> None:
+            try:
+                flight.entry = Entry(lookup(), size=0)
+            except Exception as error:
+                flight.error = error
+            finally:
+                flight.set()
+
+        thread = threading.Thread(target=run, name="heurcache look-up", daemon=True)
+        if not start_if_possible(thread):
+            return lookup()
+        flight.owner = thread.ident
+        try:
+            deadline = max(deadline, time.monotonic() + _MIN_LOOKUP_WAIT_S)
+            flight.wait_for_end("a model's file", deadline)
+        except DeadlineExceeded:
+            self._stuck = [*filter(threading.Thread.is_alive, self._stuck), thread]
+            raise DeadlineExceeded(timed_out) from None
+        flight.raise_any_error()
+        assert flight.entry is not None
+        return flight.entry.value
+
+
+def start_if_possible(thread: threading.Thread) -> bool:
+    """Start a thread. That fails when the process is exiting, or has too many threads."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
 async def in_own_thread(call: Callable[[], _T]) -> _T:
     """Run `call` in a new thread, and await its result.
 
@@ -85,4 +143,11 @@ async def in_own_thread(call: Callable[[], _T]) -> _T:
                 future.set_exception(HeurcacheError(f"the load was ended by {error!r}"))
 
     threading.Thread(target=run, name="heurcache await", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    result = asyncio.wrap_future(future)
+    try:
+        await asyncio.wait([result], timeout=signals.MAX_HANDLER_WAIT_S)
+        if not result.done():
+            refuse_to_wait_in_signal_handler("a model")
+        return await result
+    finally:
+        result.cancel()  # If nobody awaits it any more, asyncio must not report its error.

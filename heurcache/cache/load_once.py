@@ -10,8 +10,6 @@ moment still answers the callers who were already waiting for it, but its result
 docs/reference/cache.md lists the cache's guarantees.
 """
 
-import contextlib
-import copy
 import itertools
 import logging
 import threading
@@ -20,11 +18,11 @@ from collections.abc import Callable, Hashable
 from logging import DEBUG, INFO, WARNING
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import cachetools
-
-from heurcache._runtime.flag import Flag
 from heurcache._runtime.forking import renew_after_fork
-from heurcache.errors import DeadlineExceeded, HeurcacheError
+from heurcache._runtime.lock import SignalSafeLock
+from heurcache._runtime.sharing import remember
+from heurcache.cache.background import start_if_possible
+from heurcache.cache.flight import Entry, Flight, copy_of
 
 _log = logging.getLogger(__name__)
 
@@ -51,45 +49,9 @@ class Stats(NamedTuple):
     bytes: int
 
 
-class Entry(Generic[V]):
-    """A loaded value and its size in bytes.
-
-    `used` is the tick of the entry's latest use. It is written without the lock, since a lost write
-    can only change the order of eviction slightly. `last_failure` is the message of the latest
-    failed attempt to reload the value.
-    """
-
-    __slots__ = ("last_failure", "size", "used", "value")
-
-    def __init__(self, value: V, size: int) -> None:
-        self.value = value
-        self.size = size
-        self.used = 0
-        self.last_failure = ""
-
-
-class Flight(Flag, Generic[V]):
-    """One attempt to load a key. The flag is set when the attempt is over.
-
-    `owner` is the thread that runs the loader. Only that thread writes `entry` or `error`, and it
-    does so before it sets the flag. If the flag is set and both are still None, the attempt was
-    interrupted, and its waiters try again.
-    """
-
-    owner: int | None = None
-    entry: Entry[V] | None = None
-    error: Exception | None = None
-
-
-class _LruStore(cachetools.Cache[Any, Entry[Any]]):
-    """Evicts the entry with the lowest `Entry.used`, so that a hit need not reorder anything."""
-
-    def __init__(self, max_bytes: int) -> None:
-        super().__init__(max_bytes, getsizeof=lambda entry: entry.size)
-
-    def popitem(self) -> tuple[Any, Entry[Any]]:
-        key = min(self, key=lambda key: self[key].used)
-        return key, self.pop(key)
+class _Failure(NamedTuple):
+    error: Exception
+    expires_at: float
 
 
 class LoadOnce(Generic[K, V]):
@@ -98,6 +60,8 @@ class LoadOnce(Generic[K, V]):
     `_lock` guards `_ready`, `_loading`, `_failed`, `_too_large` and `_counts`, for reads as well as
     writes. Loaders, waits, log calls and values' destructors never run under it. That is why
     methods keep the values that they drop in a local, `dropped`, until they have released the lock.
+    The tables are plain dicts with no totals beside them, so an exception from a signal handler
+    leaves them usable wherever it arrives.
 
     `shortcuts` is a dict in which the owner of this object can answer hits without the lock. The
     owner follows these rules:
@@ -121,7 +85,7 @@ class LoadOnce(Generic[K, V]):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._load, self._size_of, self._max_bytes, self._clock = load, size_of, max_bytes, clock
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._counts = dict.fromkeys(
             ("misses", "loads", "failures", "evictions", "uncounted_ticks"), 0
         )
@@ -151,8 +115,8 @@ class LoadOnce(Generic[K, V]):
                     if first_try:
                         self._counts["misses"] += 1
                     failure = self._failed.get(key)
-                    if failure is not None:
-                        raise _copy_of(failure)
+                    if failure is not None and self._clock() < failure.expires_at:
+                        raise copy_of(failure.error)
                     flight = self._loading.setdefault(key, own_flight)
                 if flight is own_flight:
                     self._start(key, own_flight, in_background=in_background)
@@ -163,11 +127,10 @@ class LoadOnce(Generic[K, V]):
                 self._end_flight(key, own_flight)
                 raise
             first_try = False
-            self._wait(key, flight, deadline)
+            flight.wait_for_end(key, deadline)
             if flight.entry is not None:
                 return flight.entry
-            if flight.error is not None:
-                raise _copy_of(flight.error) from flight.error.__cause__ or flight.error
+            flight.raise_any_error()
 
     def refresh(self, key: K, is_stale: Callable[[V], bool]) -> Entry[V] | None:
         """Reload a key whose value is stale, and return the new entry, or else None.
@@ -180,7 +143,7 @@ class LoadOnce(Generic[K, V]):
             with self._lock:
                 flight, entry = self._loading.get(key), self._ready.get(key)
             if flight is not None:
-                self._wait(key, flight, None)
+                flight.wait_for_end(key, None)
                 continue
             if entry is None or not is_stale(entry.value):
                 return None
@@ -194,8 +157,7 @@ class LoadOnce(Generic[K, V]):
             except BaseException:
                 self._end_flight(key, own_flight)
                 raise
-            if own_flight.error is not None:
-                raise _copy_of(own_flight.error) from own_flight.error.__cause__ or own_flight.error
+            own_flight.raise_any_error()
             return own_flight.entry
 
     def keys(self) -> list[K]:
@@ -206,10 +168,11 @@ class LoadOnce(Generic[K, V]):
     def invalidate(self, key: K) -> None:
         """Make one key absent."""
         with self._lock:
-            dropped = (self._ready.pop(key, None), self.shortcuts)
+            dropped = (self._ready.get(key), self.shortcuts)
+            self.shortcuts = {}
+            self._ready.pop(key, None)
             self._loading.pop(key, None)
             self._failed.pop(key, None)
-            self.shortcuts = {}
         del dropped
 
     def clear(self) -> None:
@@ -236,16 +199,27 @@ class LoadOnce(Generic[K, V]):
                 loads=counts["loads"],
                 failures=counts["failures"],
                 evictions=counts["evictions"],
-                bytes=int(self._ready.currsize),
+                bytes=self._bytes_held_locked(),
             )
 
     def _forget_all(self) -> None:
-        self._ready: cachetools.Cache[K, Entry[V]] = _LruStore(self._max_bytes)
-        self._loading: dict[K, Flight[V]] = {}
-        self._failed: cachetools.Cache[K, Exception] = cachetools.TTLCache(
-            _MAX_REMEMBERED_FAILURES, FAILURE_MEMORY_S, self._clock
-        )
         self.shortcuts = {}
+        self._ready: dict[K, Entry[V]] = {}
+        self._loading: dict[K, Flight[V]] = {}
+        self._failed: dict[K, _Failure] = {}
+
+    def _bytes_held_locked(self) -> int:
+        return sum(entry.size for entry in self._ready.values())
+
+    def _make_room_locked(self, size: int) -> int:
+        """Evict the least recently used entries until `size` more bytes fit. Return how many."""
+        evicted = 0
+        while self._bytes_held_locked() + size > self._max_bytes:
+            self.shortcuts = {}
+            del self._ready[min(self._ready, key=lambda key: self._ready[key].used)]
+            evicted += 1
+        self._counts["evictions"] += evicted
+        return evicted
 
     def _uncounted_tick_locked(self) -> int:
         """Take a tick that does not count as a hit."""
@@ -260,16 +234,10 @@ class LoadOnce(Generic[K, V]):
                 target=self._run_load, args=(key, flight), name=name, daemon=True
             )
             # If no thread can be started, a late answer from this thread is better than none.
-            with contextlib.suppress(RuntimeError):
-                thread.start()
+            if start_if_possible(thread):
+                flight.owner = thread.ident
                 return
         self._run_load(key, flight)
-
-    def _wait(self, key: K, flight: Flight[V], deadline: float | None) -> None:
-        if flight.owner == threading.get_ident() and not flight.is_set:
-            raise HeurcacheError(f"the loader of {key} asked for {key}, and would wait for ever")
-        if not flight.wait(None if deadline is None else deadline - time.monotonic()):
-            raise DeadlineExceeded(f"{key} was still loading at the timeout; the load goes on")
 
     def _run_load(self, key: K, flight: Flight[V]) -> None:
         try:
@@ -298,16 +266,15 @@ class LoadOnce(Generic[K, V]):
                 return INFO, f"loaded {key}, but it was cleared meanwhile"
             del self._loading[key]
             dropped = (dict(self._ready), self.shortcuts)
-            swapped = self._ready.pop(key, None) is not None
+            swapped = key in self._ready
+            if swapped or not fits:
+                self.shortcuts = {}
+            self._ready.pop(key, None)
             evicted = 0
             if fits:
-                count_without_eviction = len(self._ready) + 1
+                evicted = self._make_room_locked(entry.size)
                 entry.used = self._uncounted_tick_locked()
                 self._ready[key] = entry
-                evicted = count_without_eviction - len(self._ready)
-            self._counts["evictions"] += evicted
-            if swapped or evicted or not fits:
-                self.shortcuts = {}
             level = INFO if key in self._too_large else WARNING
             if not fits:
                 self._too_large.add(key)
@@ -324,7 +291,7 @@ class LoadOnce(Generic[K, V]):
     def _record_failure(self, key: K, flight: Flight[V], error: Exception) -> tuple[int, str]:
         """Hand a loader's error to the flight's waiters. Return the level and message to log."""
         # We remember a copy without the traceback, which would keep the loader's data alive.
-        remembered, cause = _copy_of(error), str(error)
+        failure, cause = _Failure(copy_of(error), self._clock() + FAILURE_MEMORY_S), str(error)
         with self._lock:
             self._counts["failures"] += 1
             flight.error = error
@@ -332,7 +299,7 @@ class LoadOnce(Generic[K, V]):
             if self._loading.get(key) is flight:
                 del self._loading[key]
                 if current_entry is None:
-                    self._failed[key] = remembered
+                    remember(self._failed, key, failure, _MAX_REMEMBERED_FAILURES)
             if current_entry is None:
                 # The callers get the error, so it is not logged as a warning.
                 return INFO, f"could not load {key}: {cause}"
@@ -343,6 +310,8 @@ class LoadOnce(Generic[K, V]):
 
     def _end_flight(self, key: K, flight: Flight[V]) -> None:
         """End a flight, whether or not it has an outcome, and wake its waiters."""
+        if self._lock.is_held_by_this_thread():
+            return  # This is a signal handler, which was refused the lock and so began no flight.
         with self._lock:
             if self._loading.get(key) is flight:
                 del self._loading[key]
@@ -350,26 +319,9 @@ class LoadOnce(Generic[K, V]):
 
     def renew(self) -> None:
         """In a forked child, forget the lock and the loads of the parent's other threads."""
-        if self._lock.locked():
+        if self._lock.is_held_by_another_thread():
             # Another thread was in the middle of a change, so the tables cannot be trusted.
             self._forget_all()
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._loading = {}
         self.shortcuts = {}
-
-
-def _copy_of(error: Exception) -> Exception:
-    """Return a copy of `error` without its traceback.
-
-    Threads that raised the same exception object would garble each other's tracebacks.
-    """
-    try:
-        duplicate = copy.copy(error)
-    except Exception:
-        return HeurcacheError(f"{type(error).__name__}: {error}")
-    # Dask installs tblib's pickling of exceptions. After that, `copy.copy` shares the original's
-    # attributes and keeps its traceback, so both are replaced here.
-    duplicate.__dict__ = dict(duplicate.__dict__)
-    if hasattr(error, "__notes__"):
-        duplicate.__notes__ = list(error.__notes__)
-    return duplicate.with_traceback(None)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from heurcache._runtime.files import StrPath
+from heurcache._runtime.lock import WouldDeadlock
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import brief
-from heurcache.cache.background import Watcher, in_own_thread
+from heurcache.cache.background import FileLookups, Watcher, in_own_thread, start_if_possible
 from heurcache.cache.errata_file import ErrataFile
-from heurcache.cache.load_once import Entry, LoadOnce, Stats
+from heurcache.cache.flight import Entry
+from heurcache.cache.load_once import LoadOnce, Stats
 from heurcache.cache.locate import Key, available, describe_archs, describe_places, keys_tried
 from heurcache.cache.settings import SHIPPED, EnvironmentSettings, Settings
 from heurcache.cache.source import Source
@@ -30,6 +32,7 @@ DEFAULT_MAX_BYTES = 2**28
 # Each spelling of an arch gets a shortcut of its own, so their number needs a limit.
 _MAX_SHORTCUTS = 4096
 _MIN_REFRESH_INTERVAL_S = 0.001
+_REFRESH_HANDED_OVER = "refresh interrupted another use of the cache, so it ends in the background"
 
 
 class Refreshed(NamedTuple):
@@ -71,6 +74,7 @@ class ModelCache:
             max_bytes,
         )
         self._tick = self._store.tick
+        self._lookups = FileLookups()
         self._watcher = None
         if refresh_interval is not None:
             interval_s = _seconds(
@@ -155,7 +159,8 @@ class ModelCache:
         loaded. If a model fails to load, the rest are still loaded before its error is raised.
         """
         device, folders = parse_arch(arch), self._settings.folders()
-        keys = [key for key in available(folders) if key.arch.name == device.name]
+        all_keys = self._lookups.call(partial(available, folders), _deadline_after(timeout))
+        keys = [key for key in all_keys if key.arch.name == device.name]
         if device.compute_units is not None:
             keys = [Key(device, key.solver) for key in keys if key.arch in device.widening()]
         if not keys:
@@ -189,10 +194,25 @@ class ModelCache:
 
         Other threads are served by the old model until the new one is whole. If a file is bad or
         missing, the old model goes on serving, and the error is logged and returned, not raised.
+        If a signal handler calls this while its thread is using the cache, another thread finishes
+        the refresh, and one of the errors says so.
         """
-        folders = self._settings.folders()
         swapped: list[StrPath] = []
         errors: list[HeurcacheError] = []
+        try:
+            self._reload_changed_files(swapped, errors)
+        except WouldDeadlock as error:
+            errors.append(error)
+        other_errors = [error for error in errors if not isinstance(error, WouldDeadlock)]
+        if other_errors != errors:
+            thread = threading.Thread(target=self.refresh, name="heurcache refresh", daemon=True)
+            if start_if_possible(thread):
+                errors = [*other_errors, WouldDeadlock(_REFRESH_HANDED_OVER)]
+        return Refreshed(tuple(map(Path, swapped)), tuple(errors))
+
+    def _reload_changed_files(self, swapped: list[StrPath], errors: list[HeurcacheError]) -> None:
+        """Append to `swapped` and `errors`, so that what was done is known even if this raises."""
+        folders = self._settings.folders()
         try:
             if self._errata.refresh() and (errata_path := self._settings.errata()):
                 swapped.append(errata_path)
@@ -209,7 +229,6 @@ class ModelCache:
                     swapped.append(reloaded.value.model.path)
         # A load of an old, bad file may have failed meanwhile.
         self._store.forget_failures_and_shortcuts()
-        return Refreshed(tuple(map(Path, swapped)), tuple(errors))
 
     def stats(self) -> Stats:
         """Return exact counts since the cache was made, and the bytes that it holds now."""
@@ -245,13 +264,14 @@ class ModelCache:
         # The store replaces this dict whenever a model or the errata change. Taking it first means
         # that a ranker which goes stale meanwhile is left in a dict that nobody reads any longer.
         shortcuts = self._store.shortcuts
-        deadline = None if timeout is None else time.monotonic() + _seconds("timeout", timeout)
+        deadline = _deadline_after(timeout)
         if self._watcher is not None:
             self._watcher.ensure_running()
         device = parse_arch(arch)
         check_solver_name(solver)
         lenders = [] if borrow is None else [parse_arch(borrow)]
-        *absent_keys, key = self._keys_tried([device, *lenders], solver)
+        find_keys = partial(self._keys_tried, [device, *lenders], solver)
+        *absent_keys, key = self._lookups.call(find_keys, deadline)
         errata = self._errata.for_arch(device, _time_left(deadline))
         try:
             entry = self._store.get(key, _time_left(deadline))
@@ -262,7 +282,8 @@ class ModelCache:
                 raise ModelNotFound("\n".join([str(error), "Tried first:", *places])) from None
             raise
         ranker = entry.value.ranker(device, named_memory_bytes(arch, device), errata)
-        self._errata.check(device, ranker.model)
+        if self._settings.errata() is not None:
+            self._lookups.call(partial(self._errata.check, device, ranker.model), deadline)
         request = arch if solver is None and borrow is None else (arch, solver, borrow)
         remember(shortcuts, request, (entry, ranker), _MAX_SHORTCUTS)
         return ranker
@@ -281,6 +302,10 @@ def _seconds(name: str, value: float, minimum: float = 0) -> float:
     """Check a duration, and cap it at the longest wait that a lock accepts."""
     _check_number(name, value, minimum)
     return float(min(value, threading.TIMEOUT_MAX))
+
+
+def _deadline_after(timeout: float | None) -> float | None:
+    return None if timeout is None else time.monotonic() + _seconds("timeout", timeout)
 
 
 def _time_left(deadline: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """Loading a model from its files, and telling later whether they have changed."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from heurcache.model.model import Model, load_model, network_of
 from heurcache.model.package import SUFFIX, digest_of, read_file
 from heurcache.ranking.candidates import Device
 from heurcache.ranking.ranker import Ranker
+
+_log = logging.getLogger(__name__)
 
 # Some file systems keep coarse timestamps. A file that was written less than this long before we
 # looked at it can be written again without its timestamps changing.
@@ -36,6 +39,8 @@ class Source:
         self._key = key
         self._paths = paths = locate(folders, key)
         self._file_status = _file_status(paths)
+        self._write_times_ns = _write_times_ns(paths)
+        self._warned_of_partial_set = False
         self.model = build_model(paths, key)
         self._rankers: dict[tuple[Arch, int | None], Ranker] = {}
         metadata = network_of(self.model).metadata
@@ -60,7 +65,10 @@ class Source:
         return ranker
 
     def has_changed(self, folders: Sequence[str]) -> bool:
-        """Say whether loading again would give another model, or fail."""
+        """Say whether loading again would give another model, or fail.
+
+        Raises `ModelCorrupt` if only a part of MIOpen's set of files has been replaced so far.
+        """
         try:
             if locate(folders, self._key) != self._paths:
                 return True
@@ -68,12 +76,39 @@ class Source:
             if status is not None and status == self._file_status:
                 return False
             # The status has changed or cannot be trusted, so only the contents can tell.
-            if digest_of(*map(read_file, self._paths)) != self.model.digest:
-                return True
+            write_times_ns = _write_times_ns(self._paths)
+            digest = digest_of(*map(read_file, self._paths))
         except HeurcacheError:
+            return True
+        if digest != self.model.digest:
+            self._require_whole_set(write_times_ns)
             return True
         self._file_status = status
         return False
+
+    def _require_whole_set(self, now_ns: Sequence[int]) -> None:
+        """Refuse a mixture of old and new files, given the times at which they were written.
+
+        MIOpen's files have no checksums, so such a mixture would load and give wrong answers.
+        """
+        before_ns = self._write_times_ns
+        if not before_ns or not now_ns or now_ns == before_ns:
+            return
+        files = zip(self._paths, before_ns, now_ns, strict=True)
+        left_over = [path.name for path, before, now in files if before == now]
+        # If the files are now closer in age than they were, the loaded model was itself the
+        # mixture, and the rest of its set has arrived.
+        has_caught_up = max(now_ns) - min(now_ns) < max(before_ns) - min(before_ns)
+        if not left_over or has_caught_up:
+            return
+        message = (
+            f"{self._paths[0].parent}: some files of {self._key} were replaced, but not "
+            f"{', '.join(left_over)}, so the old model still serves. Replace or touch the rest."
+        )
+        if not self._warned_of_partial_set:
+            self._warned_of_partial_set = True
+            _log.warning("%s", message)
+        raise ModelCorrupt(message)
 
     def __str__(self) -> str:
         return f"{self.model.path} ({self.model.digest[:12]})"
@@ -112,6 +147,14 @@ def device_caveats(metadata: Metadata, device: Arch) -> list[str]:
     if model_arch.product and device.product not in (None, model_arch.product):
         return [f"the device is {device}, and the model learnt from {model_arch}"]
     return []
+
+
+def _write_times_ns(paths: Sequence[Path]) -> list[int]:
+    """Return when each file was last written or moved into place, or nothing if one is missing."""
+    try:
+        return [max(stat.st_ctime_ns, stat.st_mtime_ns) for stat in map(os.stat, paths)]
+    except OSError:
+        return []
 
 
 def _file_status(paths: Sequence[Path]) -> _FileStatus | None:

@@ -153,6 +153,9 @@ class Harness:
         """Put an intact copy of the target's present version in place."""
         source = self._scratch / VERSIONS[self._versions[target]] / target.files[-1]
         os.replace(shutil.copyfile(source, self.folder / "incoming"), self.path(target))
+        # A refresh takes up MIOpen's set of files only once every one of them is new.
+        for name in target.files[:-1]:
+            os.utime(self.folder / name, ns=(time.time_ns(),) * 2)
 
     def run_threads(self, work: Callable[[int, Random], _T], extra: int = 0) -> list[_T]:
         """Run `work` on the run's number of threads plus `extra`, and return each one's result."""

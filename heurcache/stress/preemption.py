@@ -23,7 +23,8 @@ from heurcache import model as model_package
 from heurcache import onnx_graph
 from heurcache import ranking as ranking_package
 from heurcache._runtime import sharing
-from heurcache.cache import load_once, model_cache, source
+from heurcache._runtime.lock import SignalSafeLock
+from heurcache.cache import flight, load_once, model_cache, source
 from heurcache.cache.locate import Key
 from heurcache.cache.model_cache import ModelCache
 from heurcache.model.model import Model
@@ -45,7 +46,7 @@ def _source_path(module: ModuleType) -> str:
 # The code in which threads share state. Whole packages are named where possible, so that a new
 # module in one of them is covered without being listed here.
 _CACHE_CORE = (_source_path(load_once), _source_path(model_cache))
-_CACHE_FILES = (*_CACHE_CORE, _source_path(sharing))
+_CACHE_FILES = (*_CACHE_CORE, _source_path(flight), _source_path(sharing))
 _MODEL_FILES = tuple(map(_source_path, (ranking_package, model_package, onnx_graph, sharing)))
 
 
@@ -59,15 +60,7 @@ class _WatchedLock:
         self._lock = allocate_lock()
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        if self._lock.acquire(False):
-            return True
-        if (
-            blocking
-            and timeout < 0
-            and (callback := _callbacks_by_thread.get(threading.get_ident()))
-        ):
-            callback()
-        return self._lock.acquire(blocking, timeout)
+        return _acquire_and_report(self._lock.acquire, blocking, timeout)
 
     __enter__ = acquire
 
@@ -78,10 +71,26 @@ class _WatchedLock:
         return getattr(self._lock, name)
 
 
+class _WatchedSignalSafeLock(SignalSafeLock):
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        return _acquire_and_report(super().acquire, blocking, timeout)
+
+
+def _acquire_and_report(acquire: Callable[..., bool], blocking: bool, timeout: float) -> bool:
+    if acquire(False):
+        return True
+    if blocking and (callback := _callbacks_by_thread.get(threading.get_ident())):
+        callback()
+    return acquire(blocking, timeout)
+
+
 @contextmanager
 def _watched_locks() -> Iterator[None]:
     """Watch the locks, events and conditions that are created inside the block."""
-    with mock.patch.multiple(threading, Lock=_WatchedLock, _allocate_lock=_WatchedLock):
+    with (
+        mock.patch.multiple(threading, Lock=_WatchedLock, _allocate_lock=_WatchedLock),
+        mock.patch.object(load_once, "SignalSafeLock", _WatchedSignalSafeLock),
+    ):
         yield
 
 

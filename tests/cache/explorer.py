@@ -59,13 +59,16 @@ class Schedule:
             def release(self, *_):
                 self.held = False
 
-            def locked(self):
+            def is_held_by_this_thread(self):
+                return False
+
+            def is_held_by_another_thread(self):
                 # If a later test forks, the child asks this of any cache that is still alive.
                 return self.held
 
             __enter__, __exit__ = acquire, release
 
-        return SimpleNamespace(Lock=Lock, get_ident=threading.get_ident)
+        return SimpleNamespace(Lock=Lock, TIMEOUT_MAX=threading.TIMEOUT_MAX)
 
     def run(self, calls):
         for number, call in enumerate(calls):

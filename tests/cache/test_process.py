@@ -104,7 +104,8 @@ def test_no_new_encoder_starts_while_a_fork_waits(cache, fork_waits, monkeypatch
     turned_back, fork_lock = threading.Event(), gate._fork_lock
 
     class WatchedForkLock:
-        locked, release, __exit__ = fork_lock.locked, fork_lock.release, fork_lock.__exit__
+        release, __exit__ = fork_lock.release, fork_lock.__exit__
+        is_held_by_this_thread = fork_lock.is_held_by_this_thread
 
         def __enter__(self):
             turned_back.set()

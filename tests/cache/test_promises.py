@@ -5,6 +5,7 @@ misses to know that its threads are all waiting.
 """
 
 import itertools
+import os
 import sys
 import sysconfig
 import threading
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 
 from heurcache import DeadlineExceeded, HeurcacheError, InvalidInput, ModelCache, ModelCorrupt
+from heurcache.cache import background
 from heurcache.cache.load_once import LoadOnce
 from heurcache.cache.settings import SHIPPED
 from heurcache.stress.targets import DEFAULT_SOLVER
@@ -173,7 +175,7 @@ def test_an_interrupt_at_any_line_of_a_wait_harms_no_other_thread(cache, hold):
 
         sys.settrace(interrupt)
         try:
-            cache._store._wait(key, flight, deadline=0)
+            flight.wait_for_end(key, deadline=0)
         finally:
             sys.settrace(None)
 
@@ -338,3 +340,28 @@ def test_counters_are_exact_under_threads(cache):
     finally:
         sys.setswitchinterval(before)
     assert cache.stats()[:5] == (8 * 2000, 1, 1, 0, 0)
+
+
+def test_a_timeout_covers_a_hung_file_system_and_leaves_few_threads(cache, monkeypatch):
+    mended, stuck, lstat, listdir = threading.Event(), [], os.lstat, os.listdir
+
+    def hang_before(call):
+        def hung(path, **options):
+            if str(path).startswith(str(cache.folders[0])) and not mended.is_set():
+                stuck.append(threading.current_thread())
+                mended.wait(2 * HANG_S)
+            return call(path, **options)
+
+        return hung
+
+    monkeypatch.setattr(background, "_MIN_LOOKUP_WAIT_S", 0)
+    monkeypatch.setattr(background, "_MAX_STUCK_LOOKUPS", 3)
+    monkeypatch.setattr(os, "lstat", hang_before(lstat))
+    monkeypatch.setattr(os, "listdir", hang_before(listdir))
+    for call in 2 * (cache.get_model, partial(cache.get_model, borrow="gfx950"), cache.preload):
+        assert isinstance(spawn(call, "MI300X", timeout=0).exception(HANG_S), DeadlineExceeded)
+    until(lambda: len(stuck) == 3)
+    mended.set()
+    for thread in stuck:
+        thread.join(HANG_S)
+    assert len(stuck) == 3 and cache.get_model("gfx942", timeout=HANG_S).arch == "gfx942"

@@ -17,6 +17,7 @@ from heurcache import (
     ModelNotFound,
 )
 from heurcache.cache import errata_file, source
+from heurcache.cache.flight import Flight
 from tests.cache.helpers import Hold, spawn, until
 from tests.toy import HANG_S, PROBLEM
 
@@ -49,11 +50,11 @@ def test_a_swap_in_the_middle_of_a_batch_does_not_split_it(cache, put):
 
 
 def test_refresh_sees_a_file_that_changed_while_it_was_being_loaded(cache, hold, put, monkeypatch):
-    held, waiting, wait = hold(), threading.Event(), cache._store._wait
+    held, waiting, wait = hold(), threading.Event(), Flight.wait_for_end
     first = spawn(cache.get_model, "gfx942")
     held.wait()
     new = put(seed=1)
-    monkeypatch.setattr(cache._store, "_wait", lambda *given: (waiting.set(), wait(*given)))
+    monkeypatch.setattr(Flight, "wait_for_end", lambda *given: (waiting.set(), wait(*given)))
     refreshing = spawn(cache.refresh)
     until(lambda: waiting.is_set() or refreshing.done())
     held.release()
@@ -65,13 +66,13 @@ def test_refresh_sees_a_file_that_changed_while_it_was_being_loaded(cache, hold,
 def test_a_load_that_fails_during_refresh_is_not_held_against_the_mended_file(
     cache, hold, monkeypatch
 ):
-    held, wait = hold(), cache._store._wait
+    held, wait = hold(), Flight.wait_for_end
     cache._store._clock = lambda: 0.0
     cache.clear()
     first = spawn(cache.get_model, "gfx942")
     held.wait()
     monkeypatch.setattr(
-        cache._store, "_wait", lambda *given: (held.release(ModelCorrupt("old")), wait(*given))
+        Flight, "wait_for_end", lambda *given: (held.release(ModelCorrupt("old")), wait(*given))
     )
     cache.refresh()
     assert isinstance(first.exception(HANG_S), ModelCorrupt)

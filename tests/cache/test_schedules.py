@@ -14,7 +14,7 @@ from tests.cache.fake_disk import BAD, Disk
 # A thread may be switched out wherever it takes or leaves the lock, and wherever it touches state
 # that threads share outside the lock.
 POINTS = (
-    lines_matching(load_once, r"with self\._lock", r"if flight\.entry", r"if flight\.error")
+    lines_matching(load_once, r"with self\._lock", r"if flight\.entry", r"flight\.raise_any_error")
     | lines_matching(
         flag, r"self\.is_set = True", r"self\.is_set or", r"\[waiter\] =", "for waiter in"
     )
@@ -29,8 +29,9 @@ class CacheUnderTest:
     """
 
     def __init__(self, schedule, monkeypatch, start):
-        for module in (flag, load_once):
-            monkeypatch.setattr(module, "threading", schedule.primitives())
+        primitives = schedule.primitives()
+        monkeypatch.setattr(flag, "threading", primitives)
+        monkeypatch.setattr(load_once, "SignalSafeLock", primitives.Lock)
         self.disk = Disk({"a": 1, "b": 1})
         self.disk.install(monkeypatch)
         self.disk.after_read = lambda _: schedule.pause("the load")

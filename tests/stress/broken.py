@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from heurcache import Model, ModelCache
-from heurcache.cache.load_once import Entry, LoadOnce
+from heurcache.cache.flight import Entry
+from heurcache.cache.load_once import LoadOnce
 
 # For each cache, the scenario that exposes its bug, and a part of the finding's message.
 CAUGHT_BY = {
@@ -35,6 +36,7 @@ class NoLock(_WithStore):
             if key not in self._ready:
                 value = self._load(key)
                 self._counts["loads"] += 1
+                self._make_room_locked(self._size_of(value))
                 self._ready[key] = Entry(value, self._size_of(value))
             return self._ready[key]
 
@@ -50,6 +52,7 @@ class NoSingleFlight(_WithStore):
             value = self._load(key)
             with self._lock:
                 self._counts["loads"] += 1
+                self._make_room_locked(self._size_of(value))
                 return self._ready.setdefault(key, Entry(value, self._size_of(value)))
 
 

@@ -135,3 +135,22 @@ def test_stored_models_give_the_answers_that_they_always_gave(solver, candidates
     ranking = cache.rank("gfx942", toy.PROBLEM, solver, candidates)
     assert ranking.scores == pytest.approx(np.take(scores, ranking.order), abs=1e-3)
     assert verify(cache.get_model("gfx942", solver)) == 3
+
+
+def test_refresh_waits_for_the_rest_of_a_set_that_is_being_replaced(tmp_path, caplog):
+    served, incoming = tmp_path / "served", tmp_path / "incoming"
+    served.mkdir(), incoming.mkdir()
+    sets.write_tunanet(served)
+    sets.write_tunanet(incoming, seed=1)
+    cache = ModelCache([served])
+    old = cache.get_model("gfx942")
+    weights, metadata = sorted(incoming.iterdir())
+
+    weights.replace(served / weights.name)
+    for _ in range(2):
+        swapped, (error,) = cache.refresh()
+        assert not swapped and f"but not {metadata.name}" in str(error)
+    assert cache.get_model("gfx942") is old and len(caplog.records) == 1
+
+    metadata.replace(served / metadata.name)
+    assert cache.refresh().swapped and cache.get_model("gfx942") is not old
