@@ -12,7 +12,7 @@ from heurcache._runtime.text import printable
 from heurcache.dispatch import profile
 from heurcache.dispatch.faults import Fault, Faults
 from heurcache.dispatch.kernel import Kernel, check_applies
-from heurcache.dispatch.operands import Operands
+from heurcache.dispatch.operands import InputChanged, Operands
 from heurcache.dispatch.planner import CallPlan, Planner
 from heurcache.dispatch.quarantine import Quarantine
 from heurcache.dispatch.run import Deadlines, Run, State, Work
@@ -213,6 +213,8 @@ class Call:
             self._attempt_log.append(f"{name}: {fault.text}")
         # Save any new quarantine entry now, since the process may end right after this call.
         self._shared.quarantine.poll(self._deadline)
+        if isinstance(error, InputChanged):
+            self._fail(f"{name} changed its input, so no other kernel is tried", [])
 
     def _wait_for_device(self) -> None:
         began = perf_counter()

@@ -5,9 +5,9 @@ A kernel that keeps raising is quarantined.
 """
 
 import logging
-import threading
 
 from heurcache._runtime.forking import renew_after_fork
+from heurcache._runtime.lock import SignalSafeLock
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
 from heurcache.dispatch.quarantine import Quarantine
@@ -65,7 +65,7 @@ class Faults:
 
     def renew(self) -> None:
         """Make a new lock, and forget other threads' runs. A forked child also calls this."""
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         for faults in self._recent_faults.values():
             for fault in faults:
                 fault.concurrent_runs = ()

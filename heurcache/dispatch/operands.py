@@ -13,7 +13,7 @@ import numpy as np
 
 from heurcache._runtime.text import brief
 from heurcache.dispatch.kernel import Kernel
-from heurcache.errors import InvalidProblem
+from heurcache.errors import HeurcacheError, InvalidProblem
 from heurcache.families.conv.problem import ConvProblem
 
 # A larger result is the caller's mistake. Without this limit, every kernel would fail to allocate
@@ -26,6 +26,10 @@ Shape = tuple[int, ...]
 Geometry = tuple[Any, Any, Any, Any]
 
 _DTYPES = {np.float32: "fp32", np.float16: "fp16", np.int8: "int8"}
+
+
+class InputChanged(HeurcacheError):
+    """A kernel wrote to its input, so no other kernel can be tried on it."""
 
 
 class Operands(Protocol):

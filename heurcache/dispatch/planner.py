@@ -11,6 +11,7 @@ from time import perf_counter
 
 from heurcache._runtime.flag import Flag
 from heurcache._runtime.forking import renew_after_fork
+from heurcache._runtime.lock import SignalSafeLock
 from heurcache._runtime.sharing import remember
 from heurcache._runtime.text import printable
 from heurcache.cache.model_cache import ModelCache
@@ -111,7 +112,7 @@ class Planner:
 
     def renew(self) -> None:
         """Make a new lock, and forget any lookup. A forked child also calls this."""
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._lookup = _Lookup(None, 0.0)
 
     def plan(self, problem: ConvProblem, deadline: float) -> CallPlan | None:

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from heurcache._runtime.forking import renew_after_fork
+from heurcache._runtime.lock import SignalSafeLock
 from heurcache._runtime.text import aligned
 from heurcache.families.conv.problem import ConvProblem
 
@@ -72,7 +73,7 @@ class Profile:
 
     def renew(self) -> None:
         """Make a new lock. A forked child also calls this."""
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
 
     def add_call(
         self, arch: str, problem: ConvProblem, kernel: str | None, runs: int, spans: Sequence[Span]

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import threading
 from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import partial
@@ -11,6 +10,7 @@ from time import perf_counter
 from heurcache._runtime.files import StrPath
 from heurcache._runtime.flag import Flag
 from heurcache._runtime.forking import renew_after_fork
+from heurcache._runtime.lock import SignalSafeLock
 from heurcache._runtime.text import printable
 from heurcache.dispatch import workers
 from heurcache.dispatch.quarantine_file import Contents, Key, QuarantineEntry, QuarantineFile
@@ -46,8 +46,8 @@ class Quarantine:
 
     def renew(self) -> None:
         """Make new locks, and forget any scheduled sync. A forked child also calls this."""
-        self._lock = threading.Lock()
-        self._file_lock = threading.Lock()
+        self._lock = SignalSafeLock()
+        self._file_lock = SignalSafeLock()
         # The flag of a sync that is scheduled but has not begun. It is set when that sync ends.
         self._next_sync: Flag | None = None
         self._fresh_until = 0.0

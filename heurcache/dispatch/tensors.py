@@ -4,6 +4,7 @@ Torch keeps its modes, such as autocast and the current stream, per thread. `Ten
 caller's modes and restores them on the worker that runs the kernel.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -15,7 +16,7 @@ from torch import Tensor
 from heurcache.devices.names import parse_arch
 from heurcache.dispatch import registry
 from heurcache.dispatch.kernel import Kernel
-from heurcache.dispatch.operands import Geometry, problem_of, wrong_shape_error
+from heurcache.dispatch.operands import Geometry, InputChanged, problem_of, wrong_shape_error
 
 DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
@@ -63,9 +64,19 @@ class Tensors:
             self.wait_for_earlier_work = self._wait_for_stream
 
     def compute(self, kernel: Kernel) -> Any:
+        # Torch has no read-only tensors, but it counts the writes to each.
+        x, w = _alias_with_own_version(self._x), _alias_with_own_version(self._w)
+        versions = (x._version, w._version)  # noqa: SLF001
+        try:
+            return self._run_under_callers_modes(kernel, x, w)
+        finally:
+            if (x._version, w._version) != versions:  # noqa: SLF001
+                raise InputChanged("it wrote to its input")
+
+    def _run_under_callers_modes(self, kernel: Kernel, x: Tensor, w: Tensor) -> Tensor:
         if self._stream is None and self._autocast is None and not self._inference:
             with torch.set_grad_enabled(self._grad):
-                return self._check_result(kernel.run(self.problem, self._x, self._w))
+                return self._run_and_check(kernel, x, w)
         with ExitStack() as modes:
             if self._stream is not None:
                 modes.enter_context(torch.cuda.device(self._stream.device))
@@ -74,17 +85,17 @@ class Tensors:
             modes.enter_context(torch.set_grad_enabled(self._grad))
             if self._autocast is not None:
                 modes.enter_context(torch.autocast(self.device.type, self._autocast))
-            y = self._check_result(kernel.run(self.problem, self._x, self._w))
+            y = self._run_and_check(kernel, x, w)
         if self.wait_for_earlier_work is not None:
             self._wait_for_stream()
         return y
 
-    def _check_result(self, y: object) -> Tensor:
+    def _run_and_check(self, kernel: Kernel, x: Tensor, w: Tensor) -> Tensor:
         """Check a kernel's result, and give it the dtype and layout that the operator promises.
 
         A compiled graph relies on both, and on the result not sharing memory with an input.
         """
-        x = self._x
+        y = kernel.run(self.problem, x, w)
         if not isinstance(y, Tensor) or y.device != self.device or y.layout != torch.strided:
             raise TypeError(f"its result is not a dense tensor on {self.device}")
         if y.shape != self._shape:
@@ -93,15 +104,39 @@ class Tensors:
             if not y.is_floating_point():
                 raise TypeError(f"its result has dtype {y.dtype}, not {x.dtype}")
             y = y.to(x.dtype)
-        if y.untyped_storage() in (x.untyped_storage(), self._w.untyped_storage()):
-            y = y.clone()
-        return y.contiguous(memory_format=self._format).detach()
+        # This drops our reference to the kernel's own tensor. If the memory then has another user,
+        # that is an input, or a buffer which a later run could write to. The caller gets a copy.
+        y = y.contiguous(memory_format=self._format).data
+        return y if _users_of_memory(y) <= _USERS_OF_UNSHARED_MEMORY else y.clone()
 
     def _wait_for_stream(self) -> None:
         # We wait for an event, because `Stream.synchronize` may also wait for work that other
         # threads launch later.
         assert self._stream is not None
         self._stream.record_event().synchronize()
+
+
+def _alias_with_own_version(tensor: Tensor) -> Tensor:
+    """Return a tensor on the same memory, whose version counts only the writes made through it."""
+    if not tensor.is_inference():
+        return tensor.data
+    # A tensor made in inference mode has no version. This thread is not in that mode yet.
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(
+        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+def _users_of_memory(tensor: Tensor) -> float:
+    """Count the tensors that use this one's memory, or return infinity if torch does not own it."""
+    storage = tensor.untyped_storage()
+    if not storage.resizable():
+        return math.inf
+    return torch._C._storage_Use_Count(storage._cdata)  # noqa: SLF001
+
+
+# This is measured, because it depends on the version of torch.
+_USERS_OF_UNSHARED_MEMORY = _users_of_memory(torch.empty(1, device="cpu"))
 
 
 def current_stream(device: torch.device) -> Any:

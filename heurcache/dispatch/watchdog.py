@@ -22,6 +22,7 @@ from time import perf_counter
 
 from heurcache._runtime.flag import Flag
 from heurcache._runtime.forking import renew_after_fork
+from heurcache._runtime.lock import SignalSafeLock, WouldDeadlock
 from heurcache._runtime.text import printable
 from heurcache.dispatch import shutdown, workers
 from heurcache.dispatch.kernel import call_cancel
@@ -71,10 +72,11 @@ class Watchdog:
 
     def renew(self) -> None:
         """Make a new lock, and start with an idle, open device. A forked child also calls this."""
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._running: dict[Run, None] = {}  # Oldest first.
         self._abandoned: set[object] = set()  # Runs and hooks whose threads may be stuck.
         self._open = Flag(is_set=True)
+        self._hook_threads: set[int] = set()  # Each thread adds and removes only itself.
 
     def is_open(self) -> bool:
         """Return whether kernels may start, which is whenever the device is not being reset."""
@@ -82,6 +84,8 @@ class Watchdog:
 
     def wait_until_open(self, deadline: float) -> bool:
         """Wait for a reset to end. Return False if `deadline` comes first."""
+        if threading.get_ident() in self._hook_threads:
+            raise WouldDeadlock("a hook cannot call conv while its dispatcher resets the device")
         return self._open.wait(workers.time_until(deadline))
 
     def too_many_abandoned(self) -> int:
@@ -276,10 +280,12 @@ class Watchdog:
         def call() -> None:
             nonlocal ended
             try:
+                self._hook_threads.add(threading.get_ident())
                 shutdown.call_user_code(hook)
             except Exception as error:
                 _log.warning("%s", printable(f"{description} raised {describe_error(error)}"))
             finally:
+                self._hook_threads.discard(threading.get_ident())
                 with self._lock:
                     ended = True
                     if resets_device and done in self._abandoned:

@@ -197,3 +197,11 @@ def test_a_wrongly_blamed_kernel_is_released_when_the_real_cause_hangs_again(mak
     older.wait_until_entered()
     assert answer(dispatcher.conv(batch(2), W)) == answer(first.result(HANG_S)) == 1
     assert dispatcher.quarantined == {"culprit"}
+
+
+def test_a_reset_that_calls_conv_gets_an_error_at_once(make, block, caplog):
+    kernels = Kernel("hangs", block()), gives("next", 2)
+    deadlines = Deadlines(kernel=0.25, cleanup=HANG_S / 3, call=HANG_S)
+    dispatcher = make(*kernels, deadlines=deadlines, reset=lambda: dispatcher.conv(X, W))
+    assert answer(dispatcher.conv(X, W)) == 2
+    assert "a hook cannot call conv" in caplog.text

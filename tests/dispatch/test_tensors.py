@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from heurcache import DeadlineExceeded, HeurcacheError, InvalidProblem
-from heurcache.dispatch import Deadlines, Dispatcher, Kernel
+from heurcache.dispatch import Deadlines, Dispatcher, Kernel, NoKernel
 from tests.dispatch.rig import QUICK, W, X
 from tests.toy import HANG_S
 
@@ -130,3 +130,42 @@ def test_the_best_device_there_is_computes_under_autocast(callers):
 def test_int8_tensors_get_what_torch_gives():
     x, w = (torch.full(shape, 3, dtype=torch.int8) for shape in ((1, 2, 4, 4), (2, 2, 3, 3)))
     assert torch.equal(Dispatcher().conv(x, w), torch.nn.functional.conv2d(x, w))
+
+
+@pytest.mark.parametrize("owner", ["torch", "a view", "numpy"])
+def test_a_kernel_that_reuses_its_buffer_cannot_change_an_earlier_result(make, owner):
+    buffer = torch.zeros(1, 3, 4, 4)
+    array = buffer.clone().numpy()
+
+    def run(problem, x, w):
+        if owner == "numpy":
+            return torch.from_numpy(array).copy_(conv(problem, x, w))
+        return (buffer if owner == "torch" else buffer[:]).copy_(conv(problem, x, w))
+
+    dispatcher = make(Kernel("k", run))
+    first = dispatcher.conv(x, w)
+    dispatcher.conv(-x, w)
+    assert (first == 2).all()
+
+
+def test_a_new_result_is_not_copied(make):
+    addresses = []
+
+    def run(problem, x, w):
+        y = conv(problem, x, w)
+        addresses.append(y.data_ptr())
+        return y
+
+    assert [make(Kernel("k", run)).conv(x, w).data_ptr()] == addresses
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("then_raises", [False, True])
+def test_a_kernel_that_writes_to_its_input_fails_the_call(make, mode, then_raises):
+    def run(problem, x, w):
+        y = conv(problem, x.mul_(2), w)
+        return 1 / 0 if then_raises else y
+
+    dispatcher = make(Kernel("writes", run), Kernel("next", conv))
+    with mode(), pytest.raises(NoKernel, match="writes changed its input"):
+        dispatcher.conv(x.clone(), w)

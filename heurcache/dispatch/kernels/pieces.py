@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heurcache._runtime.forking import renew_after_fork
+from heurcache._runtime.lock import SignalSafeLock
 from heurcache.families.conv.problem import ConvProblem
 
 Array = NDArray[Any]
@@ -190,7 +191,7 @@ class _PieceQueue:
     """
 
     def __init__(self, work: Callable[[Any], None], pieces: Sequence[Any]) -> None:
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._waiting = [(work, piece) for piece in reversed(pieces)]
         self._running = 0
         self._errors: list[BaseException] = []
@@ -241,7 +242,7 @@ class _Helpers:
 
     def renew(self) -> None:
         """Start with no helper threads. A forked child also calls this."""
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._started = 0
         self._invitations: SimpleQueue[_PieceQueue] = SimpleQueue()
 

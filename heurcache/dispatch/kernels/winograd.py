@@ -31,17 +31,21 @@ _FILTER_SIZE = 3
 _TAPS = _FILTER_SIZE * _FILTER_SIZE
 # The estimated cost of one transformed filter value, in multiply-adds.
 _FILTER_TRANSFORM_COST = 16
+# An input may be at most this many times larger than the small ones around it. The rounding error
+# of an output is about a millionth of the largest input in its tile.
+_MAX_DYNAMIC_RANGE = 4096
+_SAMPLED_INPUTS = 251  # A prime, so that the sample falls on many different channels.
 
 
-class _NotFinite(Exception):
-    """A transformed tile holds an infinity or a NaN."""
+class _Unsuitable(Exception):
+    """The transforms would spread an infinity, a NaN or an outlier's error over a whole tile."""
 
 
 def winograd(tile: int, problem: ConvProblem, x: Array, w: Array) -> Array:
     """Convolve with 3x3 filters, computing `tile` x `tile` outputs at a time."""
     try:
         return _winograd(tile, problem, x, w)
-    except _NotFinite:  # The transforms spread an infinity or a NaN over its whole tile.
+    except _Unsuitable:
         return im2col_gemm(problem, x, w)
 
 
@@ -75,14 +79,17 @@ def _winograd(tile: int, problem: ConvProblem, x: Array, w: Array) -> Array:
                 channel_stride,
             ),
         )
+        values = as_float32(tiles).reshape(span * span, -1)
+        if _has_outlier(values):
+            raise _Unsuitable
         # Transform the input tiles, multiply them by the filters, and transform them back.
-        values = matmul(input_transform, as_float32(tiles).reshape(span * span, -1))
+        values = matmul(input_transform, values)
         values = matmul(
             values.reshape(span * span, -1, channels), weights.reshape(-1, channels, filters)
         )
         values = matmul(output_transform, values.reshape(span * span, -1))
         if not np.isfinite(values).all():
-            raise _NotFinite
+            raise _Unsuitable
         # Join the tiles into images: (image, tile row, row, tile column, column, filter).
         values = values.reshape(tile, tile, count, rows, columns, filters).transpose(
             2, 3, 0, 4, 1, 5
@@ -105,6 +112,16 @@ def _winograd(tile: int, problem: ConvProblem, x: Array, w: Array) -> Array:
         split_into_boxes(grid, work_of(problem) // 2, min_cells=_MIN_TILES, max_cells=max_cells),
     )
     return y
+
+
+def _has_outlier(values: Array) -> bool:
+    """Compare the largest magnitude with the lower quartile of a sample of the nonzero ones."""
+    flat = values.ravel()
+    largest = max(float(flat.max()), -float(flat.min()))
+    sample = np.abs(flat[np.arange(_SAMPLED_INPUTS) * flat.size // _SAMPLED_INPUTS])
+    nonzero = np.sort(sample[sample > 0])
+    small = float(nonzero[len(nonzero) // 4]) if len(nonzero) else 0.0
+    return largest > _MAX_DYNAMIC_RANGE * small
 
 
 @cache

@@ -156,6 +156,17 @@ def test_a_nan_or_infinity_reaches_only_the_outputs_that_read_it(name):
     np.testing.assert_allclose(y, reference(problem, x, w), atol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["winograd_2x2", "winograd_4x4"])
+def test_only_an_outlier_that_would_spoil_its_neighbours_makes_winograd_give_way(name):
+    problem = typical(name)
+    x, w = arrays(problem)
+    with mock.patch.object(winograd, "im2col_gemm", side_effect=AssertionError):
+        kernel(name).run(problem, np.maximum(x, 0), w)
+    x[0, 3, 5, 5] = -1e9  # As a mask is often written.
+    y = kernel(name).run(problem, x, w)
+    np.testing.assert_allclose(y, reference(problem, x, w), rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", ["im2col_gemm", "depthwise", "winograd_4x4"])
 def test_scratch_does_not_grow_with_the_image(name, monkeypatch):
     monkeypatch.setattr(pieces, "thread_count", lambda: 1)

@@ -1,8 +1,10 @@
 """Tests of `Dispatcher.attach`."""
 
 import copy
+import functools
 import json
 import pickle
+from types import MethodType
 
 import pytest
 
@@ -93,3 +95,88 @@ def test_what_cannot_be_attached_is_named(caplog):
     for module, cause in [(net, "already"), (net[0], "no Conv1d"), ("net", "must be a torch")]:
         with pytest.raises(InvalidInput, match=cause):
             Dispatcher().attach(module)
+
+
+def tiled(layer, x, w, bias):
+    """A replacement for `_conv_forward`, as seamless tiling patches in."""
+    return nn.functional.conv2d(nn.functional.pad(x, (1, 1, 1, 1), "circular"), w, bias)
+
+
+def patch_layer(layer, monkeypatch):
+    layer._conv_forward = MethodType(tiled, layer)
+
+
+def wrap_layer(layer, monkeypatch):
+    inner = layer._conv_forward
+    layer._conv_forward = lambda x, w, bias: -inner(x, w, bias)
+
+
+def patch_class(layer, monkeypatch):
+    disguised = functools.wraps(nn.Conv2d._conv_forward)(lambda *given: tiled(*given))
+    monkeypatch.setattr(nn.Conv2d, "_conv_forward", disguised)
+
+
+def patch_function(layer, monkeypatch):
+    monkeypatch.setattr(nn.functional, "conv2d", lambda *given: -torch.conv2d(*given))
+
+
+def pad_one_side(layer, monkeypatch):
+    layer.padding_mode, layer._reversed_padding_repeated_twice = "circular", (2, 0, 0, 2)
+
+
+def set_single_numbers(layer, monkeypatch):
+    layer.stride, layer.padding = 2, (2,)
+
+
+def use_special_weights(layer, monkeypatch):
+    class Negated(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return -result.as_subclass(torch.Tensor) if func is torch.conv2d else result
+
+    layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Negated))
+
+
+@pytest.mark.parametrize("when", ["before attach", "while attached"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(patch_layer, wrap_layer, patch_class, patch_function),
+        *(pad_one_side, set_single_numbers, use_special_weights),
+    ],
+)
+def test_a_programs_change_to_a_layer_holds_during_and_after(change, when, monkeypatch):
+    layer, x, dispatcher = nn.Conv2d(3, 4, 3, padding=1), torch.randn(2, 3, 8, 8), Dispatcher()
+    twin = copy.deepcopy(layer)
+    if when == "before attach":
+        change(layer, monkeypatch)
+    with dispatcher.attach(layer):
+        if when == "while attached":
+            change(layer, monkeypatch)
+        during = layer(x)
+    dispatched = calls(dispatcher)
+    change(twin, monkeypatch)
+    torch.testing.assert_close([during, layer(x)], [twin(x), twin(x)])
+    assert calls(dispatcher) == dispatched
+
+
+def test_a_patched_layer_is_named_and_the_others_are_dispatched(caplog):
+    net = nn.Sequential(*(nn.Conv2d(3, 3, 3) for _ in range(3)))
+    patch_layer(net[0], None)
+    unpatched = net[1]._conv_forward = MethodType(nn.Conv2d._conv_forward, net[1])
+    with Dispatcher().attach(net) as attached:
+        assert attached.layers == ("1", "2")
+        del net[2]._conv_forward
+    assert "0 computes its own convolution" in caplog.text
+    assert vars(net[1])["_conv_forward"] is unpatched
+
+
+def test_a_layer_can_be_attached_again_after_a_copy_or_a_patch_that_outlived_remove():
+    layer, x, dispatcher = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8), Dispatcher()
+    with Dispatcher().attach(layer):
+        twin, saved_by_patch = copy.deepcopy(layer), layer._conv_forward
+    layer._conv_forward = saved_by_patch
+    with dispatcher.attach(layer), dispatcher.attach(twin):
+        torch.testing.assert_close(layer(x), twin(x))
+    assert calls(dispatcher) == 2
