@@ -1,11 +1,11 @@
-"""Tune Triton kernels in few timings, record what is measured, and prune with a model.
+"""Shortens Triton's autotuning.
 
-@heurcache.triton.autotune(configs, key=["M", "N", "K"], budget=30)
-@triton.jit
-def matmul(a, b, c, M, N, K, ...): ...
+`autotune` stands in for `triton.autotune`, and times only a few configurations for each key.
+`record` writes an autotuner's timings to a table, and `prune` applies a model that was trained on
+such a table. Importing this package does not import Triton.
 """
 
-from heurcache.triton.guided import autotune
+from heurcache.triton.decorator import autotune
 from heurcache.triton.pruning import prune
 from heurcache.triton.recording import record
 

@@ -1,4 +1,4 @@
-"""A Triton launch in a table's words: its problem, its configuration and its device."""
+"""Describes a Triton launch as a table's row: its problem, its configuration and its device."""
 
 import contextlib
 import logging
@@ -14,28 +14,31 @@ from heurcache.errors import InvalidInput, ModelNotFound
 from heurcache.families.table.values import Value, plain
 from heurcache.formats.tables.measurements import DEVICE_COLUMN, TYPE_COLUMN, TYPES_COLUMN
 
+# A launch's arguments by name.
 Arguments = Mapping[str, Any]
+# The user's `problem` function, which computes more problem columns from the arguments.
 Describe = Callable[[Arguments], Arguments]
 Row = dict[str, Value]
 
 TIME_COLUMN = "time_ms"
-_FAILED = -1
-_SHORTEST_MS = 1e-9  # A coarse timer's zero is a fast run, but a table's zero is a failure.
+FAILED = -1  # What a table holds in place of the time of a configuration that failed.
+# A coarse timer gives zero for a fast run, but in a table a time of zero means a failure.
+_MIN_TIME_MS = 1e-9
 
 log = logging.getLogger("heurcache.triton")
 
 
-class Warnings:
-    """Logs each cause once for a kernel. Racing threads at worst warn twice."""
+class WarnOnce:
+    """Logs one warning for each cause. Threads that race may log the same warning twice."""
 
-    def __init__(self, kernel: str) -> None:
-        self._kernel = kernel
-        self._causes: set[object] = set()
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._logged_causes: set[object] = set()
 
     def __call__(self, cause: object, message: str) -> None:
-        if cause not in self._causes:
-            self._causes.add(cause)
-            log.warning("%s: %s", self._kernel, message)
+        if cause not in self._logged_causes:
+            self._logged_causes.add(cause)
+            log.warning("%s: %s", self._subject, message)
 
 
 def check_count(name: str, value: object) -> None:
@@ -43,43 +46,73 @@ def check_count(name: str, value: object) -> None:
         raise InvalidInput(f"{name} must be a whole number, at least 1, not {brief(value)}")
 
 
-def problem_of(arguments: Arguments, names: Iterable[str], describe: Describe | None) -> Row:
-    """Return the named arguments that are not tensors, the first tensor's type, and every one's."""
-    types = {name: _element_type(value) for name, value in arguments.items()}
-    found = {name: arguments.get(name) for name in names if types.get(name) is None}
-    if tensors := {name: one for name, one in types.items() if one is not None}:
-        found.setdefault(TYPE_COLUMN, next(iter(tensors.values())))
-        each = (f"{name}={str(tensors[name]).removeprefix('torch.')}" for name in sorted(tensors))
-        found.setdefault(TYPES_COLUMN, " ".join(each))
-    return _values({**found, **(describe(arguments) if describe else {})})
+def problem_of(
+    arguments: Arguments,
+    names: Iterable[str],
+    describe: Describe | None,
+    convert: Callable[[Any], Value] = plain,
+) -> Row:
+    """Return the problem columns of a launch, with `convert` applied to each value.
+
+    The columns are those of `names` that are not tensors, the first tensor's element type, every
+    tensor's element type, and whatever `describe` adds.
+    """
+    types = tensor_types(arguments)
+    columns = {name: arguments.get(name) for name in names if name not in types}
+    if types:
+        each_type = (f"{name}={types[name].removeprefix('torch.')}" for name in sorted(types))
+        columns.setdefault(TYPE_COLUMN, next(iter(types.values())))
+        columns.setdefault(TYPES_COLUMN, " ".join(each_type))
+    if describe is not None:
+        columns.update(describe(arguments))
+    return {name: convert(_unwrap(value)) for name, value in columns.items()}
 
 
-def has_one_type(arguments: Arguments) -> bool:
-    return len({str(one) for one in map(_element_type, arguments.values()) if one is not None}) < 2
+def tensor_types(arguments: Arguments) -> dict[str, str]:
+    """Return the element type of each argument that is a tensor or a tensor descriptor."""
+    return {
+        name: str(dtype)
+        for name, value in arguments.items()
+        # numpy's numbers have a dtype too.
+        if not isinstance(value, Number) and (dtype := dtype_of(value)) is not None
+    }
 
 
-def values_of(config: Any) -> Row:
-    return _values(config.all_kwargs())
+def dtype_of(value: Any) -> Any:
+    """Return the `dtype` of a value, or of a descriptor's tensor, or else `None`."""
+    dtype = getattr(value, "dtype", None)
+    return getattr(getattr(value, "base", None), "dtype", None) if dtype is None else dtype
 
 
-def time_of(timing: Any) -> float:
-    """Return the median from what a `do_bench` gave, or inf for a failure."""
+def parameters_of(config: Any) -> Row:
+    """Return the meta-parameters and the compiler options of a `triton.Config`."""
+    return {name: plain(_unwrap(value)) for name, value in config.all_kwargs().items()}
+
+
+def parameter_names(configs: Iterable[Any]) -> list[str]:
+    """Return the name of each parameter that any of the configurations sets."""
+    return list(dict.fromkeys(name for config in configs for name in config.all_kwargs()))
+
+
+def median_ms(timing: Any) -> float:
+    """Return the median from the result of a `do_bench`, or inf for a failure."""
     median = float(timing[0] if isinstance(timing, Sequence) else timing)
-    return max(median, _SHORTEST_MS) if median >= 0 else math.inf
+    return max(median, _MIN_TIME_MS) if median >= 0 else math.inf
 
 
-def row_of(problem: Row, configs: Iterable[Any], config: Any, time_ms: float) -> Row:
-    """Return a timing's row, with a column for each parameter that any of `configs` sets."""
+def row_of(problem: Row, names: Iterable[str], config: Any, time_ms: float) -> Row:
+    """Return a timing's row. It has a column for each of `names`, even if `config` lacks it."""
     return {
         DEVICE_COLUMN: device_name(),
         **problem,
-        **dict.fromkeys(name for one in configs for name in one.all_kwargs()),
-        **values_of(config),
-        TIME_COLUMN: time_ms if math.isfinite(time_ms) else _FAILED,
+        **dict.fromkeys(names),
+        **parameters_of(config),
+        TIME_COLUMN: time_ms if math.isfinite(time_ms) else FAILED,
     }
 
 
 def current_arch() -> str:
+    """Return the arch of Triton's current device. Raises `ModelNotFound` if there is none."""
     if _is_interpreted():
         return "cpu"
     try:
@@ -90,10 +123,21 @@ def current_arch() -> str:
         raise ModelNotFound(f"Triton names no device ({error}); pass arch=") from error
     if target.backend != "cuda":
         return str(target.arch)
-    with contextlib.suppress(AttributeError):  # A back end that is not built on torch.
+    with contextlib.suppress(AttributeError):  # A back end that is not built on torch has no name.
         if gpu := gpu_named(driver.active.get_device_interface().get_device_name()):
             return f"{gpu.arch}@{gpu.name}"
     return f"sm{target.arch}"
+
+
+def current_device() -> object:
+    """Return the index of Triton's current device, or `None` if Triton cannot tell."""
+    if _is_interpreted():
+        return None
+    with contextlib.suppress(ImportError, RuntimeError, AttributeError):
+        from triton.runtime import driver
+
+        return driver.active.get_current_device()
+    return None
 
 
 def device_name() -> str:
@@ -103,7 +147,7 @@ def device_name() -> str:
 
     try:
         return str(driver.active.get_device_interface().get_device_name())
-    except AttributeError:  # A back end that is not built on torch.
+    except AttributeError:  # A back end that is not built on torch has no name.
         return current_arch()
 
 
@@ -111,16 +155,6 @@ def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def _element_type(value: Any) -> Any:
-    if isinstance(value, Number):  # numpy's numbers have a dtype too.
-        return None
-    # A tensor descriptor keeps its tensor as `base`.
-    return getattr(value, "dtype", None) or getattr(getattr(value, "base", None), "dtype", None)
-
-
-def _values(given: Arguments) -> Row:
-    """A `tl.constexpr` keeps what it stands for as `value`."""
-    return {
-        name: plain(value.value if type(value).__name__ == "constexpr" else value)
-        for name, value in given.items()
-    }
+def _unwrap(value: Any) -> Any:
+    """Return the value inside a `tl.constexpr`, or any other value as it is."""
+    return value.value if type(value).__name__ == "constexpr" else value

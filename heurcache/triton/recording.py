@@ -1,4 +1,4 @@
-"""`record`: every timing that an autotuner makes, as a table to train on."""
+"""`record`: writes every timing that an autotuner makes to a table, for training."""
 
 import os
 from collections.abc import Callable
@@ -8,18 +8,20 @@ from heurcache._runtime.text import brief
 from heurcache.errors import InvalidInput
 from heurcache.formats.tables.append import Appender, MissingColumns
 from heurcache.formats.tables.measurements import TYPE_COLUMN, TYPES_COLUMN
-from heurcache.triton.guided import GuidedKernel
 from heurcache.triton.launch import (
     Arguments,
     Describe,
-    Warnings,
-    has_one_type,
+    WarnOnce,
+    median_ms,
+    parameter_names,
     problem_of,
     row_of,
-    time_of,
+    tensor_types,
 )
 
 _Kernel = TypeVar("_Kernel")
+# It is called with a launch's arguments, a configuration, and its time, which is inf for a failure.
+TimingListener = Callable[[Arguments, Any, float], None]
 
 
 def record(
@@ -31,48 +33,60 @@ def record(
     `dtypes`, whatever `problem(arguments)` adds, the configuration, and `time_ms`, which is -1 for
     a failure. The kernel's launch raises `InvalidInput` if the row cannot be written.
     """
-    table, warn = Appender(path), Warnings(os.fspath(path))
+    table, warn = Appender(path), WarnOnce(os.fspath(path))
 
     def decorate(kernel: _Kernel) -> _Kernel:
-        tuner = _autotuner(kernel)
+        autotuner = _find_autotuner(kernel)
 
         def write(arguments: Arguments, config: Any, time_ms: float) -> None:
-            row = row_of(problem_of(arguments, tuner.keys, problem), tuner.configs, config, time_ms)
+            columns = problem_of(arguments, autotuner.keys, problem)
+            row = row_of(columns, parameter_names(autotuner.configs), config, time_ms)
             try:
                 table.append(row)
             except MissingColumns as error:
                 if error.names != [TYPES_COLUMN]:
                     raise
-                types = row.pop(TYPES_COLUMN)
-                if not has_one_type(arguments):
-                    what = f"it has no column {TYPES_COLUMN}, so mixed types go in {TYPE_COLUMN}"
-                    warn("types", f"{what}, where prune cannot match them. Start a new file.")
-                    row[TYPE_COLUMN] = types
+                all_types = row.pop(TYPES_COLUMN)
+                if len(set(tensor_types(arguments).values())) > 1:
+                    row[TYPE_COLUMN] = all_types
+                    warn(
+                        "mixed types",
+                        f"it has no column {TYPES_COLUMN}, so mixed types go in {TYPE_COLUMN}, "
+                        "where prune cannot match them. Start a new file.",
+                    )
                 table.append(row)
 
-        if isinstance(tuner, GuidedKernel):
-            tuner.listeners.append(write)
-            return kernel
-        bench = tuner._bench  # noqa: SLF001
-
-        # Triton's listener is one slot for the process, hears of timings only once all are in, and
-        # is not given the arguments.
-        def recording(*positional: Any, config: Any, **keywords: Any) -> Any:
-            timing = bench(*positional, config=config, **keywords)
-            arguments = {**dict(zip(tuner.arg_names, positional, strict=False)), **keywords}
-            write(arguments, config, time_of(timing))
-            return timing
-
-        tuner._bench = recording  # noqa: SLF001
+        if hasattr(autotuner, "timing_listeners"):  # It is heurcache's autotuner.
+            autotuner.timing_listeners.append(write)
+        else:
+            listen_to_triton(autotuner, write)
         return kernel
 
     return decorate
 
 
-def _autotuner(kernel: object) -> Any:
-    found: Any = kernel
-    while found is not None and not (isinstance(found, GuidedKernel) or hasattr(found, "_bench")):
-        found = getattr(found, "fn", None)
-    if found is None:
+def listen_to_triton(autotuner: Any, listener: TimingListener) -> None:
+    """Call `listener` after each timing that one of Triton's own autotuners makes.
+
+    This wraps a private method, because Triton's public listener cannot serve: there is only one
+    for the process, it is called only after the last timing, and it is not given the arguments.
+    """
+    bench = autotuner._bench  # noqa: SLF001
+
+    def bench_and_tell(*positional: Any, config: Any, **keywords: Any) -> Any:
+        timing = bench(*positional, config=config, **keywords)
+        arguments = {**dict(zip(autotuner.arg_names, positional, strict=False)), **keywords}
+        listener(arguments, config, median_ms(timing))
+        return timing
+
+    autotuner._bench = bench_and_tell  # noqa: SLF001
+
+
+def _find_autotuner(kernel: object) -> Any:
+    """Return the outermost autotuner, looking through wrappers such as `triton.heuristics`."""
+    layer: Any = kernel
+    while layer is not None and not hasattr(layer, "_bench"):
+        layer = getattr(layer, "fn", None)
+    if layer is None:
         raise InvalidInput(f"record must go above @triton.autotune, not on {brief(kernel)}")
-    return found
+    return layer

@@ -7,18 +7,20 @@ from heurcache.ranking.verification import save
 from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 from heurcache.triton import record
-from tests.triton.doubler import SIZES, Doubler
 
 
 @pytest.fixture(autouse=True)
 def interpreter(monkeypatch, tmp_path):
+    """Run kernels on the CPU, and give each test an empty history."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("HEURCACHE_TRITON_DIR", str(tmp_path / "tuned"))
 
 
 @pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    """A recorded table of `Doubler`, and a model trained on it."""
+def model_folder(tmp_path_factory):
+    """A folder with `double.csv`, a recorded table of `Doubler`, and a model trained on it."""
+    from tests.triton.kernels import SIZES, Doubler
+
     folder = tmp_path_factory.mktemp("triton")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")

@@ -1,4 +1,4 @@
-"""Against real Triton, whose interpreter runs kernels on a CPU. The clock is the tests' own."""
+"""Tests of `record` and `prune` with Triton's own autotuner, in its interpreter."""
 
 import logging
 import shutil
@@ -10,25 +10,30 @@ import heurcache as hc
 from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
 from heurcache.triton import prune, record
-from tests.triton.doubler import BLOCKS, FAILING, SIZES, Doubler
+from tests.triton.kernels import (
+    BLOCKS,
+    FAILING_BLOCK,
+    SIZES,
+    Doubler,
+    block_configs,
+    tl,
+    torch,
+    triton,
+)
 
 OLD_TABLE = Path(__file__).parents[1] / "fixtures/table-1/recorded.csv"
 
 
-@pytest.fixture(autouse=True)
-def modules(interpreter):
-    global torch, triton, tl
-    torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
-    tl = triton.language
+def pruned(models):
+    return Doubler(prune_configs_by=prune("double", 2, cache=hc.ModelCache([models])))
 
 
-def pruned(folder, top_k=2, solver="double", errata=None, **options):
-    cache = hc.ModelCache([folder], errata=errata)
-    return Doubler(prune_configs_by=prune(solver, top_k, cache=cache), **options)
+def pruning_function(models, top_k=1, **options):
+    return prune("double", top_k, cache=hc.ModelCache([models]), **options)["early_config_prune"]
 
 
-def test_the_recorder_writes_each_timing(folder):
-    rows = read_mappings(folder / "double.csv")
+def test_the_recorder_writes_each_timing(model_folder):
+    rows = read_mappings(model_folder / "double.csv")
     assert len(rows) == len(SIZES) * 5
     assert rows[0] == {
         "table_format": 1,
@@ -42,19 +47,19 @@ def test_the_recorder_writes_each_timing(folder):
         "num_stages": 3,
         "time_ms": 5,
     }
-    assert (rows[4]["BLOCK"], rows[4]["time_ms"]) == (FAILING, -1)
+    assert (rows[4]["BLOCK"], rows[4]["time_ms"]) == (FAILING_BLOCK, -1)
 
 
-def test_a_pruned_run_times_only_the_first_k_and_finds_the_best(folder):
-    double = pruned(folder)
+def test_a_pruned_run_times_only_the_first_k_and_finds_the_best(model_folder):
+    double = pruned(model_folder)
     for size, best in ((14, 16), (60, 64), (800, 1024)):
         timed = double(size)
-        assert (len(timed), FAILING in timed, double.block) == (2, False, best)
+        assert (len(timed), FAILING_BLOCK in timed, double.block) == (2, False, best)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(1100, "float32"), (60, "float16")])
-def test_all_are_kept_outside_the_domain(folder, size, dtype):
-    assert pruned(folder)(size, dtype) == [*BLOCKS, FAILING]
+def test_all_are_kept_outside_the_domain(model_folder, size, dtype):
+    assert pruned(model_folder)(size, dtype) == [*BLOCKS, FAILING_BLOCK]
 
 
 @pytest.mark.parametrize("content", [None, b"damaged"])
@@ -62,19 +67,19 @@ def test_all_are_kept_without_a_model_and_one_warning_says_so(tmp_path, caplog, 
     if content:
         (tmp_path / "cpu.double.hcm").write_bytes(content)
     double = pruned(tmp_path)
-    assert double(14) == double(60) == [*BLOCKS, FAILING]
-    ours = [one for one in caplog.records if one.name == "heurcache.triton"]
-    assert [one.levelno for one in ours] == [logging.WARNING]
+    assert double(14) == double(60) == [*BLOCKS, FAILING_BLOCK]
+    ours = [entry for entry in caplog.records if entry.name == "heurcache.triton"]
+    assert [entry.levelno for entry in ours] == [logging.WARNING]
 
 
-def test_what_the_model_cannot_judge_is_kept(folder):
-    keep = prune("double", 1, cache=hc.ModelCache([folder]))["early_config_prune"]
-    configs = [triton.Config(k) for k in ({"OTHER": 1}, {"BLOCK": 1024}, {"BLOCK": 64})]
+def test_what_the_model_cannot_judge_is_kept(model_folder):
+    keep = pruning_function(model_folder)
+    configs = [triton.Config({"OTHER": 1}), *block_configs(1024, 64)]
     arguments = {"x": torch.zeros(1), "N": tl.constexpr(60)}
     assert keep(configs, arguments, configs=None) == [configs[2], configs[0]]
 
 
-def test_a_problem_function_adds_columns(folder, tmp_path):
+def test_a_problem_function_adds_columns(model_folder, tmp_path):
     def describe(arguments):
         return {"N": len(arguments["x"]), "out": arguments["y"].dtype}
 
@@ -85,10 +90,10 @@ def test_a_problem_function_adds_columns(folder, tmp_path):
         ("torch.float32", None),
         ("torch.float32", 64),
     ]
-    options = prune("double", 1, problem=describe, cache=hc.ModelCache([folder]))
-    configs = [triton.Config({"BLOCK": block}) for block in BLOCKS]
+    keep = pruning_function(model_folder, problem=describe)
+    configs = block_configs(*BLOCKS)
     arguments = dict.fromkeys("xy", torch.zeros(60))
-    assert options["early_config_prune"](configs, arguments) == [configs[1]]
+    assert keep(configs, arguments) == [configs[1]]
 
 
 def test_the_arch_is_that_of_tritons_target(monkeypatch, tmp_path, caplog):
@@ -100,7 +105,7 @@ def test_the_arch_is_that_of_tritons_target(monkeypatch, tmp_path, caplog):
 
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
-    keep = prune("double", cache=hc.ModelCache([tmp_path]))["early_config_prune"]
+    keep = pruning_function(tmp_path)
     keep([triton.Config({})], {})
     assert "sm90.double.hcm" in caplog.text
 
@@ -120,15 +125,15 @@ def test_runs_that_differ_in_a_later_tensors_type_stay_two_problems(tmp_path, ca
 
     def problems(*paths):
         records = read_records(paths, ["N", "dtype"], ["BLOCK"], "time_ms")
-        return [record.problem for record in records]
+        return [measured.problem for measured in records]
 
-    assert [list(one) for one in problems(tmp_path / "t.csv")] == [["N", "dtype"]] * 2
+    assert [list(problem) for problem in problems(tmp_path / "t.csv")] == [["N", "dtype"]] * 2
     double(20, "float16", out="int8")
     mixes = ["x=float16 y=float16", "x=float16 y=int8", "x=float32 y=float32"]
-    assert [one["dtypes"] for one in problems(tmp_path / "t.csv")] == mixes
+    assert [problem["dtypes"] for problem in problems(tmp_path / "t.csv")] == mixes
     assert "added dtypes to --problem" in caplog.text
     both = problems(tmp_path / "t.csv", OLD_TABLE)
-    assert [one["dtypes"] for one in both] == [*mixes, None]
+    assert [problem["dtypes"] for problem in both] == [*mixes, None]
 
 
 def test_a_table_without_dtypes_still_takes_rows(tmp_path, caplog):
@@ -144,8 +149,8 @@ def test_a_table_without_dtypes_still_takes_rows(tmp_path, caplog):
         Doubler(record(shutil.copy(OLD_TABLE, tmp_path)))(20)
 
 
-def test_other_parameter_names_are_the_cause_given(folder, caplog):
-    keep = prune("double", 1, cache=hc.ModelCache([folder]))["early_config_prune"]
+def test_other_parameter_names_are_the_cause_given(model_folder, caplog):
+    keep = pruning_function(model_folder)
     configs = [triton.Config({"BLOCK_SIZE": block}) for block in BLOCKS]
     for _ in range(2):
         assert keep(configs, {"x": torch.zeros(1), "N": 60}) == configs
@@ -154,11 +159,16 @@ def test_other_parameter_names_are_the_cause_given(folder, caplog):
     assert "'BLOCK_SIZE': 16" in warning and "no value for BLOCK;" in warning
 
 
-def test_a_parameter_new_to_the_model_does_not_fill_every_place_with_one_tile(folder, caplog):
+def test_a_parameter_new_to_the_model_does_not_fill_every_place_with_one_tile(model_folder, caplog):
     def kept(top_k):
-        keep = prune("double", top_k, cache=hc.ModelCache([folder]))["early_config_prune"]
-        configs = [triton.Config({"BLOCK": b, "GROUP_M": g}) for g in (8, 1, 4) for b in BLOCKS]
-        return [tuple(one.kwargs.values()) for one in keep(configs, {"x": torch.ones(1), "N": 60})]
+        keep = pruning_function(model_folder, top_k)
+        configs = [
+            triton.Config({"BLOCK": block, "GROUP_M": group})
+            for group in (8, 1, 4)
+            for block in BLOCKS
+        ]
+        arguments = {"x": torch.ones(1), "N": 60}
+        return [tuple(config.kwargs.values()) for config in keep(configs, arguments)]
 
     three = kept(3)
     assert three[0] == (64, 8) and len({block for block, _ in three}) == 3
