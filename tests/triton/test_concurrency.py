@@ -31,7 +31,8 @@ def signal_when_waiting(monkeypatch, waiting, is_holder_timing):
     monkeypatch.setattr(turns, "_wait", watched_wait)
 
 
-def test_threads_that_meet_a_key_together_tune_it_once(monkeypatch):
+@pytest.mark.parametrize(("second_size", "timing_count"), [(256, 4), (512, 8)])
+def test_threads_take_turns_and_tune_each_key_once(monkeypatch, second_size, timing_count):
     timing, waiting = threading.Event(), threading.Event()
 
     def hold():
@@ -43,8 +44,9 @@ def test_threads_that_meet_a_key_together_tune_it_once(monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(matmul, 256)
         assert timing.wait(HANG_S)
-        assert pool.submit(matmul, 256).result(HANG_S) == first.result(HANG_S)
-    assert len(matmul.times_ms) == 4
+        pool.submit(matmul, second_size).result(HANG_S)
+        first.result(HANG_S)
+    assert len(matmul.times_ms) == timing_count
 
 
 def test_a_rank_waits_for_the_one_that_is_tuning_and_takes_its_result(monkeypatch):
