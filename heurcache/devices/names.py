@@ -82,7 +82,8 @@ def products_in(text: str) -> list[str]:
 
 def arch_of(gpu: Gpu) -> Arch:
     """Return the device that a product is."""
-    return Arch(gpu.arch, gpu.compute_units, None if gpu.is_amd else gpu.name)
+    is_named_product = not gpu.is_amd and gpu.name != gpu.arch
+    return Arch(gpu.arch, gpu.compute_units, gpu.name if is_named_product else None)
 
 
 def gpu_of(device: Arch) -> Gpu | None:

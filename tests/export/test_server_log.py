@@ -172,3 +172,18 @@ def test_a_file_that_is_not_ours_is_neither_replaced_nor_removed(export, cli, pa
 def test_install_without_the_engine_writes_nothing(export, tmp_path):
     status, _, error = export("vllm", VLLM_LOG, "--install", "--package", tmp_path)
     assert (status, "not vLLM's package" in error, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_measure_shares_its_minutes_among_the_moe_files(export, tmp_path, monkeypatch):
+    asked = []
+
+    def measure(name, gpu, cache, rows, *, minutes, **_):
+        asked.append((name.experts, minutes))
+        return {1: rows[1]}
+
+    monkeypatch.setattr("heurcache.cli.export._engine.measure_and_report", measure)
+    log = f"{VLLM_LOG}\n{VLLM_MOE} /a/{MOE.replace('48', '24')}"
+    assert export("vllm", log, "--measure", "6")[0] == 0
+    assert asked == [(48, 3), (24, 3)]
+    assert list(json.loads((tmp_path / "out" / MOE).read_text())) == ["1"]
+    assert "only MoE" in export("vllm", f"{GEMM} /a/{DENSE}", "--measure", "6")[2]

@@ -94,6 +94,7 @@ def test_the_file_gets_the_name_and_the_place_that_the_engine_expects(
         ("vllm", "h100", UNTUNED, "NVIDIA_H100_80GB_HBM3"),
         ("vllm", "AMD Instinct MI300X VF", UNTUNED, "AMD_Instinct_MI300X"),
         ("sglang", "AMD Instinct MI300X VF", UNTUNED, "AMD_Instinct_MI300X_VF"),
+        ("vllm", "Orin (nvgpu)", f"{UNTUNED} --arch sm87", "Orin_(nvgpu)"),
         ("vllm", "NVIDIA X9/Z", f"{UNTUNED} --arch sm90@100", "NVIDIA_X9_Z"),
     ],
 )
