@@ -52,8 +52,8 @@ def command(
     to_file = output.suffix == hcm.SUFFIX and not output.is_dir()
     if to_file and len(packages) > 1:
         raise InvalidInput(
-            f"{len(packages)} models do not fit in {output}: give a folder, or choose one with "
-            "--arch and --solver"
+            f"the files hold {len(packages)} models, but {output} can hold only one. Give -o a "
+            "folder, or choose one model with --arch and --solver."
         )
     verified = []
     for package in packages:

@@ -91,8 +91,8 @@ def unknown_format_error(path: StrPath) -> InvalidInput:
     """Return the error for a file that is of no known format."""
     return InvalidInput(
         f"{label(path)}: it is no tuner's file, MIOpen database or file of timings that heurcache "
-        "knows; `heurcache convert --help` lists the formats. A table of your own needs no "
-        "converting: give `train` its columns with --problem and --config."
+        "knows. `heurcache convert --help` lists the formats. If it is a table of your own, give "
+        "it straight to `train`, and name its columns with --problem and --config."
     )
 
 

@@ -82,7 +82,7 @@ def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
 
     def count_nodes(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_FUNCTION_DEPTH:
-            raise InvalidInput(f"its functions may nest {MAX_FUNCTION_DEPTH} deep")
+            raise InvalidInput(f"its functions are nested more than {MAX_FUNCTION_DEPTH} deep")
         total = 0
         for node in nodes:
             key = (node.domain, node.op_type, node.overload)
@@ -93,7 +93,7 @@ def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         return total
 
     if count_nodes(model.graph.node, 0) > MAX_NODES:
-        raise InvalidInput(f"it may have {MAX_NODES:,} nodes, those of its functions included")
+        raise InvalidInput(f"it has more than {MAX_NODES:,} nodes, counting those of its functions")
     return inliner.inline_local_functions(model) if bodies else model
 
 

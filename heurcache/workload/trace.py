@@ -34,7 +34,9 @@ _BACKEND_OPERATOR = re.compile(
 # The regions in which `torch.compile` traces, compiles and autotunes. A convolution within one ran
 # on fake tensors, or as a benchmark. The recording of a CUDA graph is timed in the same way, but
 # what it records is the step itself.
-_COMPILER_REGION = re.compile(r"(?!CUDAGraph|cudagraph).* \(dynamo_timed\)|entire_\w+_compile")
+_COMPILER_REGION = re.compile(
+    r"(?!CUDAGraph|cudagraph).* \(dynamo_timed\)|entire_\w+_compile|compiled_autograd"
+)
 _GRAPH_LAUNCHES = ("cudaGraphLaunch", "hipGraphLaunch")
 # The profiler names data types as C++ does.
 _DTYPES = {
@@ -171,7 +173,7 @@ def _decode_events(stream: TextIO, source: str) -> Iterator[Any]:
     text = stream.read(MAX_EVENT_LENGTH)
     start = _START_OF_EVENTS.search(text)
     if start is None:
-        raise InvalidInput(f"{source}: JSON, but with no traceEvents. {_HOW_TO_RECORD}.")
+        raise InvalidInput(f"{source}: it is JSON, but has no traceEvents. {_HOW_TO_RECORD}.")
     decode = json.JSONDecoder(strict=False).raw_decode  # Names may hold control characters.
     position, count = start.end(), 0
     while True:

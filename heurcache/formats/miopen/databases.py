@@ -62,7 +62,7 @@ class _DatabaseFormat:
         datasets = [dataset for path in paths for dataset in read_database(path)]
         if not datasets:
             raise InvalidInput(
-                f"{', '.join(map(label, paths))}: no measurement, only the guesses that "
+                f"{', '.join(map(label, paths))}: it holds no measurement, only the guesses that "
                 "`heurcache export miopen` wrote. `heurcache plan --budget` says how to measure."
             )
         return datasets

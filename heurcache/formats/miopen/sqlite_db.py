@@ -60,7 +60,7 @@ def _connect(path: StrPath, stream: IO[bytes]) -> sqlite3.Connection:
     while block := stream.read(_BLOCK_BYTES):
         image += block
         if len(image) > MAX_BYTES:
-            raise InvalidInput(f"{label(path)}: a SQLite perf-db may take {MAX_BYTES:,} bytes")
+            raise InvalidInput(f"{label(path)}: it is larger than the limit of {MAX_BYTES:,} bytes")
     # SQLite refuses an image in memory that is marked for write-ahead logging.
     image[_JOURNAL_MODE_BYTES] = _ROLLBACK_JOURNAL
     connection = sqlite3.connect(":memory:")

@@ -50,7 +50,8 @@ def read_delimited_rows(
             if short_row is not None:
                 short_line_number, cell_count = short_row
                 raise InvalidInput(
-                    f"{source}, line {short_line_number}: only {cell_count} of {width} cells"
+                    f"{source}, line {short_line_number}: only {cell_count} of {width} cells "
+                    "are there. Complete the row or remove it."
                 )
             if len(row) < min_cells:
                 short_row = line_number, len(row)
@@ -132,7 +133,9 @@ class _NonDataRows:
         if follows_header and self._header.units and is_row_of_units(row):
             first_units = [normalise_name(unit) for unit in self._header.units if unit]
             if [normalise_name(unit) for unit in filled] != first_units:
-                raise InvalidInput(f"{location}: the units change. Make two files of it.")
+                raise InvalidInput(
+                    f"{location}: the units change here. Split the file at this line."
+                )
             return True
         if description := self._describe_note(row, filled):
             self._skipped_count += 1
@@ -155,11 +158,14 @@ class _NonDataRows:
         if names[: self._width] == self._names and not any(names[self._width :]):
             return True
         if sorted(names) == sorted(self._names):
-            raise InvalidInput(f"{location}: the columns change their order")
+            raise InvalidInput(
+                f"{location}: the columns change their order here. Split the file at this line."
+            )
         shared_names = set(names).intersection(self._names) - {""}
         if len(shared_names) >= max(2, self._named_count / 2) and not any(map(is_numeral, row)):
             raise InvalidInput(
-                f"{location}: another header, with other columns. Make two files of it."
+                f"{location}: another header starts here, with other columns. "
+                "Split the file at this line."
             )
         return False
 

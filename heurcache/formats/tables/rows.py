@@ -57,7 +57,9 @@ def read_rows(
     if "\0" in first_lines[0] or start.startswith(_ZIP_MAGIC):
         raise InvalidInput(f"{source}: it is not a text file. Save it as CSV, TSV or JSON Lines.")
     if _JSON_ARRAY_START.match(start):
-        raise InvalidInput(f"{source}: it is a JSON array. Write JSON Lines: one object a line.")
+        raise InvalidInput(
+            f"{source}: it is a JSON array. Save it as JSON Lines, with one object on each line."
+        )
     if start.startswith("{"):
         return Rows(*read_json_rows(chain(first_lines, later_lines), source, wanted, optional))
 

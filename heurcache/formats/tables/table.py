@@ -238,7 +238,7 @@ def _encode_columns(rows: Rows, source: str) -> tuple[NDArray[np.int64], dict[st
             codes = map(code_by_cell[index].__getitem__, cells)
             code_chunks[index].append(np.fromiter(codes, np.int32, len(chunk)))
     if row_count == 0:
-        raise InvalidInput(f"{source}: it has names for its columns, but no rows")
+        raise InvalidInput(f"{source}: it has a header but no rows")
 
     columns = {}
     for name, distinct_cells, chunks in zip(rows.names, code_by_cell, code_chunks, strict=True):

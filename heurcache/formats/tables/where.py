@@ -85,8 +85,8 @@ def parse_filter(text: str) -> Filter:
     match = _FILTER.fullmatch(text.strip())
     if match is None:
         raise InvalidInput(
-            f"--where {brief(text)} is not a column, one of = != < <= > >= ~ !~, and a value, "
-            "such as 'err<5%'"
+            f"--where {brief(text)} is not a test such as 'err<5%'. Write a column's name, then "
+            "one of = != < <= > >= ~ !~, and then a value."
         )
     operand = match["operand"].strip()
     is_quoted = len(operand) > 1 and operand[0] == operand[-1] and operand[0] in "'\""

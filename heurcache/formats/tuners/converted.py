@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from heurcache._runtime.files import StrPath, atomic_writer, open_text
+from heurcache._runtime.text import brief
 from heurcache.formats.tables.append import format_cell, format_line
 from heurcache.formats.tables.rows import FORMAT_COLUMN, FORMAT_VERSION, MAX_LINE_CHARS
 from heurcache.formats.tables.table import read_table
@@ -111,9 +112,13 @@ def _read_runs(file: TunerFile) -> Iterator[Run]:
     label_columns = [name for name in ("kernel", "device", "family") if name in columns[time_at:]]
 
     times_ms = read_times_ms(table, _TIME, "ms").tolist()
-    for row, time_ms in zip(table.mappings(), times_ms, strict=True):
+    for line_number, row, time_ms in zip(
+        table.line_numbers, table.mappings(), times_ms, strict=True
+    ):
         labels = {name: str(row[name] or "") for name in label_columns}
         winner = row.get(_WINNER)
+        if winner not in (None, True, False):
+            raise file.error(f"line {line_number}: {_WINNER} is {brief(winner)}, not true or false")
         if winner is not None and not winner:
             time_ms = FAILED
         elif winner and time_ms == FAILED:  # A winner whose time is empty was not timed.

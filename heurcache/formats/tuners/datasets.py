@@ -54,7 +54,8 @@ class _TunersFormat:
         summary = gathered.describe()
         if not datasets:
             raise InvalidInput(
-                f"{summary}\nNo problem has two configurations and a time: nothing to rank."
+                f"{summary}\nThere is nothing to rank, since no problem has two configurations "
+                "and a time."
             )
         if left_out:
             summary += (
@@ -78,7 +79,10 @@ def _runs_by_solver(gathered: GatheredRuns, options: ReadOptions) -> dict[str, l
     if options.solver is None:
         by_solver = {_solver_name(kernel): runs for kernel, runs in by_kernel.items()}
         if len(by_solver) < len(by_kernel):
-            raise InvalidInput("two of the kernels' names would make one model's, so give --solver")
+            raise InvalidInput(
+                "two kernels differ only in punctuation, so their models would get the same file "
+                "name. Choose one with --where kernel=NAME, or give --solver to train one model."
+            )
         return by_solver
 
     chosen = [kernel for kernel in by_kernel if kernel in (options.model_kernels or ())]
@@ -108,8 +112,8 @@ def _make_dataset(
         )
     if len({run.is_winner for run in runs}) > 1:
         raise InvalidInput(
-            f"{source}: winners alone cannot be learnt or scored beside timings. "
-            "Give the files of one kind."
+            f"{source}: some of the files hold timings and others hold winners alone, and the two "
+            "cannot be used together. Give the files of one kind."
         )
     kernels = tuple(dict.fromkeys(run.kernel for run in runs))
     problems, problem_of_run = _tabulate(runs, "problem", options, source, len(kernels) > 1)

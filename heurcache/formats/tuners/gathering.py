@@ -72,7 +72,7 @@ def gather(paths: Sequence[str], extra_columns: Iterable[str] = ()) -> GatheredR
         for run in tuner.read_runs(file):
             runs.append(normaliser.normalise(run, file))
             if len(runs) > MAX_RUNS:
-                raise file.error(f"it takes the runs past the limit of {MAX_RUNS}")
+                raise file.error(f"with this file there are more than {MAX_RUNS:,} runs, the limit")
         if len(runs) == count_before:
             empty_files.append(_describe_empty_file(file, tuner))
             continue

@@ -11,6 +11,7 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 from heurcache._runtime.text import brief
+from heurcache.formats.tables.times import FAILURE_WORDS
 from heurcache.formats.tuners.base import (
     DAMAGED,
     FAILED,
@@ -123,7 +124,7 @@ def _time_ms(later_cells: list[str], file: TunerFile) -> float | None:
     if not all(map(math.isfinite, numbers)):
         return FAILED
     if not numbers:
-        return None
+        return FAILED if any(map(FAILURE_WORDS.match, cells)) else None
     # Of several numbers, a whole one is more likely a count that someone added than a time.
     time = next((number for number in numbers if not number.is_integer()), numbers[0])
     return file.time_ms(time)

@@ -123,6 +123,12 @@ def test_an_extra_column_hides_no_failed_winner(read, position, cell):
     assert found == [("Gemm_Rocblas_5", 0.5), ("Default", inf)]
 
 
+def test_a_winner_that_failed_in_other_words_is_no_winner(read):
+    assert times(read(f"{RESULT},Default,error\n")) == [inf]
+    with pytest.raises(InvalidInput, match="line 2: winner is 'FALSCH', not true or false"):
+        read("problem,m,configuration,tile,time_ms,winner,table_format\n1,8,1,64,,FALSCH,1\n")
+
+
 def test_a_wrong_result_is_seen_through_decimal_commas(read):
     log = "transA;transB;m;n;k;hipblaslt-Gflops;us;norm_error\nT;N;8;8;8;1;2,5;0,9\n"
     assert times(read(log)) == [inf]
