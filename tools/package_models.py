@@ -48,7 +48,7 @@ def _rebuild(options: argparse.Namespace) -> int:
     if options.scheduler is None:
         require_torch()
         for entry in entries:
-            entry.paths([*entry.data, *entry.related])
+            entry.paths([*entry.data, *entry.related, *entry.extra_data])
     complain(f"building {', '.join(entry.name for entry in entries)}")
     status = 0
     for done in run_tasks(build, entries, scheduler=options.scheduler, workers=options.workers):

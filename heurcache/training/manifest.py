@@ -20,6 +20,7 @@ from heurcache.formats.reading import read_datasets
 from heurcache.model.metadata import Metadata
 from heurcache.model.package import Package, file_name, pack
 from heurcache.model.versions import parse_version, with_versions
+from heurcache.training.extension import extend
 from heurcache.training.learners.base import TrainingJob
 from heurcache.training.pipeline import train
 
@@ -31,6 +32,7 @@ _FIELDS = {
     "solver": str,
     "data": list,
     "related": list,
+    "extra_data": list,
     "seed": int,
     "credit": str,
     "settings": dict,
@@ -47,9 +49,10 @@ _FIELDS = {
 class Entry(NamedTuple):
     """One model of a manifest.
 
-    `data` and `related` are glob patterns under `folder`. `system_db_version` is the MIOpen that
-    shipped the system databases among them, which their names do not tell. The fields from `device`
-    onwards say how to read the files, and mean what they do in `ReadOptions`.
+    `data`, `related` and `extra_data` are glob patterns under `folder`. The network is not fitted
+    to `extra_data`, which only `extend` it. `system_db_version` is the MIOpen that shipped the
+    system databases, which their names do not tell. The fields from `device` onwards say how to
+    read the files, and mean what they do in `ReadOptions`.
     """
 
     folder: Path
@@ -57,6 +60,7 @@ class Entry(NamedTuple):
     data: Sequence[str]
     solver: str | None = None
     related: Sequence[str] = ()
+    extra_data: Sequence[str] = ()
     seed: int = 0
     credit: str | None = None
     settings: Mapping[str, Any] | None = None
@@ -135,7 +139,10 @@ def read_manifest(path: Path, folder: Path) -> list[Entry]:
 
 def build(entry: Entry) -> bytes:
     """Train one model and return its file's bytes. This is the task that a worker runs."""
-    package = train(entry.job, entry.read(entry.data), entry.read(entry.related))
+    datasets = entry.read(entry.data)
+    package = train(entry.job, datasets, entry.read(entry.related))
+    if entry.extra_data:
+        package = extend(package, datasets, entry.read(entry.extra_data))
     return pack(with_system_db_version(package, entry))
 
 
@@ -197,7 +204,7 @@ def _check_fields(fields: Mapping[str, Any], where: str) -> None:
         if not isinstance(value, list):
             continue
         is_text = all(isinstance(item, str) and item for item in value)
-        if name in ("data", "related"):
+        if name in ("data", "related", "extra_data"):
             if not is_text or any(Path(item).is_absolute() for item in value):
                 raise InvalidInput(f"{where}: {name} must list paths under the data folder")
         elif not is_text:

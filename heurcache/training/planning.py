@@ -56,12 +56,14 @@ def newest_version_first(datasets: Sequence[Dataset]) -> list[Dataset]:
     Where two datasets have a problem, the first one's winner counts, and a shell's glob puts the
     oldest version first.
     """
+    versioned = filter(miopen_version_of, datasets)
+    newest_first = iter(sorted(versioned, key=miopen_version_of, reverse=True))
+    return [next(newest_first) if miopen_version_of(dataset) else dataset for dataset in datasets]
 
-    def version(dataset: Dataset) -> Version:
-        return max(filter(None, map(version_in, dataset.file_names)), default=())
 
-    newest_first = iter(sorted(filter(version, datasets), key=version, reverse=True))
-    return [next(newest_first) if version(dataset) else dataset for dataset in datasets]
+def miopen_version_of(dataset: Dataset) -> Version:
+    """Return the version that the dataset's files are named after, or `()` if they state none."""
+    return max(filter(None, map(version_in, dataset.file_names)), default=())
 
 
 def solvers_to_train(datasets: Sequence[Dataset], only: str | None) -> list[str | None]:
