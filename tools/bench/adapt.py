@@ -119,6 +119,9 @@ def _disguised(data: Path, scratch: Path, seed: int, with_configs: bool) -> None
     print(f"{len(losses) / len(held_back):.1%} of {len(held_back):,} problems get a usable record")
     ours, fixed = (math.expm1(fmean(values)) for values in (losses, fixed_losses))
     print(f"slowdown of the first item that can run: {ours:.2%} (a fixed order: {fixed:.2%})")
+    model = ModelCache(adapted_folders(advisor.installation)).get_model(_DISGUISE[:-2])
+    told = summarise(judge(model, [measured.record for measured in held_back])).slowdown
+    print(f"the model on all of them, when it is told which solvers can run: {told:.2%}")
     print(f"wrong algorithms: {wrong}; workspaces too large: {too_large}, too small: {too_small}")
     print(f"{configured / len(losses):.1%} of the records come with a configuration", flush=True)
 
