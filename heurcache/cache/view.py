@@ -3,10 +3,10 @@
 # This module is the only one outside `model_cache.py` that reads a cache's private members.
 # ruff: noqa: SLF001
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from heurcache.cache.model_cache import ModelCache
-from heurcache.devices.names import parse_arch
+from heurcache.devices.names import Arch, parse_arch
 from heurcache.families.base import Family
 from heurcache.families.conditions import Facts
 from heurcache.model.errata import Erratum, forbidden
@@ -60,3 +60,15 @@ class CacheView:
         """Return a new ranker of the arch's solvers, in which `family` decides what can run."""
         shared = self.ranker(borrow=borrow)
         return Ranker(shared.model, shared.device._replace(family=family), shared.errata)
+
+
+def solver_errata(cache: ModelCache, solver: str, find_arch: Callable[[], Arch]) -> list[Erratum]:
+    """Return the errata that name `solver` on an arch, whichever problems they are about.
+
+    `find_arch` is called only if the cache has an errata file. This blocks while that file is first
+    read, and raises `InvalidInput` if it is faulty.
+    """
+    if cache._settings.errata() is None:
+        return []
+    errata = cache._errata.for_arch(find_arch())
+    return [erratum for erratum in errata if erratum.matches_name(solver)]

@@ -27,6 +27,8 @@ FOLDER = "heurcache-models"
 INDEX = "adapted.json"
 FORMAT = 1
 MAX_CHARACTERS = 2**26
+# A configuration model has this key in its provenance if all its names came from this build.
+OWN_NAMES_KEY = "names_are_the_builds_own"
 
 _GENERATION = re.compile("[0-9a-f]{16}")
 

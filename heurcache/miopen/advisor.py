@@ -194,7 +194,9 @@ class Advisor:
 
     def _decide(self, problem: ConvProblem, policy: Policy, *, can_learn: bool) -> Advice:
         try:
-            guess = self.decider.guess(problem, policy, can_learn=can_learn)
+            guess = self.decider.guess(
+                problem, no_immediate=policy.no_immediate, can_learn=can_learn
+            )
         except NoSafeGuess as cause:
             return Advice(problem, "find", str(cause))
         configuration = None

@@ -26,7 +26,7 @@ _LOCK_TIMEOUT_S = 10
 
 
 class LiveDatabases:
-    """One build's user find-db and perf-db. Its owner keeps threads apart.
+    """One build's user find-db and perf-db. It is not thread-safe.
 
     `dropped` counts the oldest guesses that this object has removed to make room.
     """

@@ -31,7 +31,7 @@ _KEY_PARTS = re.compile(
 
 
 class Measurements:
-    """It grows as MIOpen runs Find. Its owner keeps threads apart.
+    """It grows as MIOpen runs Find. It is not thread-safe.
 
     A problem's form is its layout, type and direction, spelt as in its key: `NCHW-FP16-F`. Its
     layer is all but its batch and image sizes. `build` is the installation's, with the objections

@@ -11,6 +11,7 @@ from heurcache.families.conv import ConvFamily
 from heurcache.families.conv.convolution import SIZE_FIELDS
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solvers.versions import spell_configuration
+from heurcache.miopen.adaptation import OWN_NAMES_KEY
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.measurements import CLEAR_LOSS, Measurements
 from heurcache.miopen.neighbours import Neighbour
@@ -105,7 +106,7 @@ class ModelGuesser:
             return None
         facts = problem.facts()
         model = self._cache.get_model(device, solver, borrow=self._policy.borrow)
-        is_spelt_right = "spelt_for" in network_of(model).metadata.provenance
+        is_spelt_right = OWN_NAMES_KEY in network_of(model).metadata.provenance
         for name, reason in zip(ranking.names, ranking.reasons, strict=True):
             # The model's file may be older than our latest rule for what a configuration can run.
             is_usable = isinstance(name, str) and reason is None and all_hold(_demands(name), facts)

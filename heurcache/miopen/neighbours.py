@@ -28,17 +28,17 @@ MAX_NEIGHBOURS = 16
 
 # Two problems at this distance have a correlation of 1/e. Doubling the channels is a distance of 1.
 _LENGTH_SCALE = 6.0
-# As shares of the variance that falls with distance: what all problems of a kind have in common,
-# and what differs even between two timings of one problem.
+# The covariance of two problems has three terms. One falls from 1 with their distance. These are
+# the others: what all problems of a kind share, and the noise between two timings of one problem.
 _SHARED_VARIANCE, _NOISE_VARIANCE = 0.5, 0.04
 # The standard deviation of the log ratio of two solvers' times, before anything is measured, with
 # no model and around a model's prediction. This belief weighs as much as `_PRIOR_WEIGHT` records.
 _SPREAD_WITHOUT_MODEL, _SPREAD_AROUND_MODEL = 0.45, 0.22
 _PRIOR_WEIGHT = 2
-# All solvers that take over 4.5 times as long as the winner count as equally hopeless. Otherwise
-# the naive solver's wild ratios would swamp the variance.
+# A log ratio is capped at this, which is 4.5 times the winner's time. Otherwise the naive solver's
+# wild ratios would swamp the variance.
 _HOPELESS = 1.5
-# A solver that Find could have listed and did not is taken to be at least this far behind.
+# A solver that Find could have listed and did not is given at least this log ratio.
 _UNLISTED = 1.0
 
 
@@ -49,7 +49,7 @@ class Kind(NamedTuple):
     direction: str
     dtype: object
     layout: object
-    variant: object
+    variant: object  # Casts, TF32 and a fused bias.
     filter_1x1: bool
     grouped: bool
 
@@ -62,7 +62,10 @@ class Location(NamedTuple):
 
 
 def locate(problem: ConvProblem) -> Location:
-    """The distance between two problems is the sum of their coordinates' differences."""
+    """Return a problem's kind and coordinates, which are mostly weighted logarithms of its sizes.
+
+    The distance between two problems is the sum of the differences between their coordinates.
+    """
     facts = problem.facts()
     pixels = facts["batch"] * facts["out_d"] * facts["out_h"] * facts["out_w"]
     # Each pair is a size, and the distance that doubling it makes.
@@ -103,7 +106,7 @@ class Neighbour:
 
 
 class NeighbourIndex:
-    """The measured problems of one build, by kind. Its owner keeps threads apart."""
+    """The measured problems of one build, by kind. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._by_kind: dict[Kind, dict[ConvProblem, Neighbour]] = {}
@@ -197,22 +200,24 @@ class _Regression:
         pick = int(log_ratios[:-1].argmin())
         # The more the neighbours' ratios to the pick differ, the wider the spread that they imply.
         against_pick = errors - errors[:, [pick]]
-        surprises = (self._precision @ against_pick * against_pick).sum(axis=0)
+        squared_errors = (self._precision @ against_pick * against_pick).sum(axis=0)
         prior_variances = np.maximum(spreads, spreads[pick]) ** 2
-        variances = (_PRIOR_WEIGHT * prior_variances + surprises) / (_PRIOR_WEIGHT + len(errors))
+        variances = (_PRIOR_WEIGHT * prior_variances + squared_errors) / (
+            _PRIOR_WEIGHT + len(errors)
+        )
         deviations = np.sqrt(variances * self._variance_left).tolist()
-        leads = (log_ratios - log_ratios[pick]).tolist()
-        rivals = [index for index in range(len(leads)) if index != pick]
-        return log_ratios, sum(_expected_loss(leads[i], deviations[i]) for i in rivals)
+        gaps = (log_ratios - log_ratios[pick]).tolist()
+        rivals = [index for index in range(len(gaps)) if index != pick]
+        return log_ratios, sum(_expected_loss(gaps[i], deviations[i]) for i in rivals)
 
 
-def _expected_loss(lead: float, deviation: float) -> float:
+def _expected_loss(gap: float, deviation: float) -> float:
     """Return the mean of max(0, pick's time / rival's time - 1).
 
-    The log of the rival's time over the pick's is normal, with the mean `lead`.
+    The log of the rival's time over the pick's is normal, with the mean `gap`.
     """
-    mean_ratio = math.exp(deviation**2 / 2 - lead)
-    return mean_ratio * _normal_cdf(deviation - lead / deviation) - _normal_cdf(-lead / deviation)
+    mean_ratio = math.exp(deviation**2 / 2 - gap)
+    return mean_ratio * _normal_cdf(deviation - gap / deviation) - _normal_cdf(-gap / deviation)
 
 
 def _normal_cdf(value: float) -> float:
@@ -221,7 +226,7 @@ def _normal_cdf(value: float) -> float:
 
 def _measured_log_ratios(neighbours: Sequence[Neighbour], solvers: Sequence[str]) -> Vector:
     ratios = _log_ratios([neighbour.times_ms for neighbour in neighbours], solvers)
-    # Many builds list only the fastest solvers, so one that is missing was slower than those.
+    # Many builds list only the fastest solvers, so a missing solver was slower than all listed.
     unlisted = ratios.max(axis=1, keepdims=True, initial=_UNLISTED, where=ratios < _HOPELESS)
     return np.where(np.isnan(ratios), unlisted, ratios)
 

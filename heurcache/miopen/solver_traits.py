@@ -74,7 +74,7 @@ class _Traits:
 
 
 class SolverTraits:
-    """The traits of every solver that one build has listed. Its owner keeps threads apart."""
+    """The traits of every solver that one build has listed. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._by_solver: dict[str, _Traits] = {}

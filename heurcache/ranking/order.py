@@ -103,6 +103,7 @@ def _with_penalties(eligibility: Eligibility, values: bytes) -> "array[float]":
     candidates = eligibility.candidates
     scored_count = len(candidates.catalog.names)
     if new_name_count := len(eligibility.names) - scored_count:
+        # These placeholders become -inf below, since an unscored kernel's penalty is infinite.
         zeros = array("f", [0.0] * new_name_count)
         scores[scored_count:scored_count] = zeros
         if candidates.network.has_times:
@@ -155,6 +156,7 @@ def _place_unknown_kernels(
     if last_resort_scores:
         score = _just_above(max(last_resort_scores))
     elif len(runnable) + len(unknown) < len(eligibility.shown):
+        # Some candidate cannot run. This score is above that of any such candidate.
         score = -GUESS_PENALTY
     else:
         return
@@ -171,7 +173,8 @@ def _promote_measured_winner(
 ) -> bool:
     """Move the measured winner to the front of `order`, and say whether it had to be moved."""
     leader = order[0]
-    # The marks were made for rankings that a scored candidate leads, and say nothing of others.
+    # Looking a winner up is slow, so the model's file lists hashes of the problems on which the top
+    # score may not be the winner's. That list is of no use if a kernel without a score leads.
     if leader not in eligibility.unknown and not eligibility.may_hide_winner(problem):
         return False
     winner = eligibility.measured_winner(problem)

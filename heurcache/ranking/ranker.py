@@ -24,10 +24,11 @@ from heurcache.ranking.ranking import Ranking
 
 # The activations of a batch of this size stay within the processor's second-level cache.
 _BATCH_SIZE = 256
-# Callers mostly pass the same few lists again and again, so their encodings are kept. There is a
-# limit on the number of lists, and another on the number of candidates in all of them.
+# Callers mostly pass the same few lists again and again, so their encodings are kept. When a list
+# is added, at most 64 lists are kept, or as many as would hold 2**15 candidates at its length.
 _MAX_ENCODED_LISTS = 64
 _MAX_ENCODED_CANDIDATES = 2**15
+_NO_ROW = None  # A single ranking's values are not a row of a batch's matrix.
 
 
 class Ranker:
@@ -65,7 +66,7 @@ class Ranker:
         if ranking is not None:
             return ranking
 
-        # Accept the problem. A packed problem was checked when it was constructed.
+        # Accept the problem. A `ConvProblem` (the "packed" type) was checked when it was built.
         if type(problem) is not self._packed_type:
             problem = self._accept(problem)
 
@@ -86,7 +87,7 @@ class Ranker:
             final_order = order_candidates(eligibility, problem, values, max_workspace)
             first = final_order.order[0]
         names = eligibility.names if passed is None else passed.names
-        ranking = Ranking(names[first], problem, names, eligibility, values, None, final_order)
+        ranking = Ranking(names[first], problem, names, eligibility, values, _NO_ROW, final_order)
 
         # Remember the ranking.
         memo.remember(key, ranking, ranking_bytes(problem, eligibility, values), passed)
@@ -116,7 +117,7 @@ class Ranker:
         """Like `rank_many`, but a problem with nothing to rank gets its error as its result."""
         _check_problems(problems)
         if candidates is not None:
-            # A caller's candidates are only ever marked down, so there is always something.
+            # A caller's candidates are never dropped, so there is always something to rank.
             return list(self.rank_many(problems, candidates, max_workspace))
         results: list[Ranking | NothingToRank] = []
         for batch in self._accepted_batches(problems):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from heurcache.cache.model_cache import ModelCache
-from heurcache.triton.adviser import Adviser, check_names
+from heurcache.triton.guidance import Guidance, check_names
 from heurcache.triton.launch import Describe, check_count
 
 
@@ -76,7 +76,7 @@ def autotune(
             fn,
             triton_arguments,
             settings,
-            make_adviser=lambda name: Adviser(solver or name, arch, problem, cache),
+            make_guidance=lambda name: Guidance(solver or name, arch, problem, cache),
         )
 
     return decorate

@@ -11,7 +11,7 @@ from triton.runtime.autotuner import Autotuner
 
 from heurcache.model.errata import Erratum
 from heurcache.triton import pytorch
-from heurcache.triton.adviser import Adviser
+from heurcache.triton.guidance import Guidance
 from heurcache.triton.history import History
 from heurcache.triton.history_file import exact_value
 from heurcache.triton.history_path import HistoryPaths, heuristics_below
@@ -52,8 +52,9 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
 
     It has the attributes of its base class, and a program may reassign them in the same way. Any
     number of threads may launch it, because the state of a launch is never kept on this object:
-    each search gets a plain `Autotuner` of its own. Threads share only dictionaries, and each
-    change to those is a single operation.
+    each search gets a plain `Autotuner` of its own. Threads share dictionaries, in which a race
+    only repeats some work, and attributes such as `best_config`, which only report the latest
+    launch.
 
     Attributes:
         cache: The winner for each key.
@@ -66,10 +67,10 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
         fn: Any,
         triton_arguments: Mapping[str, Any],
         settings: Settings,
-        make_adviser: Callable[[str], Adviser],
+        make_guidance: Callable[[str], Guidance],
     ) -> None:
         self._pruner: Pruner | None = None
-        self._adviser: Adviser = make_adviser(_name_of(fn))
+        self._guidance: Guidance = make_guidance(_name_of(fn))
         self._settings = settings
         super().__init__(fn, fn.arg_names, **triton_arguments)
         self.best_config: Any = None
@@ -97,23 +98,25 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
     def early_config_prune(self) -> Pruner | None:
         """The user's pruning function, or the one that PyTorch is to use in a compiled graph.
 
-        Inductor never calls `run`. It times whatever this function keeps, so this is the only place
-        to apply the errata and the budget. Dynamo cannot trace our function, so it breaks its graph
-        and calls `run`. If there is nothing to apply, PyTorch sees an ordinary autotuner.
+        Under `wrap_triton`, Inductor never calls `run`. It times whatever this function keeps, so
+        this is the only place to apply the errata and the budget. For a plain `kernel[grid]`,
+        Dynamo cannot trace our function, so it breaks its graph and calls `run`. If there is
+        nothing to apply, PyTorch sees an ordinary autotuner.
         """
-        if pytorch.is_tracing() and (self._exceeds_budget() or self._adviser.all_errata()):
+        if pytorch.is_tracing() and (self._exceeds_budget() or self._guidance.all_errata()):
             return self._prune_for_graph
         return self._pruner
 
     @early_config_prune.setter
     def early_config_prune(self, pruner: Pruner | None) -> None:
+        # A program may read this attribute and assign it back. Our function must not wrap itself.
         if pruner != self._prune_for_graph:
             self._pruner = pruner
 
     def _run(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
         launch = self._describe_launch(positional, keywords)
         if len(self.configs) == 1:
-            return self._launch_with(self._adviser.allowed(self.configs, launch.errata)[0], launch)
+            return self._launch_with(self._guidance.allowed(self.configs, launch.errata)[0], launch)
         key = self._key(launch)
         if (config := self.cache.get(key)) is not None:
             return self._launch_with(config, launch)
@@ -137,7 +140,7 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
     def _describe_launch(self, positional: Sequence[Any], keywords: dict[str, Any]) -> _Launch:
         given = {**self._by_name(positional), **keywords}
         arguments = {name: given[name] for name in self.arg_names if name in given}
-        return _Launch(positional, keywords, arguments, self._adviser.errata_for(arguments))
+        return _Launch(positional, keywords, arguments, self._guidance.errata_for(arguments))
 
     def _by_name(self, positional: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.arg_names, positional, strict=False))
@@ -147,8 +150,8 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
         arguments = launch.arguments
         key = [arguments[name] for name in self.keys if name in arguments]
         key += [str(dtype) for dtype in map(dtype_of, arguments.values()) if dtype is not None]
-        if self._adviser.describe is not None:
-            columns = self._adviser.describe(arguments)
+        if self._guidance.describe is not None:
+            columns = self._guidance.describe(arguments)
             key += [(name, exact_value(value)) for name, value in columns.items()]
         key += [f"erratum {erratum.config}" for erratum in launch.errata]
         return tuple(key)
@@ -179,11 +182,11 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
         /,
         **keywords: Any,
     ) -> list[Any]:
-        allowed = self._adviser.allowed(configs, errata)
+        allowed = self._guidance.allowed(configs, errata)
         if self._pruner is None:
             return allowed
         # The user's function may make new configurations, which errata may forbid too.
-        return self._adviser.allowed(list(self._pruner(allowed, named, **keywords) or ()), errata)
+        return self._guidance.allowed(list(self._pruner(allowed, named, **keywords) or ()), errata)
 
     def _prune_for_graph(
         self, configs: Sequence[Any], named: Arguments, /, **keywords: Any
@@ -192,7 +195,7 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
         traced = self._describe_launch((), {**named, **keywords})
         # A graph with symbolic sizes will serve other problems too, so every erratum counts.
         is_dynamic = any(map(pytorch.is_symbolic, traced.arguments.values()))
-        errata = self._adviser.all_errata() if is_dynamic else traced.errata
+        errata = self._guidance.all_errata() if is_dynamic else traced.errata
         allowed = self._prune_early(errata, configs, named, **keywords)
         if len(allowed) < 2:
             return allowed
@@ -251,6 +254,8 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
         # Closing the steps lets other processes tune the key, even while a traceback is kept.
         with closing(search.steps(tell_listeners)) as steps:
             timings = SteeredTimings(steps, self.do_bench)
+            # Triton times each configuration in the list that its pruner returns. `timings` acts as
+            # that list, and asks the search for the next configuration after each timing.
             pruning = {"early_config_prune": lambda *_, **__: timings}
             autotuner = self._plain_autotuner(configs, pruning, timings.bench)
             autotuner.cache = SteeredCache(lambda: search.winner() or configs[0])
@@ -276,7 +281,7 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
         return result
 
     def _key_search(self, configs: list[Any], arguments: Arguments) -> KeySearch:
-        problem = problem_of(arguments, self.keys, self._adviser.describe, exact_value)
+        problem = problem_of(arguments, self.keys, self._guidance.describe, exact_value)
         own_names = parameter_names(self.configs)
         # When PyTorch traces the kernel, it adds the heuristics' results to the configurations.
         known_names = set(own_names).union(*(layer.values for layer in heuristics_below(self)))
@@ -291,7 +296,7 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
             problem,
             budget=self._settings.budget,
             history=self._histories[path],
-            adviser=self._adviser,
+            guidance=self._guidance,
             warn=self._warn,
         )
 
@@ -319,7 +324,8 @@ class GuidedKernel(Autotuner):  # type: ignore[misc]
             **hooks,
         )
         autotuner.keys = self.keys
-        autotuner.cache_results = False  # Triton's cache would read the list before any timing.
+        # Triton's disk cache would read all of `SteeredTimings` before the first timing.
+        autotuner.cache_results = False
         return autotuner
 
     def _copy_results(self, autotuner: Any) -> None:

@@ -9,7 +9,7 @@ from heurcache.errors import HeurcacheError, ModelNotFound
 from heurcache.ranking.ranking import Ranking, unencodable_reasons
 from heurcache.search import Search
 from heurcache.search.priors import Prior
-from heurcache.triton.adviser import Adviser, describe_unencodable
+from heurcache.triton.guidance import Guidance, describe_unencodable
 from heurcache.triton.history import ConfigKey, History, Times
 from heurcache.triton.launch import Arguments, Row, WarnOnce, log, parameters_of
 from heurcache.triton.timing import Failure, Outcome, Steps
@@ -29,14 +29,14 @@ class KeySearch:
         *,
         budget: int,
         history: History,
-        adviser: Adviser,
+        guidance: Guidance,
         warn: WarnOnce,
     ) -> None:
         self._arguments = arguments
         self._problem = problem
         self._budget = budget
         self._history = history
-        self._adviser = adviser
+        self._guidance = guidance
         self._warn = warn
         # Configurations that have the same parameters count as one.
         self._configs: dict[ConfigKey, Any] = {}
@@ -137,9 +137,9 @@ class KeySearch:
         """Return the ranking of the kernel's model, or `None` if there is no usable model."""
         candidates = list(self._candidates.values())
         try:
-            ranking = self._adviser.rank(self._arguments, candidates)
+            ranking = self._guidance.rank(self._arguments, candidates)
         except ModelNotFound as error:
-            log.info("%s: searching without a model: %s", self._adviser.solver, error)
+            log.info("%s: searching without a model: %s", self._guidance.solver, error)
             return None
         except HeurcacheError as error:
             self._warn(type(error), f"searching without its model: {error}")

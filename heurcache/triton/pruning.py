@@ -9,7 +9,7 @@ from heurcache.cache.model_cache import ModelCache
 from heurcache.errors import HeurcacheError
 from heurcache.families.table.values import folded
 from heurcache.ranking.ranking import unencodable_reasons
-from heurcache.triton.adviser import Adviser, check_names, describe_unencodable
+from heurcache.triton.guidance import Guidance, check_names, describe_unencodable
 from heurcache.triton.launch import (
     Arguments,
     Describe,
@@ -40,15 +40,15 @@ def prune(
     """
     check_names(solver, arch)
     check_count("top_k", top_k)
-    adviser, warn = Adviser(solver, arch, problem, cache), WarnOnce(solver)
+    guidance, warn = Guidance(solver, arch, problem, cache), WarnOnce(solver)
 
     def keep(configs: Sequence[Any], positional: Arguments, /, **keywords: Any) -> list[Any]:
         arguments = {**positional, **keywords}
-        allowed = adviser.allowed(configs, adviser.errata_for(arguments))
+        allowed = guidance.allowed(configs, guidance.errata_for(arguments))
         candidates = [parameters_of(config) for config in allowed]
         try:
-            ranking = adviser.rank(arguments, candidates)
-            model_parameters = adviser.model_parameters()
+            ranking = guidance.rank(arguments, candidates)
+            model_parameters = guidance.model_parameters()
         except HeurcacheError as error:
             warn(type(error), f"keeping every configuration: {error}")
             return allowed

@@ -17,12 +17,12 @@ from heurcache.evaluation.contest import Contest, Scores, overall_loss
 from heurcache.formats.base import Dataset
 from heurcache.miopen import adaptation as store
 from heurcache.miopen.adapt import sources as gathering
-from heurcache.miopen.adaptation import Adaptation
+from heurcache.miopen.adaptation import OWN_NAMES_KEY, Adaptation
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.solver_traits import SolverTraits
 from heurcache.miopen.user_db import UserFolder
-from heurcache.model.model import Model
-from heurcache.model.package import SUFFIX, Package, check_solver_name, read_file, unpack
+from heurcache.model.model import Model, metadata_of
+from heurcache.model.package import SUFFIX, Package, check_solver_name, file_name, read_file, unpack
 from heurcache.ranking.verification import save
 from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from heurcache.training.loop import require_torch
@@ -30,7 +30,7 @@ from heurcache.training.pipeline import Progress, train
 from heurcache.training.planning import solvers_to_train
 
 # With this many tuned records, a configuration model learns from them alone. It then offers only
-# configurations that this build has, spelt as this build spells them.
+# configurations that this build has, written as this build writes them.
 _ENOUGH_TUNED_RECORDS = 2000
 
 Verdict = Literal["new", "incumbent", "fixed order", "too few records"]
@@ -57,7 +57,7 @@ class Listener(NamedTuple):
 
 
 def adapt(installation: Installation, further: Sequence[Path], listener: Listener) -> Path | None:
-    """Learn from the installation's databases and the `further` files.
+    """Learn from the installation's databases and from `further` databases that the user named.
 
     Return the folder of the models, or `None` if the databases held nothing new. This blocks for up
     to a quarter of an hour, and raises `InvalidInput`.
@@ -91,6 +91,8 @@ def _adapt_locked(
     user_find_db = UserFolder(installation.user_folder).database(installation.find_db.name)
     datasets = gathering.read_sources(sources)
     listener.on_datasets(datasets)
+    # Besides the models, the advisor needs each solver's algorithm and workspace (its traits), and
+    # the records that contradict our table of solvers (the witnesses).
     traits = previous.traits if previous else SolverTraits()
     gathering.learn_traits(datasets, traits)
     witnesses = gathering.find_witnesses(datasets, installation)
@@ -107,13 +109,14 @@ def _adapt_locked(
             report, package = _contest(installation, solver, datasets, traits, cache, listener)
             if package is not None:
                 save(package, folder)
+            elif solver is not None and report.verdict == "fixed order":
+                (folder / file_name(Arch(installation.device.name), solver)).unlink(missing_ok=True)
             listener.on_model(report)
         adaptation = Adaptation(
             models_folder=folder,
             traits=traits,
             witnesses=list(dict.fromkeys([*(previous.witnesses if previous else ()), *witnesses])),
-            sources={source.digest for source in sources}
-            | set(previous.sources if previous else ()),
+            sources={source.digest for source in sources},
             inputs=inputs,
             user_records=len(user_find_db.measured),
         )
@@ -150,17 +153,33 @@ def _contest(
     if not (scores := contest.scores()):
         return ModelReport(solver, records, "too few records"), None
 
-    best, verdict = [entry.new for entry in scores], "new"
-    of_incumbent = [entry.incumbent for entry in scores if entry.incumbent]
-    if incumbent_package and overall_loss(of_incumbent) <= overall_loss(best):
-        best, package, verdict = of_incumbent, incumbent_package, "incumbent"
-    # A solver model that beats its incumbent is stored in any case, or the worse one would stay.
-    is_improvement = solver is None and incumbent is not None and verdict == "new"
-    if overall_loss(best) > overall_loss([e.fixed_order for e in scores]) and not is_improvement:
-        return ModelReport(solver, records, "fixed order", scores), None
-    own_spelling = is_self_sufficient or incumbent is None
-    package = _for_build(package, installation, absent, verdict == "new" and own_spelling)
-    return ModelReport(solver, records, "new" if verdict == "new" else "incumbent", scores), package
+    verdict = _verdict(scores, is_solver_model=solver is None)
+    report = ModelReport(solver, records, verdict, scores)
+    if verdict == "fixed order":
+        return report, None
+    if verdict == "incumbent" and incumbent_package is not None:
+        return report, _for_build(incumbent_package, installation, absent)
+    # Versions of MIOpen write some configurations differently, so the advisor converts a model's
+    # names to the version in use. It must not do that to names which all came from this build.
+    inherited = metadata_of(start).provenance if start else {OWN_NAMES_KEY: True}
+    if solver is not None and OWN_NAMES_KEY in inherited:
+        provenance = {**package.metadata.provenance, OWN_NAMES_KEY: True}
+        package = package._replace(metadata=package.metadata._replace(provenance=provenance))
+    return report, _for_build(package, installation, absent)
+
+
+def _verdict(scores: Sequence[Scores], *, is_solver_model: bool) -> Verdict:
+    """Compare the held-out losses of the new model, the model in use and the fixed order."""
+    new = overall_loss([entry.new for entry in scores])
+    fixed_order = overall_loss([entry.fixed_order for entry in scores])
+    incumbents = [entry.incumbent for entry in scores if entry.incumbent]  # All or none have one.
+    if not incumbents:
+        return "new" if new <= fixed_order else "fixed order"
+    incumbent = overall_loss(incumbents)
+    if incumbent <= new:
+        return "incumbent" if incumbent <= fixed_order else "fixed order"
+    # Refusing a new solver model would leave the incumbent in use, which is worse still.
+    return "new" if new <= fixed_order or is_solver_model else "fixed order"
 
 
 def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | None:
@@ -172,19 +191,15 @@ def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | N
     return model if model.path.suffix == SUFFIX and model.arch == device.name else None
 
 
-def _for_build(
-    package: Package, installation: Installation, absent: Sequence[str], has_own_spelling: bool
-) -> Package:
+def _for_build(package: Package, installation: Installation, absent: Sequence[str]) -> Package:
     """State in the model that it has been tested on this device and this version of MIOpen."""
     metadata = package.metadata
     version = ".".join(map(str, installation.version))
     versions = sorted({*metadata.provenance.get("miopen_versions", ()), version})
     provenance = {**metadata.provenance, "miopen_versions": versions}
-    if has_own_spelling:
-        provenance["spelt_for"] = version  # So the advisor does not respell its configurations.
     units = {*metadata.trained_compute_units, installation.device.compute_units}
     metadata = metadata._replace(
-        compute_units=None,
+        compute_units=None,  # Otherwise the count would become part of the file's name.
         trained_compute_units=sorted(filter(None, units)),
         provenance=provenance,
         rules=metadata.rules and metadata.rules._replace(absent=absent),

@@ -25,7 +25,7 @@ from heurcache.miopen.measurements import Measurements
 from heurcache.miopen.rivals import may_be_newer_than_databases
 from heurcache.miopen.solver_traits import SolverTraits, Witness
 from heurcache.miopen.user_db import UserFolder
-from heurcache.model.model import Model
+from heurcache.model.model import Model, metadata_of
 
 _log = logging.getLogger(__name__)
 
@@ -136,7 +136,12 @@ def absent_solvers(
         and not may_be_newer_than_databases(arch, solver)
     ]
     lists_all = len(problems) >= _MIN_RECORDS_TO_LIST_ALL
-    absent = [solver for solver in unlisted if lists_all and solver not in known]
+    rules = metadata_of(incumbent).rules if incumbent else None
+    absent = [
+        solver
+        for solver in unlisted
+        if (lists_all and solver not in known) or (rules and solver in rules.absent)
+    ]
     doubtful = [solver for solver in unlisted if solver not in absent]
     chances = Counter(
         solver

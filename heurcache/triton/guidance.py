@@ -1,10 +1,10 @@
-"""`Adviser`: what a kernel's model and the errata say about the configurations for a launch."""
+"""`Guidance`: what a kernel's model and the errata say about the configurations for a launch."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from heurcache.cache.model_cache import ModelCache, default_cache
-from heurcache.cache.solver_errata import solver_errata
+from heurcache.cache.view import solver_errata
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import ModelNotFound, NothingToRank
 from heurcache.families.table import TABLE
@@ -31,7 +31,7 @@ def check_names(solver: str | None, arch: str | None) -> None:
         parse_arch(arch)
 
 
-class Adviser:
+class Guidance:
     """Consults the model and the errata of one kernel.
 
     Threads may share it. They can race only to store the same arch for a device.
