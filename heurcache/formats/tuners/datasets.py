@@ -54,8 +54,8 @@ class _TunersFormat:
         summary = gathered.describe()
         if not datasets:
             raise InvalidInput(
-                f"{summary}\nThere is nothing to rank, since no problem has two configurations "
-                "and a time."
+                f"{summary}\nNo problem has two configurations and a time, so there is nothing "
+                "to rank."
             )
         if left_out:
             summary += (
