@@ -34,7 +34,7 @@ _UNKNOWN_RIVAL = _ExtraLoss(at_zero=0.5, scale=3)
 _OUTSIDE_DOMAIN_AND_UNKNOWN_RIVAL = _ExtraLoss(at_zero=1.4, scale=6)
 
 # What the winners of one version of MIOpen lose in another, by the same benchmark. This hardly
-# depends on the margin. From 3.5.0 to 3.5.2 it was up to 2%, and one larger update cost 10%.
+# depends on the margin. From 3.5.0 to 3.5.2 it was up to 2%, and a larger update cost about 10%.
 _OTHER_PATCH_LOSS = math.log(1.02)
 _OTHER_RELEASE_LOSS = math.log(1.10)
 
