@@ -1,6 +1,5 @@
 """The option `--measure` of `export vllm` and `export sglang`, and the printing of its results."""
 
-import math
 import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,14 +18,15 @@ if TYPE_CHECKING:
     from heurcache.export.measure.results import Trial
     from heurcache.export.measure.run import Measurement, Outcome
 
+_MAX_MINUTES = 7 * 24 * 60
 _MICROSECONDS_PER_MS = 1000
 _PROGRESS_STEPS = 1000
 _MAX_CAUSE_CHARS = 200
 
 
 def _checked_minutes(minutes: float | None) -> float | None:
-    if minutes is not None and not 0 < minutes < math.inf:
-        raise typer.BadParameter("give a number of minutes above 0")
+    if minutes is not None and not 0 < minutes <= _MAX_MINUTES:
+        raise typer.BadParameter(f"give more than 0 and at most {_MAX_MINUTES} minutes")
     return minutes
 
 

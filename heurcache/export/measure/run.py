@@ -25,8 +25,6 @@ from heurcache.export.serving import BATCH_SIZES, shipped_row
 from heurcache.export.shipped import read_json
 from heurcache.formats.serving.files import Rows, nearest_count, rows_in
 
-MAX_MINUTES = 7 * 24 * 60
-
 # It is given the seconds that have passed, and the seconds that are allowed.
 Progress = Callable[[float, float], None]
 
@@ -100,8 +98,6 @@ def measure(
     of a file that is being replaced are timed even if that takes longer. Raises `InvalidInput` if
     nothing can be measured, or if the file at `request.path` must not be replaced.
     """
-    if not 0 < request.minutes <= MAX_MINUTES:
-        raise InvalidInput(f"--measure takes more than 0 and at most {MAX_MINUTES} minutes")
     candidates = Candidates(request.layer, request.gpu, cache)
     token_counts = sorted(count for count in {*request.token_counts, *request.rows} if count > 0)
     versions = timer.versions()
@@ -177,7 +173,6 @@ def _rows_being_replaced(request: Request, earlier: Iterable[Entry]) -> Rows:
     """
     if may_replace(request.path, request.folder):
         return {}
-    refusal = f"{request.path} exists, and may hold tuned rows. --force times them and replaces it."
     try:
         rows = rows_in(read_json(request.path)) if request.path.is_file() else {}
     except InvalidInput:
@@ -186,7 +181,9 @@ def _rows_being_replaced(request: Request, earlier: Iterable[Entry]) -> Rows:
     if rows and all(item in ours for item in rows.items()):
         return {}
     if not request.force:
-        raise InvalidInput(refusal)
+        raise InvalidInput(
+            f"{request.path} exists, and may hold tuned rows. --force times them and replaces it."
+        )
     return rows
 
 
