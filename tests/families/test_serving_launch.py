@@ -95,7 +95,8 @@ def test_a_search_follows_errata(tmp_path):
     errata.write_text(
         '[[erratum]]\narch="sm90"\nkernel="fused_moe"\nconfig={num_stages=3}\nreason="hangs"'
     )
-    asked = all_asks(Search(GRID, [rank(GRID, hc.ModelCache(hc.default_cache().folders, errata=errata))]))
+    cache = hc.ModelCache(hc.default_cache().folders, errata=errata)
+    asked = all_asks(Search(GRID, [rank(GRID, cache)]))
     assert sorted(asked, key=GRID.index) == [c for c in RIGHT if c["num_stages"] == 2]
 
 

@@ -1,7 +1,8 @@
 """Fully timed search spaces, and other tuners replayed on them, for `search.py`.
 
-A run is the indexes of the candidates that it timed, in order. Only a first timing of a listed
-candidate counts, so a rival pays nothing for a repeat or for a combination outside the space.
+A run is the list of the candidates that a tuner timed, as indexes and in order. Only the first
+timing of a candidate counts, so a rival pays nothing for a repeat or for a combination of values
+that lies outside the space.
 """
 
 import json
@@ -18,14 +19,17 @@ from numpy.typing import NDArray
 
 from heurcache.formats.tables.table import read_mappings
 
-KERNEL_TUNER = (
+KERNEL_TUNER_STRATEGIES = (
     *("bayes_opt", "genetic_algorithm", "diff_evo", "dual_annealing", "pso"),
     *("simulated_annealing", "greedy_ils", "hybrid_vndx", "adaptive_tabu_greywolf"),
 )
+_TIE_BREAK = 1e-6
+
+Run = list[int]
 
 
 class Space(NamedTuple):
-    """`times_ms` is inf where a run failed."""
+    """Every configuration of a kernel, with its time on one device, or `inf` if it failed."""
 
     kernel: str
     device: str
@@ -33,58 +37,79 @@ class Space(NamedTuple):
     times_ms: NDArray[np.float64]
 
     def values(self) -> dict[str, list[Any]]:
-        return {n: sorted({one[n] for one in self.candidates}) for n in self.candidates[0]}
+        """Return the distinct values of each parameter, in ascending order."""
+        return {
+            name: sorted({candidate[name] for candidate in self.candidates})
+            for name in self.candidates[0]
+        }
 
 
 def read_space(path: Path) -> Space:
-    """Read `KERNEL.DEVICE.csv.xz`: parameters, then columns that end in `_ms`."""
+    """Read `KERNEL.DEVICE.csv.xz`. Its columns are parameters, unless their names end in `_ms`."""
     rows = read_mappings(path)
     names = [name for name in rows[0] if not name.endswith("_ms")]
     rows.sort(key=lambda row: [row[name] for name in names])
-    times = [math.inf if isinstance(row["time_ms"], str) else row["time_ms"] for row in rows]
+    candidates = [{name: row[name] for name in names} for row in rows]
+    times_ms = [math.inf if isinstance(row["time_ms"], str) else row["time_ms"] for row in rows]
     kernel, device = path.name.split(".")[:2]
-    return Space(kernel, device, [{n: row[n] for n in names} for row in rows], np.array(times))
+    return Space(kernel, device, candidates, np.array(times_ms))
 
 
-def tpe(space: Space, seeds: Sequence[int], budget: int) -> list[list[int]]:
-    """Optuna's TPE over each value's place. A proposal goes to the nearest untimed candidate."""
+def tpe(space: Space, seeds: Sequence[int], budget: int) -> list[Run]:
+    """Replay Optuna's TPE, once for each seed.
+
+    TPE proposes the position of a value for each parameter. That combination may be no candidate,
+    or may have been timed already, so the nearest untimed candidate is timed in its place.
+    """
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    values = {name: listed for name, listed in space.values().items() if len(listed) > 1}
-    ranges = {n: optuna.distributions.IntDistribution(0, len(v) - 1) for n, v in values.items()}
-    places = np.array([[v.index(one[n]) for n, v in values.items()] for one in space.candidates])
-    spans = places.max(axis=0)
+    varying = {name: values for name, values in space.values().items() if len(values) > 1}
+    ranges = {
+        name: optuna.distributions.IntDistribution(0, len(values) - 1)
+        for name, values in varying.items()
+    }
+    positions = np.array(
+        [
+            [values.index(candidate[name]) for name, values in varying.items()]
+            for candidate in space.candidates
+        ]
+    )
+    weights = 1 / positions.max(axis=0)
     runs = []
     for seed in seeds:
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-        ties = np.random.default_rng(seed).random(len(places)) * 1e-6
-        run: list[int] = []
+        tie_breaks = np.random.default_rng(seed).random(len(positions)) * _TIE_BREAK
+        run: Run = []
         for _ in range(budget):
-            trial = study.ask(dict(ranges))
-            study.tell(trial, state=optuna.trial.TrialState.FAIL)  # Told below as what was timed.
-            distances = np.abs(places - [trial.params[n] for n in values]) @ (1 / spans) + ties
+            proposal = study.ask(dict(ranges))
+            # The proposal itself is discarded, and the study is told what was really timed.
+            study.tell(proposal, state=optuna.trial.TrialState.FAIL)
+            proposed = [proposal.params[name] for name in varying]
+            distances = np.abs(positions - proposed) @ weights + tie_breaks
             distances[run] = np.inf
-            run.append(index := int(distances.argmin()))
-            timed = dict(zip(values, places[index].tolist(), strict=True))
-            study.add_trial(
-                optuna.create_trial(
-                    params=timed, distributions=dict(ranges), value=float(space.times_ms[index])
-                )
+            index = int(distances.argmin())
+            run.append(index)
+            timed = optuna.create_trial(
+                params=dict(zip(varying, positions[index].tolist(), strict=True)),
+                distributions=dict(ranges),
+                value=float(space.times_ms[index]),
             )
+            study.add_trial(timed)
         runs.append(run)
     return runs
 
 
-def kernel_tuner(name: str, space: Space, seeds: Sequence[int], budget: int) -> list[list[int]]:
-    """One of Kernel Tuner's strategies, with its default options, in its simulation mode."""
+def kernel_tuner(strategy: str, space: Space, seeds: Sequence[int], budget: int) -> list[Run]:
+    """Replay one of Kernel Tuner's strategies with its default options, once for each seed."""
     from kernel_tuner import interface, util
 
-    index_of = {tuple(one.values()): index for index, one in enumerate(space.candidates)}
-    runs: list[list[int]] = []
+    names = list(space.candidates[0])
+    index_of = {tuple(config.values()): index for index, config in enumerate(space.candidates)}
+    runs: list[Run] = []
 
     class EverySeed:
-        """Reading the cache and building the space cost more than a run, so seeds share them."""
+        """Runs all the seeds in one call, since building the space costs more than a run does."""
 
         def tune(self, searchspace: Any, runner: Any, options: Any) -> list[Any]:
             for seed in seeds:
@@ -93,10 +118,10 @@ def kernel_tuner(name: str, space: Space, seeds: Sequence[int], budget: int) -> 
                 runner.visited_results.clear()
                 options["budget"] = util.TuningBudget(None, budget)
                 results: list[Any] = []
-                # Some strategies stop early. They start again, as a user would have them.
+                # Some strategies stop early. They are started again, as a user would do.
                 while not options["budget"].is_done():
-                    results += interface.strategy_map[name].tune(searchspace, runner, options)
-                timed = (index_of[tuple(one[n] for n in space.candidates[0])] for one in results)
+                    results += interface.strategy_map[strategy].tune(searchspace, runner, options)
+                timed = [index_of[tuple(result[name] for name in names)] for result in results]
                 runs.append(list(dict.fromkeys(timed)))
             return []
 
@@ -106,26 +131,34 @@ def kernel_tuner(name: str, space: Space, seeds: Sequence[int], budget: int) -> 
 
 
 def simulate(space: Space, folder: Path, **options: Any) -> Any:
-    """Return what `tune_kernel` does with `options`, when it replays `space`."""
+    """Call `tune_kernel` with `options`, in the mode in which it replays the times of `space`."""
     from constraint import FunctionConstraint
     from kernel_tuner import tune_kernel
 
     values = space.values()
-    records = {
-        ",".join(map(str, one.values())): {
-            **one,
-            "time": time if time < math.inf else "RuntimeFailedConfig",
-        }
-        for one, time in zip(space.candidates, space.times_ms.tolist(), strict=True)
+    records = {}
+    for candidate, time_ms in zip(space.candidates, space.times_ms.tolist(), strict=True):
+        result = time_ms if time_ms < math.inf else "RuntimeFailedConfig"
+        records[",".join(map(str, candidate.values()))] = {**candidate, "time": result}
+    cache = {
+        "device_name": space.device,
+        "kernel_name": space.kernel,
+        "problem_size": [1],
+        "tune_params_keys": list(values),
+        "tune_params": values,
+        "cache": records,
     }
-    header: dict[str, Any] = {"device_name": space.device, "kernel_name": space.kernel}
-    header |= {"problem_size": [1], "tune_params_keys": list(values), "tune_params": values}
-    (folder / "cache.json").write_text(json.dumps({**header, "cache": records}, indent=0))
-    listed = {tuple(one.values()) for one in space.candidates}
+    cache_path = folder / "cache.json"
+    cache_path.write_text(json.dumps(cache, indent=0))
+    combinations = {tuple(candidate.values()) for candidate in space.candidates}
     return tune_kernel(
-        *(space.kernel, "", (1,), [], values),
-        restrictions=[FunctionConstraint(lambda *given: given in listed)],
-        cache=str(folder / "cache.json"),
+        kernel_name=space.kernel,
+        kernel_source="",
+        problem_size=(1,),
+        arguments=[],
+        tune_params=values,
+        restrictions=[FunctionConstraint(lambda *given: given in combinations)],
+        cache=str(cache_path),
         lang="CUDA",
         simulation_mode=True,
         quiet=True,

@@ -31,7 +31,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import torch
 
 from heurcache.cache.model_cache import default_cache
-from heurcache.export.measure.bench import MAX_RELATIVE_ERROR, Bench
+from heurcache.export.measure.bench import Bench
 from heurcache.export.measure.layer import INT4, MoeLayer, layer_for
 from heurcache.export.measure.run import Request, measure
 from heurcache.export.measure.tensors import Batch, Weights
@@ -135,7 +135,7 @@ def faults_of(layer: MoeLayer, kernels: Any) -> Iterator[str]:
     with watching_launches(kernels) as launches:
         timing = bench.time(TOKENS, config)
     if timing.failure is not None:
-        yield f"a right configuration fails, at a tolerance of {MAX_RELATIVE_ERROR}: {timing.failure}"
+        yield f"a right configuration fails: {timing.failure}"
     elif not all(config.items() <= options.items() for options in launches[-2:]):
         yield "the configuration does not reach both GEMMs"
 

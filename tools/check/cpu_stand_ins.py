@@ -81,11 +81,11 @@ def _align(topk_ids: Tensor, block_size: int, _: int) -> tuple[Tensor, Tensor, T
         indexes += [len(picks)] * (-len(indexes) % block_size)
         sorted_ids += indexes
         expert_ids += [expert] * (len(indexes) // block_size)
-    first, second, third = (
-        torch.tensor(values, dtype=torch.int32)
-        for values in (sorted_ids, expert_ids, [len(sorted_ids)])
-    )
-    return first, second, third
+    return _int32(sorted_ids), _int32(expert_ids), _int32([len(sorted_ids)])
+
+
+def _int32(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
 
 
 def _align_for_vllm(

@@ -81,8 +81,11 @@ def measure_and_report(
     say(f"measured {name} on {versions.pop('gpu')}")
     say(f"  with {', '.join(f'{package} {version}' for package, version in versions.items())}")
     _say_gains(measurement.outcomes)
-    assumed = [f"a hidden size of {layer.hidden}"] if hidden is None else []
-    assumed += [f"a top-k of {layer.top_k}"] if top_k is None else []
+    assumed = []
+    if hidden is None:
+        assumed.append(f"a hidden size of {layer.hidden}")
+    if top_k is None:
+        assumed.append(f"a top-k of {layer.top_k}")
     if assumed:
         say(f"  The timings assume {' and '.join(assumed)}. Give --model to time the real layer.")
     for note in _notes(measurement):

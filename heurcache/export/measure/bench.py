@@ -81,7 +81,8 @@ class Bench:
         except Exception as failure:
             # Most failures are a compiler's, and do no harm. After any other, this raises again.
             torch.cuda.synchronize()
-            return Timing(failure=f"{type(failure).__name__}: {failure}")
+            is_full = isinstance(failure, torch.cuda.OutOfMemoryError)
+            return Timing(failure=f"{type(failure).__name__}: {failure}", is_temporary=is_full)
         if not error <= MAX_RELATIVE_ERROR:
             how = f"by {error:.0%}" if math.isfinite(error) else "beyond measure"
             return Timing(failure=f"its output differs from the default's {how}", is_wrong=True)

@@ -101,30 +101,28 @@ def measure(
     candidates = Candidates(request.layer, request.gpu, cache)
     token_counts = sorted(count for count in {*request.token_counts, *request.rows} if count > 0)
     versions = timer.versions()
+    name, triton_version = request.layer.name, versions.get("triton")
+    shipped_rows = {
+        tokens: shipped_row(name, tokens, cache, triton_version=triton_version)
+        for tokens in token_counts
+    }
     with open_log(request.folder, request.layer, versions) as log:
         replaced = _rows_being_replaced(request, log.earlier)
-        started, allowed_s = clock(), 60 * request.minutes
-
-        def is_over() -> bool:
-            passed_s = clock() - started
-            if progress is not None:
-                progress(min(passed_s, allowed_s), allowed_s)
-            return passed_s >= allowed_s
-
+        deadline = _Deadline(60 * request.minutes, clock, progress)
         tuner = Tuner(token_counts, candidates, timer, log)
         baselines: dict[int, tuple[Trial, Trial | None]] = {}
         unmeasured: dict[int, str] = {}
         for tokens in token_counts:
-            is_over()  # This only reports the progress.
+            deadline.report()
             default = tuner.time_baseline(tokens, timer.default_config(tokens))
             if default.failure is not None:
                 unmeasured[tokens] = f"the default failed: {default.failure}"
                 continue
-            row = shipped_row(request.layer.name, tokens, cache)
-            baselines[tokens] = default, tuner.time_rival(tokens, row)
+            baselines[tokens] = default, tuner.time_rival(tokens, shipped_rows[tokens])
             tuner.time_rival(tokens, _row_for(replaced, tokens))
 
-        tuner.search({tokens: _row_for(request.rows, tokens) for tokens in baselines}, is_over)
+        first_tries = {tokens: _row_for(request.rows, tokens) for tokens in baselines}
+        tuner.search(first_tries, deadline.has_passed)
 
         outcomes = []
         for tokens, (default, shipped) in baselines.items():
@@ -139,8 +137,10 @@ def measure(
         tokens, cause = next(iter(unmeasured.items()))
         raise InvalidInput(f"nothing could be measured. For a batch of {tokens}, {cause}")
 
-    rows = _shipped_rows_kept(request, cache, candidates, unmeasured)
-    rows |= {outcome.tokens: outcome.winner.config for outcome in outcomes}
+    rows = {outcome.tokens: outcome.winner.config for outcome in outcomes}
+    for tokens in unmeasured:  # Here the shipped row stays, so that nothing changes.
+        if (row := shipped_rows[tokens]) and not candidates.is_forbidden(tokens, row):
+            rows[tokens] = row
     return Measurement(
         rows=dict(sorted(rows.items())),
         outcomes=outcomes,
@@ -151,6 +151,26 @@ def measure(
         resumed_count=len(log.earlier),
         damaged_count=log.damaged_count,
     )
+
+
+class _Deadline:
+    """The end of the time allowed, counted from now."""
+
+    def __init__(
+        self, allowed_s: float, clock: Callable[[], float], progress: Progress | None
+    ) -> None:
+        self._allowed_s = allowed_s
+        self._clock = clock
+        self._progress = progress
+        self._started = clock()
+
+    def report(self) -> None:
+        if self._progress is not None:
+            self._progress(min(self._clock() - self._started, self._allowed_s), self._allowed_s)
+
+    def has_passed(self) -> bool:
+        self.report()
+        return self._clock() - self._started >= self._allowed_s
 
 
 def _open_bench(layer: MoeLayer) -> Timer:
@@ -184,16 +204,4 @@ def _rows_being_replaced(request: Request, earlier: Iterable[Entry]) -> Rows:
         raise InvalidInput(
             f"{request.path} exists, and may hold tuned rows. --force times them and replaces it."
         )
-    return rows
-
-
-def _shipped_rows_kept(
-    request: Request, cache: ModelCache, candidates: Candidates, unmeasured: Iterable[int]
-) -> dict[int, Config]:
-    """Where nothing was measured, keep the row that the engine ships, so that nothing changes."""
-    rows: dict[int, Config] = {}
-    for tokens in unmeasured:
-        row = shipped_row(request.layer.name, tokens, cache)
-        if row and not candidates.is_forbidden(tokens, row):
-            rows[tokens] = row
     return rows

@@ -14,6 +14,8 @@ class Timing(NamedTuple):
     failure: str | None = None
     # Whether the failure is that its output differed from that of the engine's default.
     is_wrong: bool = False
+    # Whether the failure is that the GPU was full, which says nothing about the configuration.
+    is_temporary: bool = False
 
 
 class Timer(Protocol):

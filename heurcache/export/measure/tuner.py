@@ -42,7 +42,7 @@ class Tuner:
     def time_baseline(self, tokens: int, config: Config) -> Trial:
         """Time a configuration that others are compared with, unless the log has done so.
 
-        If it failed in an earlier run, it is tried again, since the GPU may just have been full.
+        If it failed to run before, it is tried again, since so much depends on it.
         """
         trial = self.trials[tokens].find(config)
         if trial is None or (trial.failure is not None and not trial.is_wrong):
@@ -95,7 +95,8 @@ class Tuner:
 
     def _time(self, tokens: int, config: Config) -> Trial:
         timing = self._timer.time(tokens, config)
-        self._log.add(Entry(tokens, config, timing))
+        if not timing.is_temporary:
+            self._log.add(Entry(tokens, config, timing))
         return self.trials[tokens].add(config, timing)
 
     def _proposals(self, tokens: int) -> Iterator[Config]:

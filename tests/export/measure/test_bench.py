@@ -6,6 +6,7 @@ import pytest
 
 import heurcache as hc
 from heurcache.export.measure.layer import layer_for
+from heurcache.export.measure.timer import Timing
 from heurcache.formats.serving.files import FileName
 from tools.bench.measure import plain_default
 
@@ -32,7 +33,7 @@ def time_with(tokens, **changes):
 
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_the_time_is_that_of_one_call_and_rounding_is_tolerated(tokens):
-    assert time_with(tokens, num_stages=2, BLOCK_SIZE_K=256) == (0.5, None, False)
+    assert time_with(tokens, num_stages=2, BLOCK_SIZE_K=256) == Timing(0.5)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_wrong_output_gets_no_time(stages):
 
 def test_a_compiler_error_is_a_failure_unless_the_gpu_is_broken_too(monkeypatch):
     timing = time_with(8, num_stages=stand_in.DOES_NOT_COMPILE)
-    assert timing == (None, "RuntimeError: out of resource: shared memory", False)
+    assert timing == Timing(failure="RuntimeError: out of resource: shared memory")
 
     def synchronize():
         raise RuntimeError("an illegal memory access")

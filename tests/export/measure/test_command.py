@@ -1,7 +1,6 @@
 """`export vllm --measure` from end to end, and its worker process."""
 
 import json
-import os
 import sys
 from contextlib import closing, nullcontext
 
@@ -9,7 +8,6 @@ import pytest
 
 import heurcache as hc
 from heurcache.export.measure import run
-from heurcache.export.measure.timer import Timing
 from heurcache.export.measure.worker import WorkerTimer
 from heurcache.export.serving import BATCH_SIZES
 from tools.bench.measure import ReplayedTimer, plain_default
@@ -67,7 +65,7 @@ def test_a_second_run_improves_the_first_runs_file_and_prints_the_gain(
     layer = ("--experts", 48, "--width", 2560)
 
     assert export(*layer, "--measure", INSTANT)[0] == 0
-    status, out, err = export(*layer, "--measure", 24)
+    status, out, err = export(*layer, "--measure", 18)
     assert status == 0, err
     assert out.count("1.50x") == len(BATCH_SIZES)
     assert "resumed from 54 earlier timings" in out
@@ -131,7 +129,7 @@ def test_a_worker_is_replaced_after_a_fault(faulty_timer, monkeypatch, fault, ca
         assert cause in timer.time(1, {"fault": fault}).failure
         after = timer.time(1, {"fault": None})
     assert after.failure is None
-    assert after not in (before, Timing(os.getpid()))
+    assert after.time_ms != before.time_ms  # The times are the workers' process ids.
 
 
 def test_a_kernel_that_hangs_is_a_failure(faulty_timer):

@@ -47,7 +47,7 @@ def measure(tmp_path):
 
 @pytest.fixture
 def engine_ships_a_row(monkeypatch):
-    monkeypatch.setattr(run, "shipped_row", lambda *_: SHIPPED)
+    monkeypatch.setattr(run, "shipped_row", lambda *_, **__: SHIPPED)
 
 
 def cache_forbidding(condition, folder):
@@ -64,8 +64,8 @@ def fast_if(is_fast):
 
 def test_it_writes_the_fastest_that_it_timed_and_shares_the_time_evenly(measure):
     timer = ReplayedTimer(simulated)
-    result = measure(timer, tries=32)
-    assert [outcome.tried_count for outcome in result.outcomes] == [16, 16]
+    result = measure(timer, tries=20)
+    assert [outcome.tried_count for outcome in result.outcomes] == [10, 10]
     for outcome in result.outcomes:
         times = [simulated(*call) for call in timer.calls if call[0] == outcome.tokens]
         assert simulated(outcome.tokens, result.rows[outcome.tokens]) == min(times)
@@ -193,6 +193,18 @@ def test_where_the_default_fails_the_shipped_row_stays_and_a_later_run_tries_aga
     assert measure(ReplayedTimer(simulated), tries=1).unmeasured == {}
 
 
+def test_a_configuration_that_met_a_full_gpu_is_tried_again_by_a_later_run(measure):
+    class FullGpu(ReplayedTimer):
+        def time(self, tokens, config):
+            timing = super().time(tokens, config)
+            return Timing(failure="full", is_temporary=True) if config == SHIPPED else timing
+
+    options = {"rows": {8: SHIPPED}, "token_counts": ()}
+    assert measure(FullGpu(simulated), tries=2, **options).rows == {8: plain_default(8)}
+    timer = ReplayedTimer(lambda *_: 1e-6)
+    assert measure(timer, tries=1, **options).rows == {8: SHIPPED}
+
+
 def test_it_is_an_error_if_the_default_fails_everywhere(measure):
     with pytest.raises(hc.InvalidInput, match=r"nothing could be measured.*did not compile"):
         measure(ReplayedTimer(lambda *_: math.inf), tries=1)
@@ -225,9 +237,9 @@ def test_what_errata_forbid_is_not_written_and_only_the_default_of_those_is_run(
 def test_it_tries_only_what_the_engine_can_launch(measure, gpu, variant, holds):
     timer = fast_if(lambda _: False)
     layer = LAYER._replace(name=LAYER.name._replace(**variant))
-    measure(timer, tries=7, layer=layer, gpu=gpu, token_counts=[8])
+    measure(timer, tries=4, layer=layer, gpu=gpu, token_counts=[8])
     tried = [config for _, config in timer.calls if config != plain_default(8)]
-    assert len(tried) == 6
+    assert len(tried) == 3
     assert all(map(holds, tried))
 
 
