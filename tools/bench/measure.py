@@ -36,7 +36,7 @@ from heurcache.formats.serving.files import FileName
 from tools import simulate_table
 
 # The number of configurations that are tried for each token count, the default included.
-BUDGETS = (2, 5, 15, 30)
+BUDGETS = (2, 5, 15)
 NEAR_BEST = 1.01
 UNLISTED_TIME = 1.1
 # No engine ships a file for this name, so no shipped row joins in.
@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("times", choices=["pipeweave", "simulated"])
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--models", type=Path)
-    parser.add_argument("--layers", type=int, default=3, help="PipeWeave's layers for each GPU")
+    parser.add_argument("--layers", type=int, default=2, help="PipeWeave's layers for each GPU")
     options = parser.parse_args()
     is_simulated = options.times == "simulated"
     if not is_simulated and options.folder is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from heurcache._runtime.text import brief
@@ -21,6 +22,8 @@ RULE_FEATURES = (
 
 _KEYS_BY_FOLDED_NAME = {key.casefold(): key for key in KEYS + AMD_KEYS}
 _KNOWN_KEYS = frozenset(KEYS + AMD_KEYS)
+_values_of_keys = itemgetter(*KEYS)
+_tile_of = itemgetter(*TILE)
 
 _MIN_TILE = 16
 _MIN_8_BIT_DEPTH = 32
@@ -101,7 +104,7 @@ def _read_options(config: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _why_unlaunchable(features: Facts, config: Mapping[str, Any]) -> str | None:
-    m, n, k, group, warps, stages = (config[key] for key in KEYS)
+    m, n, k, group, warps, stages = _values_of_keys(config)
     is_nvidia = bool(features["capability"])
     if min(m, n, k) < _MIN_TILE or any(size.bit_count() != 1 for size in (m, n, k, warps)):
         return f"needs tiles of at least {_MIN_TILE}, and those and the warps in powers of two"
@@ -123,7 +126,7 @@ def _why_unlaunchable(features: Facts, config: Mapping[str, Any]) -> str | None:
 
 def _why_unfit_for_scales(features: Facts, config: Mapping[str, Any]) -> str | None:
     """Check the tile against the blocks of weights that share one quantisation scale."""
-    m, n, k = (config[key] for key in TILE)
+    m, n, k = _tile_of(config)
     block_n, block_k = features["block_n"], features["block_k"]  # 0 where there are no blocks.
     if block_k % k:
         return f"would give wrong numbers: BLOCK_SIZE_K must divide the scales' block of {block_k}"
