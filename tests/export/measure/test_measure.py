@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,10 @@ TOKEN_COUNTS = (8, 1024)
 SHIPPED = dict(zip(KEYS, (32, 32, 32, 3, 2, 2), strict=True))  # It is none of the candidates.
 FIXTURE = Path(__file__).parents[2] / "fixtures/moe-timings-1"
 
-simulated = partial(simulated_time, LAYER)
+
+def simulated(tokens, config):
+    """Return a made-up time. The default is so slow that any model finds something faster."""
+    return 1000.0 if config == plain_default(tokens) else simulated_time(LAYER, tokens, config)
 
 
 @pytest.fixture
