@@ -78,6 +78,18 @@ def refuse_to_wait_in_signal_handler(key: object) -> None:
         )
 
 
+def raise_if_caused_by_interruption(key: object, error: Exception) -> None:
+    """Raise `WouldDeadlock` if a loader's error is no fault of the key, and so must not be shared.
+
+    A signal handler that has interrupted an import sees the module half made.
+    """
+    if isinstance(error, (ImportError, AttributeError)) and signals.in_signal_handler():
+        raise WouldDeadlock(
+            f"a signal handler cannot load {key} while the code that it interrupted is importing "
+            f"a module. Call again later. The cause: {error}"
+        ) from error
+
+
 def copy_of(error: Exception) -> Exception:
     """Return a copy of `error` without its traceback.
 

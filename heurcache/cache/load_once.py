@@ -22,7 +22,7 @@ from heurcache._runtime.forking import renew_after_fork
 from heurcache._runtime.lock import SignalSafeLock
 from heurcache._runtime.sharing import remember
 from heurcache.cache.background import start_if_possible
-from heurcache.cache.flight import Entry, Flight, copy_of
+from heurcache.cache.flight import Entry, Flight, copy_of, raise_if_caused_by_interruption
 
 _log = logging.getLogger(__name__)
 
@@ -247,6 +247,7 @@ class LoadOnce(Generic[K, V]):
                 value = self._load(key)
                 entry = Entry(value, self._size_of(value))
             except Exception as error:
+                raise_if_caused_by_interruption(key, error)
                 level, message = self._record_failure(key, flight, error)
             else:
                 level, message = self._record_success(key, flight, entry, self._clock() - started)

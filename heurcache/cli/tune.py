@@ -10,6 +10,7 @@ import typer
 
 from heurcache._runtime.files import check_replaceable
 from heurcache._runtime.text import brief
+from heurcache.cache.view import CacheView
 from heurcache.cli import _workloads
 from heurcache.cli._options import ForceOption, JsonOption, ModelsOption, open_cache
 from heurcache.cli._output import (
@@ -110,6 +111,7 @@ def command(
     to_time, notes = selection.kernels_to_time(
         problems,
         kernels,
+        CacheView(cache, str(device)),
         only=[name.strip() for listed in only or () for name in listed.split(",")],
         max_batch=max_batch,
         max_bytes=max_gib * 2**30,

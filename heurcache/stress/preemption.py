@@ -71,7 +71,7 @@ class _WatchedLock:
         return getattr(self._lock, name)
 
 
-class _WatchedSignalSafeLock(SignalSafeLock):
+class _WatchedSignalSafeLock(SignalSafeLock):  # type: ignore[misc]
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         return _acquire_and_report(super().acquire, blocking, timeout)
 

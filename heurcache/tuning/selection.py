@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from heurcache._runtime.files import StrPath, open_text, write_atomically
 from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.errors import InvalidInput
+from heurcache.families.conv import CONV
 from heurcache.families.conv.keys import is_find_key
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.timings import Result
@@ -19,6 +21,7 @@ _MAX_WINNERS_CHARS = 2**26
 def kernels_to_time(
     workload: Iterable[ConvProblem],
     source: str | None,
+    view: CacheView,
     *,
     only: Sequence[str] = (),
     max_batch: int | None = None,
@@ -27,13 +30,20 @@ def kernels_to_time(
     """Return the problems to time, each with the names of the kernels that apply to it.
 
     The second result counts, by cause, the problems that were changed or passed over. `source` is
-    the "module:name" of the user's kernels, or `None` for the built-in ones.
+    the "module:name" of the user's kernels, or `None` for the built-in ones. Kernels that the
+    errata in `view` forbid are left out, since they may hang the device.
     """
     problems, notes = tuner.runnable(workload, max_batch=max_batch, max_bytes=max_bytes)
     kernels = tuner.applicable_kernels(problems, source, only)
     if unserved := len(problems) - len(kernels):
         notes["passed over, as no kernel applies"] = unserved
-    return kernels, notes
+    allowed = {}
+    for problem, names in kernels.items():
+        forbidden = view.forbidden_kernels(CONV, problem.facts(), names)
+        notes.update(f"not timed with {name}, which errata forbid" for name in forbidden)
+        if len(forbidden) < len(names):
+            allowed[problem] = [name for name in names if name not in forbidden]
+    return allowed, notes
 
 
 def top_kernels(

@@ -33,6 +33,7 @@ _FORWARD_ARGUMENTS = 9
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _NO_GRADIENT = "does not require grad"  # From autograd's error for a loss without a graph.
+_NOT_THE_PARENT = "can only test a child process"  # From an error of `multiprocessing`.
 
 # The search for a result's tensors follows this many references, and does not enter these types.
 _MAX_SEARCH_DEPTH = 8
@@ -127,6 +128,8 @@ def _explain(call: ModuleCall, error: BaseException) -> str:
         return f"{name} {error}"
     if not call.training and _NO_GRADIENT in str(error):
         return f"{name} runs a backward pass. Trace it with training=True."
+    if _NOT_THE_PARENT in str(error):
+        return f"{name} uses another process, such as a DataLoader's. Pass the batch as an input."
     if isinstance(error, SideEffect):
         return (
             f"{name} cannot be traced: it tries to {error}, and tracing must change nothing. "

@@ -116,7 +116,7 @@ def let_cpu_stand_in_for_gpu() -> None:
             device_type, dtype = "cpu", dtype or gpu_dtype
         original_init(self, device_type, dtype, *rest, **more)
 
-    torch.autocast.__init__ = init_on_cpu  # type: ignore[method-assign,assignment]
+    torch.autocast.__init__ = init_on_cpu  # type: ignore[method-assign]
 
 
 def bypass_parallel_wrappers() -> None:

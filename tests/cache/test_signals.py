@@ -169,6 +169,20 @@ def test_only_a_handler_stops_waiting_for_another_threads_load(cache, hold, monk
     assert in_child(check) == 0
 
 
+def test_a_half_imported_module_fails_only_the_handlers_own_load(cache, monkeypatch):
+    def half_imported(*_):
+        raise ImportError("partially initialized module")
+
+    def check():
+        signal.signal(signal.SIGUSR1, lambda *_: cache.get_model("gfx942"))
+        with monkeypatch.context() as patch, pytest.raises(HeurcacheError, match="importing"):
+            patch.setattr(source, "build_model", half_imported)
+            signal.raise_signal(signal.SIGUSR1)
+        return cache.get_model("gfx942").arch == "gfx942"
+
+    assert in_child(check) == 0
+
+
 def test_real_interrupts_never_leave_the_lock_held():
     """With a plain lock, this fails on Python 3.14."""
     lock, is_armed = SignalSafeLock(), False

@@ -175,3 +175,14 @@ def test_the_check_passes_the_definition_and_sees_any_one_wrong_output(problem, 
     assert "float64" in trial.fault(y.astype(float)) and "shape" in trial.fault(y[None])
     y.flat[where % y.size] += error
     assert "off by" in trial.fault(y)
+
+
+def test_a_kernel_that_errata_forbid_is_not_run(cli, table, workload, tmp_path, monkeypatch):
+    (errata := tmp_path / "errata.toml").write_text(
+        '[[erratum]]\narch = "cpu"\nkernel = "right"\nreason = "hangs"\nwhen = { batch = 2 }\n'
+    )
+    monkeypatch.setenv("HEURCACHE_ERRATA", str(errata))
+    path, keys = workload(2)
+    _, _, err = cli("tune", path, "-o", table, "--kernels", TOYS + "FAULTY", "--only", "right")
+    assert [row["problem"] for row in rows(table)] == keys[:1]
+    assert "1 of 2 problems: not timed with right, which errata forbid" in err

@@ -79,7 +79,7 @@ def _winograd(tile: int, problem: ConvProblem, x: Array, w: Array) -> Array:
                 channel_stride,
             ),
         )
-        values = as_float32(tiles).reshape(span * span, -1)
+        values: Array = as_float32(tiles).reshape(span * span, -1)
         if _has_outlier(values):
             raise _Unsuitable
         # Transform the input tiles, multiply them by the filters, and transform them back.
