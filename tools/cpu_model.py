@@ -1,6 +1,6 @@
 """Rebuild the shipped `cpu` model from the timings that `heurcache tune` measured.
 
-python tools/cpu_model.py [TIMINGS] [-o DIR]
+Usage: python tools/cpu_model.py [TIMINGS] [-o DIR]
 """
 
 import argparse

@@ -1,11 +1,17 @@
-"""ResNet-50's convolutions (version 1.5, which strides in the 3x3), under torchvision's names."""
+"""The convolutions of ResNet-50, under torchvision's names.
+
+This is version 1.5 of the network, in which the 3x3 layer of a block has the stride.
+"""
 
 from typing import NamedTuple
 
 from heurcache.families.conv.problem import ConvProblem
 
-# Each stage's inner width and number of blocks. A block's output is four times as wide.
+STEM_CHANNELS = 64
+# For each stage, the number of channels inside a block, and the number of blocks.
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
+# A block's output has this many times as many channels as its inner layers.
+EXPANSION = 4
 
 
 class Layer(NamedTuple):
@@ -15,24 +21,34 @@ class Layer(NamedTuple):
 
 def layers(batch: int, size: int = 224, *, shrink: int = 1) -> list[Layer]:
     """Return the 53 convolutions in the order that they run, their channels divided by `shrink`."""
-    found: list[Layer] = []
+    network: list[Layer] = []
 
-    def add(name: str, c: int, side: int, k: int, taps: int, stride: int = 1) -> int:
-        problem = ConvProblem((batch, c, side, side), (k, c, taps, taps), stride, taps // 2)
-        found.append(Layer(name, problem))
+    def add(
+        name: str, in_channels: int, side: int, out_channels: int, window: int, stride: int = 1
+    ) -> int:
+        """Add a layer on a square image, and return the side of its output."""
+        problem = ConvProblem(
+            (batch, in_channels, side, side),
+            (out_channels, in_channels, window, window),
+            stride=stride,
+            padding=window // 2,
+        )
+        network.append(Layer(name, problem))
         return problem.output_shape[-1]
 
-    channels = STAGES[0][0] // shrink
-    side = (add("conv1", 3, size, channels, 7, 2) + 1) // 2  # A max pool follows.
-    for stage, (width, blocks) in enumerate(STAGES, 1):
-        width //= shrink
+    channels = STEM_CHANNELS // shrink
+    side = add("conv1", 3, size, channels, window=7, stride=2)
+    side = (side + 1) // 2  # A max pool halves the image.
+    for stage, (full_width, blocks) in enumerate(STAGES, 1):
+        width = full_width // shrink
+        out_channels = EXPANSION * width
         for block in range(blocks):
             prefix = f"layer{stage}.{block}"
             stride = 2 if block == 0 and stage > 1 else 1
-            add(f"{prefix}.conv1", channels, side, width, 1)
-            smaller = add(f"{prefix}.conv2", width, side, width, 3, stride)
-            add(f"{prefix}.conv3", width, smaller, 4 * width, 1)
+            add(f"{prefix}.conv1", channels, side, width, window=1)
+            out_side = add(f"{prefix}.conv2", width, side, width, window=3, stride=stride)
+            add(f"{prefix}.conv3", width, out_side, out_channels, window=1)
             if block == 0:
-                add(f"{prefix}.downsample.0", channels, side, 4 * width, 1, stride)
-            channels, side = 4 * width, smaller
-    return found
+                add(f"{prefix}.downsample.0", channels, side, out_channels, window=1, stride=stride)
+            channels, side = out_channels, out_side
+    return network

@@ -1,6 +1,6 @@
-"""ResNet-50 twice: in torch, and in numpy with its convolutions left to a dispatcher."""
+"""Two versions of ResNet-50: one in torch, and one in numpy that calls a dispatcher."""
 
-import contextvars
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,27 +9,32 @@ from numpy.typing import NDArray
 from torch import nn
 
 from heurcache.dispatch import Dispatcher
-from tools.resnet50_layers import STAGES, layers
+from tools.resnet50_layers import EXPANSION, STAGES, STEM_CHANNELS, layers
 
-NAMES = [layer.name for layer in layers(1)]
+LAYER_NAMES = [layer.name for layer in layers(1)]
+_BLOCK_NAMES = [name.removesuffix(".conv3") for name in LAYER_NAMES if name.endswith(".conv3")]
+_NORM_EPSILON = 1e-5  # This is the default of `nn.BatchNorm2d`.
 
 Array = NDArray[np.float32]
 
 # The layers that this thread has run, ending with the current one. Kernels can read it too.
-trail: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("trail", default=())
+recent_layers: ContextVar[tuple[str, ...]] = ContextVar("recent_layers", default=())
 
 
 class Block(nn.Module):
+    """A bottleneck block. The `first` of a stage has a convolution on its shortcut."""
+
     def __init__(self, channels: int, width: int, stride: int, *, first: bool) -> None:
         super().__init__()
         self.conv1, self.bn1 = conv_and_norm(channels, width, 1)
         self.conv2, self.bn2 = conv_and_norm(width, width, 3, stride)
-        self.conv3, self.bn3 = conv_and_norm(width, 4 * width, 1)
-        shortcut = conv_and_norm(channels, 4 * width, 1, stride) if first else ()
+        self.conv3, self.bn3 = conv_and_norm(width, EXPANSION * width, 1)
+        shortcut = conv_and_norm(channels, EXPANSION * width, 1, stride) if first else ()
         self.downsample = nn.Sequential(*shortcut)
 
     def forward(self, x: torch.Tensor) -> Any:
-        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        y = self.bn1(self.conv1(x)).relu()
+        y = self.bn2(self.conv2(y)).relu()
         return (self.bn3(self.conv3(y)) + self.downsample(x)).relu()
 
 
@@ -38,55 +43,62 @@ class Reference(nn.Module):
 
     def __init__(self, shrink: int) -> None:
         super().__init__()
-        channels = STAGES[0][0] // shrink
+        channels = STEM_CHANNELS // shrink
         self.conv1, self.bn1 = conv_and_norm(3, channels, 7, 2)
         for number, (width, count) in enumerate(STAGES, 1):
             width //= shrink
-            blocks = [Block(channels, width, min(number, 2), first=True)]
-            channels = 4 * width
+            stride = 1 if number == 1 else 2
+            blocks = [Block(channels, width, stride, first=True)]
+            channels = EXPANSION * width
             blocks += [Block(channels, width, 1, first=False) for _ in range(count - 1)]
             self.add_module(f"layer{number}", nn.Sequential(*blocks))
         self.fc = nn.Linear(channels, 1000)
 
     def forward(self, x: torch.Tensor) -> Any:
-        x = nn.functional.max_pool2d(self.bn1(self.conv1(x)).relu(), 3, 2, 1)
+        x = nn.functional.max_pool2d(self.bn1(self.conv1(x)).relu(), 3, stride=2, padding=1)
         for number in range(1, len(STAGES) + 1):
             x = self.get_submodule(f"layer{number}")(x)
         return self.fc(x.mean((2, 3)))
 
 
-def conv_and_norm(c: int, k: int, taps: int, stride: int = 1) -> tuple[nn.Module, nn.Module]:
-    return nn.Conv2d(c, k, taps, stride, taps // 2, bias=False), nn.BatchNorm2d(k)
+def conv_and_norm(
+    in_channels: int, out_channels: int, window: int, stride: int = 1
+) -> tuple[nn.Module, nn.Module]:
+    conv = nn.Conv2d(in_channels, out_channels, window, stride, padding=window // 2, bias=False)
+    return conv, nn.BatchNorm2d(out_channels)
 
 
 class Network:
     """The network in numpy, with its convolutions left to a dispatcher."""
 
     def __init__(self, reference: Reference, dispatcher: Dispatcher) -> None:
-        self._weights = {name: one.numpy() for name, one in reference.state_dict().items()}
-        self._geometry = {name: (one.stride, one.padding) for name, one in layers(1)}
+        self._weights = {name: tensor.numpy() for name, tensor in reference.state_dict().items()}
+        self._problems = dict(layers(1))
         self._dispatcher = dispatcher
 
     def conv(self, name: str, x: Array) -> Any:
-        trail.set((*trail.get()[-len(NAMES) :], name))
-        return self._dispatcher.conv(x, self._weights[f"{name}.weight"], *self._geometry[name])
+        """Run the convolution of this name."""
+        recent_layers.set((*recent_layers.get()[-len(LAYER_NAMES) :], name))
+        weight, problem = self._weights[f"{name}.weight"], self._problems[name]
+        return self._dispatcher.conv(x, weight, problem.stride, problem.padding)
 
     def logits(self, x: Array) -> Any:
-        x = max_pool(relu(self._normed("conv1", x)))
-        for block in (name.removesuffix(".conv3") for name in NAMES if name.endswith(".conv3")):
-            y = relu(self._normed(f"{block}.conv2", relu(self._normed(f"{block}.conv1", x))))
-            y = self._normed(f"{block}.conv3", y)
-            y += self._normed(f"{block}.downsample.0", x) if block.endswith(".0") else x
+        x = max_pool(relu(self._conv_and_norm("conv1", x)))
+        for block in _BLOCK_NAMES:
+            y = relu(self._conv_and_norm(f"{block}.conv1", x))
+            y = relu(self._conv_and_norm(f"{block}.conv2", y))
+            y = self._conv_and_norm(f"{block}.conv3", y)
+            y += self._conv_and_norm(f"{block}.downsample.0", x) if block.endswith(".0") else x
             x = relu(y)
         return x.mean((2, 3)) @ self._weights["fc.weight"].T + self._weights["fc.bias"]
 
-    def _normed(self, name: str, x: Array) -> Any:
+    def _conv_and_norm(self, name: str, x: Array) -> Any:
         norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
         gain, bias, mean, variance = (
             self._weights[f"{norm}.{part}"][:, None, None]
             for part in ("weight", "bias", "running_mean", "running_var")
         )
-        scale = gain / np.sqrt(variance + 1e-5)
+        scale = gain / np.sqrt(variance + _NORM_EPSILON)
         y = self.conv(name, x)
         y *= scale
         y += bias - mean * scale
@@ -98,7 +110,7 @@ def relu(x: Array) -> Any:
 
 
 def max_pool(x: Array) -> Any:
-    """3x3 with a stride of 2. It follows a ReLU, so zeros will do as padding."""
+    """Pool 3x3 windows with a stride of 2. The input is never negative, so we pad with zeros."""
     x = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)))
     x = np.maximum(np.maximum(x[:, :, :-2:2], x[:, :, 1:-1:2]), x[:, :, 2::2])
     return np.maximum(np.maximum(x[..., :-2:2], x[..., 1:-1:2]), x[..., 2::2])

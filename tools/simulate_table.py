@@ -1,6 +1,6 @@
 """Write a made-up table of tiled matmul timings, for tests and for checks of time and memory.
 
-No figure of quality may come from it, and no model trained on it may be shipped.
+Do not report a model's accuracy on this table, and do not ship a model that was trained on it.
 
     python tools/simulate_table.py timings.csv --problems 1000 --configs 30
 """
@@ -17,73 +17,120 @@ import numpy as np
 PROBLEM = ("m", "k", "n", "dtype")
 CONFIG = ("block_m", "block_n", "block_k", "num_stages", "num_warps")
 
-_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+_TILE_SIDES = (16, 32, 64, 128, 256)
+
+# The limits of one compute unit of the imaginary GPU.
 _SHARED_BYTES = 227 * 1024
-_TILES = (16, 32, 64, 128, 256)
+_REGISTERS = 65536
+_MAX_REGISTERS_PER_THREAD = 255
+_MAX_RESIDENT_BLOCKS = 12
+_WARP_SIZE = 32
+
+_LAUNCH_MS = 0.004
+# This share of the runs are slow outliers, by this many standard deviations of the noise.
+_OUTLIER_SHARE, _OUTLIER_DEVIATIONS = 0.005, 20
 
 
 def problems(count: int, seed: int = 0) -> list[dict[str, Any]]:
-    """Sizes from 16 to 16,384: some powers of two, some aligned, some neither."""
+    """Return problems with sizes from 16 to 16,384.
+
+    Some sizes are powers of two, some are multiples of 8, 16 or 64, and some are neither.
+    """
     random = np.random.default_rng(seed)
-    sizes = 2 ** random.uniform(4, 14, (count, 3))
-    steps = random.choice([0, 1, 8, 16, 64], (count, 3))
-    aligned = np.ceil(sizes / np.maximum(steps, 1)) * steps
-    whole = np.where(steps == 0, 2 ** np.log2(sizes).round(), aligned).astype(int).tolist()
-    types = random.choice(list(_BYTES), count).tolist()
-    return [dict(zip(PROBLEM, (*s, t), strict=True)) for s, t in zip(whole, types, strict=True)]
+    real_sizes = 2 ** random.uniform(4, 14, (count, 3))
+    multiples = random.choice([0, 1, 8, 16, 64], (count, 3))  # 0 stands for a power of two.
+    rounded_up = np.ceil(real_sizes / np.maximum(multiples, 1)) * multiples
+    powers_of_two = 2 ** np.log2(real_sizes).round()
+    sizes = np.where(multiples == 0, powers_of_two, rounded_up).astype(int).tolist()
+    dtypes = random.choice(list(_ELEMENT_BYTES), count).tolist()
+    return [
+        {"m": m, "k": k, "n": n, "dtype": dtype}
+        for (m, k, n), dtype in zip(sizes, dtypes, strict=True)
+    ]
 
 
 def configs(count: int, seed: int = 0) -> list[dict[str, Any]]:
-    """Up to 1,000 configurations."""
-    space = list(product(_TILES, _TILES, _TILES[:4], (1, 2, 3, 4, 5), (2, 4, 8)))
-    plausible = [one for one in space if 4 <= one[0] * one[1] / (32 * one[4]) <= 256]
+    """Return a random choice of plausible configurations. There are 1,340 in all."""
+    space = product(_TILE_SIDES, _TILE_SIDES, _TILE_SIDES[:4], (1, 2, 3, 4, 5), (2, 4, 8))
+    plausible = [
+        (tile_m, tile_n, tile_k, stages, warps)
+        for tile_m, tile_n, tile_k, stages, warps in space
+        if 4 <= _accumulators_per_thread(tile_m, tile_n, warps) <= 256
+    ]
     chosen = np.random.default_rng(seed).permutation(plausible)[:count].tolist()
-    return [dict(zip(CONFIG, one, strict=True)) for one in chosen]
+    return [dict(zip(CONFIG, values, strict=True)) for values in chosen]
+
+
+def _accumulators_per_thread(tile_m: Any, tile_n: Any, warps: Any) -> Any:
+    return tile_m * tile_n / (_WARP_SIZE * warps)
 
 
 def times_ms(problem: dict[str, Any], candidates: Any, units: int = 132) -> Any:
-    """Return noiseless times for rows of `CONFIG`; inf where shared memory is too small."""
-    m, k, n, size = problem["m"], problem["k"], problem["n"], _BYTES[problem["dtype"]]
+    """Return the time without noise of each candidate, on a GPU of `units` compute units.
+
+    `candidates` has a row of `CONFIG`'s values for each. The time is infinite for a candidate that
+    needs too much shared memory. All constants are invented, to give the usual trade-offs.
+    """
+    m, k, n = problem["m"], problem["k"], problem["n"]
+    element_bytes = _ELEMENT_BYTES[problem["dtype"]]
     tile_m, tile_n, tile_k, stages, warps = np.asarray(candidates, float).T
-    quirk = np.sin(np.outer([1.3, 2.1, 3.7], tile_m + 3 * tile_n + 7 * tile_k + stages * warps))
-    aligned = (k % 16 == 0) + (n % 16 == 0)
-    shared = (tile_m + tile_n) * tile_k * size * stages
-    held = tile_m * tile_n / (32 * warps)
-    registers = np.minimum(held + 40 + (2 - aligned) * tile_k / 2, 255) * 32 * warps
-    resident = np.clip(np.minimum(_SHARED_BYTES // shared, 65536 // registers), 1, 12)
-    blocks = np.ceil(m / tile_m) * np.ceil(n / tile_n)
-    rate = 11e9 / size * np.where((tile_m >= 64) & (warps >= 4), 1, 0.55)
-    compute = 2 * tile_m * tile_n * tile_k / rate * np.where(held > 200, 4, 1)
-    load = (tile_m + tile_n) * tile_k * size / 6e7 * (1 + (2 - aligned) * (0.3 + 3 / warps))
-    step = (compute**3 + load**3) ** (1 / 3) * np.where(k % tile_k, 1.08, 1)
-    latency = 5e-4 / (stages if aligned == 2 else np.minimum(stages, 1.5))
+    unaligned_sizes = sum(size % 16 != 0 for size in (k, n))
 
-    def wave(together: Any) -> Any:
-        loop = np.hypot(together * step, latency + step) * np.ceil(k / tile_k)
-        return np.where(together > 0, loop + 4e-4 + 1e-5 * held + 1e-4 * stages, 0)
+    # Shared memory and registers limit how many blocks a compute unit runs at once.
+    stage_bytes = (tile_m + tile_n) * tile_k * element_bytes
+    shared_bytes = stage_bytes * stages
+    accumulators = _accumulators_per_thread(tile_m, tile_n, warps)
+    wanted_registers = accumulators + 40 + unaligned_sizes * tile_k / 2
+    block_registers = np.minimum(wanted_registers, _MAX_REGISTERS_PER_THREAD) * _WARP_SIZE * warps
+    fitting_blocks = np.minimum(_SHARED_BYTES // shared_bytes, _REGISTERS // block_registers)
+    resident_blocks = np.clip(fitting_blocks, 1, _MAX_RESIDENT_BLOCKS)
 
-    full, rest = np.divmod(np.ceil(blocks / units), resident)
-    busy = full * wave(resident) + wave(rest)
-    memory = (m * k + k * n + m * n) * size / 2.5e9
-    drift = 0.06 * quirk[0] + 0.04 * quirk[1] * (size - 3) + 0.04 * quirk[2] * np.sin(np.log(k * n))
-    total = 0.004 + np.hypot(busy, memory) * np.exp(drift)
-    return np.where(shared > _SHARED_BYTES, np.inf, total)
+    # One step of the loop over k takes a little longer than the slower of computing and loading.
+    flops_per_ms = 11e9 / element_bytes * np.where((tile_m >= 64) & (warps >= 4), 1, 0.55)
+    spill_penalty = np.where(accumulators > 200, 4, 1)
+    compute_ms = 2 * tile_m * tile_n * tile_k / flops_per_ms * spill_penalty
+    load_ms = stage_bytes / 6e7 * (1 + unaligned_sizes * (0.3 + 3 / warps))
+    step_ms = (compute_ms**3 + load_ms**3) ** (1 / 3) * np.where(k % tile_k, 1.08, 1)
+    # More stages hide more of the memory's latency, but hardly so for unaligned loads.
+    latency_ms = 5e-4 / (np.minimum(stages, 1.5) if unaligned_sizes else stages)
+
+    def wave_ms(blocks: Any) -> Any:
+        """Return the time for which a compute unit is busy with this many blocks at once."""
+        loop_ms = np.hypot(blocks * step_ms, latency_ms + step_ms) * np.ceil(k / tile_k)
+        return np.where(blocks > 0, loop_ms + 4e-4 + 1e-5 * accumulators + 1e-4 * stages, 0)
+
+    blocks_per_unit = np.ceil(np.ceil(m / tile_m) * np.ceil(n / tile_n) / units)
+    full_waves, last_wave_blocks = np.divmod(blocks_per_unit, resident_blocks)
+    busy_ms = full_waves * wave_ms(resident_blocks) + wave_ms(last_wave_blocks)
+    memory_ms = (m * k + k * n + m * n) * element_bytes / 2.5e9
+
+    # Each configuration also has repeatable quirks of a few percent, which no formula predicts.
+    quirks = np.sin(np.outer([1.3, 2.1, 3.7], tile_m + 3 * tile_n + 7 * tile_k + stages * warps))
+    log_quirk = (
+        0.06 * quirks[0]
+        + 0.04 * quirks[1] * (element_bytes - 3)
+        + 0.04 * quirks[2] * np.sin(np.log(k * n))
+    )
+    total_ms = _LAUNCH_MS + np.hypot(busy_ms, memory_ms) * np.exp(log_quirk)
+    return np.where(shared_bytes > _SHARED_BYTES, np.inf, total_ms)
 
 
 def rows(
     shapes: list[dict[str, Any]], candidates: list[dict[str, Any]], noise: float = 0.02
 ) -> Iterator[list[Any]]:
-    """Give the header and then the rows, with -1 for a failed run and a few slow outliers."""
+    """Yield the header and then the rows. A run that failed has the time -1."""
     random = np.random.default_rng(0)
-    values = [list(one.values()) for one in candidates]
-    matrix = np.array(values, float)
+    config_values = [list(candidate.values()) for candidate in candidates]
+    matrix = np.array(config_values, float)
     yield [*PROBLEM, *CONFIG, "time_ms"]
     for shape in shapes:
-        errors = random.normal(0, noise, len(values)) + 20 * noise * (
-            random.random(len(values)) < 0.005
-        )
-        for config, time in zip(values, times_ms(shape, matrix) * np.exp(errors), strict=True):
-            yield [*shape.values(), *config, f"{time:.6g}" if time < np.inf else -1]
+        log_errors = random.normal(0, noise, len(candidates))
+        is_outlier = random.random(len(candidates)) < _OUTLIER_SHARE
+        log_errors[is_outlier] += _OUTLIER_DEVIATIONS * noise
+        noisy_ms = times_ms(shape, matrix) * np.exp(log_errors)
+        for values, time_ms in zip(config_values, noisy_ms, strict=True):
+            yield [*shape.values(), *values, f"{time_ms:.6g}" if time_ms < np.inf else -1]
 
 
 def write(path: Path, problem_count: int, config_count: int) -> Path:

@@ -1,4 +1,4 @@
-"""The shipped `cpu` model, its timings and the tools that make and measure it."""
+"""Tests the shipped `cpu` model, its timings, and the tools that make and measure it."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ from tools import cpu_workload
 from tools.resnet50_layers import layers
 
 ROOT = Path(__file__).parents[2]
-RESNET = [one.problem for one in layers(16)]
+RESNET = [layer.problem for layer in layers(16)]
 
 
 @pytest.fixture(scope="module")
@@ -35,19 +35,20 @@ def test_it_learnt_from_these_timings_and_no_layer_of_resnet50(records, cache):
 
 def test_it_knows_every_built_in_kernel(cache):
     pytest.importorskip("torch")
-    assert set(cache.get_model("cpu").candidates) == {one.name for one in builtin_kernels()}
+    assert set(cache.get_model("cpu").candidates) == {kernel.name for kernel in builtin_kernels()}
 
 
-@pytest.mark.parametrize("left_out", ["nothing", "torch"])
-def test_it_beats_the_fixed_order_on_its_timings(records, cache, left_out):
-    ours = fixed = 0.0
+@pytest.mark.parametrize("with_torch", [True, False])
+def test_it_beats_the_fixed_order_on_its_timings(records, cache, with_torch):
+    model_loss = fixed_order_loss = 0.0
     for record in records:
         times = dict(zip(record.candidates, record.times_ms, strict=True))
-        names = [name for name in times if not name.startswith(left_out)]
+        names = [name for name in times if with_torch or not name.startswith("torch")]
         best = min(times[name] for name in names)
-        ours += math.log(times[cache.rank("cpu", record.problem, candidates=names).best] / best)
-        fixed += math.log(times[names[0]] / best)
-    assert ours < fixed / 2
+        pick = cache.rank("cpu", record.problem, candidates=names).best
+        model_loss += math.log(times[pick] / best)
+        fixed_order_loss += math.log(times[names[0]] / best)
+    assert model_loss < fixed_order_loss / 2
 
 
 def test_the_workload_is_seeded_and_leaves_resnet50_out():
@@ -62,4 +63,6 @@ def test_the_benchmark_runs(capsys):
 
     bench_kernels.main(["--batch", "1", "--rounds", "1", "--shrink", "16"])
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 1 + len(set(RESNET)) + 5 and "dispatcher / conv2d" in lines[-1]
+    # There is a header, a line for each distinct layer, and five totals.
+    assert len(lines) == 1 + len(set(RESNET)) + 5
+    assert "dispatcher / conv2d" in lines[-1]

@@ -2,7 +2,8 @@
 
     python tools/bench/cpu_kernels.py [--batch 16] [--rounds 5]
 
-All take and return NCHW numpy arrays. They take turns within each round, and the best round counts.
+All of them take and return NCHW numpy arrays. They take turns within each round, and each one's
+fastest round counts. The dispatcher is timed both with and without the kernels that call torch.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from functools import partial
 import torch
 
 from heurcache import ConvProblem
-from heurcache.dispatch import Dispatcher
+from heurcache.dispatch import Dispatcher, Kernel
 from heurcache.dispatch.kernels import builtin_kernels
 from heurcache.tuning.measure import settle
 from heurcache.tuning.trial import Array, Trial
@@ -29,7 +30,8 @@ def conv2d(problem: ConvProblem, x: Array, w: Array) -> Array:
     return torch.nn.functional.conv2d(*tensors, None, problem.stride, problem.padding).numpy()
 
 
-def best_ms(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
+def fastest_times_ms(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
+    """Time the runs in turn for some rounds, and return each one's shortest time."""
     best = dict.fromkeys(runs, math.inf)
     for _ in range(rounds):
         for name, run in runs.items():
@@ -40,9 +42,34 @@ def best_ms(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
     return best
 
 
-def in_turn(runs: Sequence[Run]) -> None:
+def run_all(runs: Sequence[Run]) -> None:
     for run in runs:
         run()
+
+
+def calls_for(
+    problem: ConvProblem, x: Array, w: Array, dispatchers: Mapping[str, Dispatcher]
+) -> dict[str, Run]:
+    """Return torch's call and each dispatcher's call on the problem."""
+    calls: dict[str, Run] = {"conv2d": partial(conv2d, problem, x, w)}
+    for name, dispatcher in dispatchers.items():
+        calls[name] = partial(dispatcher.conv, x, w, stride=problem.stride, padding=problem.padding)
+    return calls
+
+
+def kernel_runs_for(
+    problem: ConvProblem, x: Array, w: Array, kernels: Sequence[Kernel]
+) -> dict[str, Run]:
+    """Return a direct call of each kernel that can run the problem."""
+    return {
+        kernel.name: partial(kernel.run, problem, x, w)
+        for kernel in kernels
+        if kernel.applies is None or kernel.applies(problem)
+    }
+
+
+def print_ratio(label: str, our_ms: float, their_ms: float) -> None:
+    print(f"{label:42} {our_ms / their_ms:.3f}  ({our_ms:.0f} ms / {their_ms:.0f} ms)")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -52,53 +79,54 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divide the channels by this")
     options = parser.parse_args(arguments)
     problems = [layer.problem for layer in layers(options.batch, shrink=options.shrink)]
-    kernels, plain = builtin_kernels(), builtin_kernels(torch=False)
-    dispatchers = {"dispatcher": Dispatcher(), "without torch": Dispatcher(kernels=plain)}
+    kernels, numpy_kernels = builtin_kernels(), builtin_kernels(torch=False)
+    dispatchers = {
+        "dispatcher": Dispatcher(),
+        "numpy dispatcher": Dispatcher(kernels=numpy_kernels),
+    }
 
-    total: dict[str, float] = dict.fromkeys([*dispatchers, "conv2d", "best", "best without"], 0.0)
+    total_ms = dict.fromkeys([*dispatchers, "conv2d", "best", "numpy best"], 0.0)
     calls: dict[ConvProblem, dict[str, Run]] = {}
     print(f"{'layer':34} count  dispatcher  conv2d    best (ms)")
     for problem, count in Counter(problems).items():
         trial = Trial(problem)
         x, w = trial.x.copy(), trial.w.copy()
-        calls[problem] = {"conv2d": partial(conv2d, problem, x, w)} | {
-            name: partial(one.conv, x, w, stride=problem.stride, padding=problem.padding)
-            for name, one in dispatchers.items()
-        }
-        own: dict[str, Run] = {
-            kernel.name: partial(kernel.run, problem, x, w)
-            for kernel in kernels
-            if kernel.applies is None or kernel.applies(problem)
-        }
-        for name, run in (calls[problem] | own).items():
+        calls[problem] = calls_for(problem, x, w, dispatchers)
+        kernel_runs = kernel_runs_for(problem, x, w, kernels)
+        runs = calls[problem] | kernel_runs
+        for name, run in runs.items():
             if fault := trial.fault(run()):
                 raise SystemExit(f"{name} on {problem}: {fault}")
-        ms = best_ms(calls[problem] | own, options.rounds)
-        winner = min(own, key=ms.__getitem__)
-        ms["best"] = ms[winner]
-        ms["best without"] = min(ms[kernel.name] for kernel in plain if kernel.name in own)
-        for name in total:
-            total[name] += count * ms[name]
-        label = "-".join(problem.key.split("-")[:7]) + f" /{problem.stride[0]}"
+        times_ms = fastest_times_ms(runs, options.rounds)
+        winner = min(kernel_runs, key=times_ms.__getitem__)
+        times_ms["best"] = times_ms[winner]
+        times_ms["numpy best"] = min(
+            times_ms.get(kernel.name, math.inf) for kernel in numpy_kernels
+        )
+        for name in total_ms:
+            total_ms[name] += count * times_ms[name]
+        sizes = "-".join(problem.key.split("-")[:7])  # The input's, the filter's and the output's.
+        label = f"{sizes} /{problem.stride[0]}"
         print(
-            f"{label:34} {count:5} {ms['dispatcher']:11.1f} {ms['conv2d']:7.1f} "
-            f"{ms['best']:7.1f} {winner}",
+            f"{label:34} {count:5} {times_ms['dispatcher']:11.1f} {times_ms['conv2d']:7.1f} "
+            f"{times_ms['best']:7.1f} {winner}",
             flush=True,
         )
 
-    sequences: dict[str, Run] = {
-        name: partial(in_turn, [calls[problem][name] for problem in problems])
+    networks: dict[str, Run] = {
+        name: partial(run_all, [calls[problem][name] for problem in problems])
         for name in ("dispatcher", "conv2d")
     }
-    whole = best_ms(sequences, options.rounds)
+    network_ms = fastest_times_ms(networks, options.rounds)
     for label, ours, theirs in (
-        ("dispatcher / best kernels", total["dispatcher"], total["best"]),
-        ("dispatcher / conv2d", total["dispatcher"], total["conv2d"]),
-        ("without torch's kernels: / best kernels", total["without torch"], total["best without"]),
-        ("without torch's kernels: / conv2d", total["without torch"], total["conv2d"]),
-        ("53 layers in a row: dispatcher / conv2d", whole["dispatcher"], whole["conv2d"]),
+        ("dispatcher / best kernels", "dispatcher", "best"),
+        ("dispatcher / conv2d", "dispatcher", "conv2d"),
+        ("without torch's kernels: / best kernels", "numpy dispatcher", "numpy best"),
+        ("without torch's kernels: / conv2d", "numpy dispatcher", "conv2d"),
     ):
-        print(f"{label:42} {ours / theirs:.3f}  ({ours:.0f} ms / {theirs:.0f} ms)")
+        print_ratio(label, total_ms[ours], total_ms[theirs])
+    label = "53 layers in a row: dispatcher / conv2d"
+    print_ratio(label, network_ms["dispatcher"], network_ms["conv2d"])
 
 
 if __name__ == "__main__":

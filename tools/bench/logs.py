@@ -16,11 +16,12 @@ from pathlib import Path
 from heurcache import read_problems
 
 LAYERS = 100
+# The same lines over and over, each line with a different timestamp, or no line breaks at all.
 KINDS = ("repeated", "timestamped", "one line")
 
 
 def training_step() -> Iterator[str]:
-    """Yield what MIOpen logs for one step: three convolutions and a batch norm a layer."""
+    """Yield what MIOpen logs for one step: three convolutions and a batch norm for each layer."""
     for layer in range(1, LAYERS + 1):
         shape = f"-n 128 -c {8 * layer} -H 56 -W 56"
         for direction in (1, 2, 4):
@@ -32,14 +33,14 @@ def training_step() -> Iterator[str]:
         yield ": Info [GetSolutions] Found a record in the find-db; using the fastest solution"
 
 
-def write_log(path: Path, kind: str, size: int) -> None:
+def write_log(path: Path, kind: str, size_bytes: int) -> None:
     lines, clock = list(training_step()), itertools.count()
     end = " " if kind == "one line" else "\n"
     with path.open("w") as stream:
-        while stream.tell() < size:
-            stamps = (f" {tick}" for tick in clock) if kind == "timestamped" else [""] * len(lines)
-            pairs = zip(lines, stamps, strict=False)
-            stream.write("".join(f"MIOpen(HIP){stamp}{line}{end}" for line, stamp in pairs))
+        while stream.tell() < size_bytes:
+            for line in lines:
+                timestamp = f" {next(clock)}" if kind == "timestamped" else ""
+                stream.write(f"MIOpen(HIP){timestamp}{line}{end}")
 
 
 def measure(path: Path) -> tuple[float, float]:
@@ -73,8 +74,9 @@ def main() -> None:
         print(f"plain loop: {baseline:.1f} CPU s for {options.megabytes} MB")
         for kind in options.kind or KINDS:
             write_log(path, kind, options.megabytes * 10**6)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                seconds, grown_mb = fresh.submit(measure, path).result()
+            # Peak memory never falls, so each kind is measured in a process of its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+                seconds, grown_mb = new_process.submit(measure, path).result()
             print(
                 f"{kind}: {seconds:.1f} CPU s, {seconds / baseline:.1f} times the plain loop, "
                 f"{grown_mb:.0f} MB more memory"

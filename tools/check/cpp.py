@@ -3,7 +3,7 @@
     micromamba create -p DIR -c conda-forge onnxruntime-cpp
     python tools/check/cpp.py DIR
 
-Exit status: 0 if all agree, 1 if not.
+The exit status is 0 if all answers agree, and 1 if they do not.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,39 +27,66 @@ ROOT = Path(__file__).resolve().parents[2]
 TOLERANCE = 1e-3
 
 
+class Comparison(NamedTuple):
+    """How many scores were compared, and the largest errors of a score and of a log time."""
+
+    scores: int
+    score_error: float
+    log_time_error: float
+
+
 def problems_for(model: hc.Model) -> list[Any]:
     """Return the model's own test problems, and for convolutions ResNet-50's layers too."""
     network = network_of(model)
+    # The problems are repeated so that the example has work for all of its threads.
     problems = [check["problem"] for check in network.metadata.checks] * 16
     if network.family.name == "conv":
         problems += [layer.problem for batch in (1, 13, 110) for layer in layers(batch)]
     return problems
 
 
-def largest_errors(program: Path, model: hc.Model) -> tuple[int, float, float]:
-    """Return the count of scores compared, and the largest errors of a score and of a log time."""
-    network, problems = network_of(model), problems_for(model)
-    graph = program.with_suffix(".onnx")
+def build_example(onnxruntime_folder: Path, program: Path) -> None:
+    headers = next(onnxruntime_folder.glob("include/**/onnxruntime_cxx_api.h")).parent
+    libraries, source = onnxruntime_folder / "lib", ROOT / "examples" / "rank.cpp"
+    compiling = ["-std=c++20", "-O2", "-Wall", "-pthread", f"-I{headers}", str(source)]
+    linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lonnxruntime"]
+    subprocess.run(["g++", *compiling, *linking, "-o", str(program)], check=True)
+
+
+def run_example(program: Path, model: hc.Model, problems: list[Any]) -> list[Any]:
+    """Return an array for each problem. Its first row has the scores, and a second the times."""
+    network, graph = network_of(model), program.with_suffix(".onnx")
     graph.write_bytes(standalone_graph(model))
     rows = network.input.rows([network.accept(problem) for problem in problems])
     text = "".join(" ".join(map(repr, row)) + "\n" for row in rows.tolist())
     lines = subprocess.check_output([program, graph], input=text, text=True).splitlines()
-    ranker, scores, times = Ranker(model), [], [0.0]
-    for problem, line in zip(problems, lines, strict=True):
+    return [np.array(line.split(), float).reshape(-1, len(model.candidates)) for line in lines]
+
+
+def compare(program: Path, model: hc.Model) -> Comparison:
+    """Compare the example's answers with Python's.
+
+    The exported graph leaves three things to its caller, so the comparison allows for them: moving
+    a measured winner up, moving the last resort down, and the lower bound on a time.
+    """
+    network, ranker, problems = network_of(model), Ranker(model), problems_for(model)
+    rules = network.input.family.rules
+    score_errors, log_time_errors = [], [0.0]
+    for problem, outputs in zip(problems, run_example(program, model, problems), strict=True):
         try:
             ranking = ranker.rank(problem)
         except NothingToRank:
             continue
-        values = np.array(line.split(), float).reshape(-1, len(model.candidates))
-        family, kernels = network.input.family, list(map(network.kernel, ranking.names))
-        # Measured winners, the last resort and peak rates are the caller's part.
-        kept = [not family.rules.is_last_resort(kernel) for kernel in kernels]
-        kept[0] &= not ranking.measured
-        scores += list(abs(values[0, ranking.order] - ranking.scores)[kept])
-        if not ranking.measured and ranking.times_ms and (first := ranking.times_ms[0]):
-            [least] = family.rules.min_times_ms(model.arch, kernels[:1], network.accept(problem))
-            times.append(abs(np.log(max(values[1, ranking.order[0]], least) / first)))
-    return len(scores), max(scores, default=np.inf), max(times)
+        kernels = list(map(network.kernel, ranking.names))
+        is_comparable = [not rules.is_last_resort(kernel) for kernel in kernels]
+        if ranking.measured:
+            is_comparable[0] = False
+        score_errors += list(abs(outputs[0, ranking.order] - ranking.scores)[is_comparable])
+        if not ranking.measured and ranking.times_ms and (python_ms := ranking.times_ms[0]):
+            (min_ms,) = rules.min_times_ms(model.arch, kernels[:1], network.accept(problem))
+            example_ms = max(outputs[1, ranking.order[0]], min_ms)
+            log_time_errors.append(abs(np.log(example_ms / python_ms)))
+    return Comparison(len(score_errors), max(score_errors, default=np.inf), max(log_time_errors))
 
 
 def main() -> int:
@@ -67,31 +94,23 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "prefix", type=Path, metavar="DIR", help="holds onnxruntime's include and lib"
+        "prefix", type=Path, metavar="DIR", help="the folder with onnxruntime's include and lib"
     )
     prefix = parser.parse_args().prefix.resolve()
-    headers = next(prefix.glob("include/**/onnxruntime_cxx_api.h")).parent
-    cache, agree = hc.ModelCache([ROOT / "models"]), True
+    cache, status = hc.ModelCache([ROOT / "models"]), 0
     with tempfile.TemporaryDirectory() as folder:
-        program, library = Path(folder, "rank"), prefix / "lib"
-        build = [
-            "g++",
-            "-std=c++20",
-            "-O2",
-            "-Wall",
-            "-pthread",
-            str(ROOT / "examples" / "rank.cpp"),
-        ]
-        build += [f"-I{headers}", f"-L{library}", f"-Wl,-rpath,{library}", "-lonnxruntime"]
-        subprocess.run([*build, "-o", str(program)], check=True)
+        program = Path(folder, "rank")
+        build_example(prefix, program)
         for arch, solver in available(cache.folders):
             model = cache.get_model(str(arch), solver)
-            count, score, time = largest_errors(program, model)
-            agree &= max(score, time) <= TOLERANCE
+            scores, score_error, log_time_error = compare(program, model)
             print(
-                f"{model.path.name}: {count:,} scores within {score:.1e}, times within {time:.1e}"
+                f"{model.path.name}: {scores:,} scores within {score_error:.1e}, "
+                f"times within {log_time_error:.1e}"
             )
-    return 0 if agree else 1
+            if not max(score_error, log_time_error) <= TOLERANCE:  # A NaN fails too.
+                status = 1
+    return status
 
 
 if __name__ == "__main__":

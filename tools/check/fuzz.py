@@ -2,7 +2,7 @@
 
 Any input must give a result or a `HeurcacheError`, in little time and memory. One that does not is
 a finding: it is saved in FOLDER/TARGET/findings with its traceback, and the exit status is 1. The
-corpus stays in FOLDER/TARGET/corpus, so a second run goes on from the first. Examples:
+corpus stays in FOLDER/TARGET/corpus, so a second run builds on the first. Examples:
 
     python tools/check/fuzz.py /tmp/fuzz                      # every target, ten minutes each
     python tools/check/fuzz.py /tmp/fuzz tables --seconds 60
@@ -11,220 +11,59 @@ corpus stays in FOLDER/TARGET/corpus, so a second run goes on from the first. Ex
 
 import argparse
 import ast
-import hashlib
-import io
-import json
 import logging
 import random
 import re
 import resource
-import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 import tempfile
 import traceback
-import zipfile
-from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-# heurcache is imported inside functions, since atheris instruments a module as it is imported.
-ROOT = Path(__file__).parents[2]
-FIXTURES = ROOT / "tests" / "fixtures"
+from tools.check.fuzz_targets import TARGETS, Target, allowing_our_errors
 
-MOST_CPU_S = 10  # For one input. It is not wall time, so a busy machine finds nothing false.
-MOST_MEMORY_MB = 2048
-_BREAK = b"\n-member-\n"
+PACKAGE = Path(__file__).parents[2] / "heurcache"
+
+# The limit for one input is on CPU time, not wall time, so a busy machine causes no false finding.
+MAX_CPU_S = 10
+MAX_MEMORY_MB = 2048
+_MAX_INPUT_BYTES = 2**15
+_MAX_WORD_LENGTH = 32
+
+# This matches a short string, a number, a list of whole numbers or a name.
 _TOKEN = re.compile(rb'"[^"\n]{0,40}"|-?[0-9]+(?:\.[0-9]+)?|\[[0-9, ]{0,80}\]|[A-Za-z_]\w{2,}')
-_EXTREMES = [
+# The fuzzer puts these values, which parsers often mishandle, in place of a token.
+_EXTREME_VALUES = [
     *b'0 -1 1 0.5 1e999 1e-999 1e308 2147483648 NaN inf null true "" [] {} [[]] {"a":[]}'.split(),
     *(b"9" * digits for digits in (19, 400, 5000)),
     b'"\\ud800"',
     b"[" * 2000,
     "\N{SUPERSCRIPT TWO}\N{ARABIC-INDIC DIGIT THREE}".encode(),
 ]
-_KEYS = [
-    "4-9-9-3x3-2-7-7-8-0x0-1x1-1x1-0-NCHW-FP16-F",
-    "192-10-290-290-3x3x3-256-8-288-288-1-0x0x0-1x1x1-1x1x1-0-NCDHW-BF16-F",
-    "2x64x56x56x1x3x3x1x64x8x1x1x0x1x1x0x1x1x0x0x1xNCHWxFP32xF",
-    "MIOpenDriver convfp16 -n 8 -c 4 -H 9 -W 9 -k 2 -y 3 -x 3 -g 2 --in_layout NHWC -m conv -F 1",
-]
-_LOG = f"""MIOpen(HIP): Command [LogCmdConvolution] ./bin/{_KEYS[3]}
-convbfp16 -n 8 -c 4 -H 9 \\
-  -W 9 -k 2 --spatial_dim 3 --in_d 4 -m trans -F 0
-./bin/MIOpenDriver bnormfp16 -n 8 -c 2
-{_KEYS[0]}=GemmFwd1x1:0.5,128,miopenConvolutionFwdAlgoGEMM;ConvDirect:1.5,0,miopenFwd
-{_KEYS[2]}=ConvBinWinogradRxSf2x3:40;ConvAsm1x1U:1,16,1,64
-"""
-_TABLES = [
-    'Timings\nm,dtype,tile,ms\n1024,fp16,64,0.5\n# note\n1024,fp16,"128,256",2 us\n8,bf16,64,OOM\n',
-    "sep=;\nm;dtype;tile;ms\n;;;ms\n4.096;half;64;1,5\n4.096;half;32;1.200,5\nTotal;;;3\n",
-    '{"m": 1, "dtype": "fp16", "c": {"tile": 2}, "ms": 0.5}\n{"m": 2, "tile": 4, "ms": null}\n',
-]
-_ENGINE_FILE = "E=8,N=512,device_name=NVIDIA_H200.json"
-_ENGINE_ROWS = b"""{"triton_version": "3.4.0", "16": {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64,
-"BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3, "kpack": 2}}"""
-_ERRATA = """[[erratum]]
-arch = "gfx942"
-kernel = "Fwd*"
-reason = "hangs"
-when = { batch = { min = 1, max = 31, multiple = 2 }, dtype = ["fp16"], layout = { not = "NHWC" } }
-
-[[erratum]]
-arch = "*"
-kernel = "mm"
-reason = "spills"
-config = { block_m = 256, block_n = { min = 224 } }
-when_fields = { k = { min = 4096 }, dtype = "fp16" }
-"""
-
-
-class Target(NamedTuple):
-    """`parse` gets a file. The text in the code under `sources` is the fuzzer's dictionary."""
-
-    parse: Callable[[Path], object]
-    seeds: Callable[[], Iterable[bytes | str]]
-    sources: tuple[str, ...]
-
-
-def _each(*steps: Callable[[], object]) -> None:
-    from heurcache import HeurcacheError
-
-    for step in steps:
-        with suppress(HeurcacheError):
-            step()
-
-
-def _logs(path: Path) -> None:
-    from heurcache import read_problems
-    from heurcache.formats.miopen.databases import read_database
-    from heurcache.formats.timings import read_timings
-
-    _each(lambda: read_problems(path), lambda: read_database(path), lambda: read_timings(path))
-
-
-def _keys(path: Path) -> None:
-    from heurcache import ConvProblem
-    from heurcache.families.table import parse_mapping
-
-    text = path.read_bytes().decode(errors="surrogateescape")  # As a command's argument is.
-    _each(lambda: [one.key for one in ConvProblem.parse_all(text)], lambda: parse_mapping(text))
-
-
-def _tables(path: Path) -> None:
-    from heurcache.formats.tables.measurements import read_records
-    from heurcache.formats.tables.table import read_mappings
-
-    _each(
-        lambda: read_mappings(path),
-        lambda: read_records([path], ["m", "dtype"], ["tile"], "ms"),
-        lambda: read_records([path], ["m"], ["tile"], where=["m>1", "tile!=2"]),
-    )
-
-
-def _tuners(path: Path) -> None:
-    from heurcache.formats.base import ReadOptions
-    from heurcache.formats.conversion import read_runs
-    from heurcache.formats.reading import read_datasets
-    from heurcache.formats.tuners.converted import write_runs
-
-    table = path.with_name("converted.csv")
-    path = Path(shutil.copy(path, path.with_name(_ENGINE_FILE)))  # The others' names do not count.
-    _each(
-        lambda: read_datasets([path], ReadOptions("mm")),
-        lambda: write_runs(table, read_runs([str(path)], ReadOptions(), table)[0]),
-    )
-
-
-def _errata(path: Path) -> None:
-    from heurcache import ModelCache
-
-    cache = ModelCache([FIXTURES / "format-1"], errata=path)
-    _each(
-        lambda: cache.rank("gfx942", _KEYS[0]),
-        lambda: cache.rank("sm90", {"m": 64, "n": 64, "k": 4096, "dtype": "fp16"}, "mm"),
-    )
-
-
-def _models(path: Path) -> None:
-    from heurcache.model.model import load_model, metadata_of
-    from heurcache.ranking.ranker import Ranker
-    from heurcache.ranking.verification import verify
-
-    model = load_model(path, _as_model(path.read_bytes()))
-    problems = [_KEYS[0], *(check.get("problem") for check in metadata_of(model).checks[:1])]
-    _each(lambda: verify(model), *(lambda p=p: Ranker(model).rank(p).explain() for p in problems))
-
-
-def _as_model(data: bytes) -> bytes:
-    """Zip members under their true checksums, without which no change would reach the graphs."""
-    names, *contents = data.split(_BREAK)
-    members = dict(zip(re.findall(r"[\w.]{1,99}", names.decode("latin-1")), contents, strict=False))
-    if "metadata.json" not in members:
-        return data
-    sums = {k: hashlib.sha256(v).hexdigest() for k, v in members.items() if k != "metadata.json"}
-    ending = b',"sha256":%s}' % json.dumps(sums).encode()
-    members["metadata.json"] = members["metadata.json"][:-1] + ending
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def _model_seeds() -> Iterable[bytes]:
-    for path in sorted(FIXTURES.rglob("*.hcm")):
-        yield path.read_bytes()
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            yield _BREAK.join([" ".join(names).encode(), *map(archive.read, names)])
-
-
-def _tuner_seeds() -> list[bytes | str]:
-    buffer, member = io.BytesIO(), tarfile.TarInfo(f"configs/{_ENGINE_FILE}")
-    member.size = len(_ENGINE_ROWS)
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        archive.addfile(member, io.BytesIO(_ENGINE_ROWS))
-    return [*_files("tuners/*"), _ENGINE_ROWS, buffer.getvalue()[:2048]]
-
-
-def _files(*patterns: str) -> list[bytes | str]:
-    return [path.read_bytes() for one in patterns for path in sorted(FIXTURES.glob(one))]
-
-
-TARGETS = {
-    "tables": Target(_tables, lambda: _TABLES + _files("table-1/recorded.*"), ("formats/tables",)),
-    "models": Target(_models, _model_seeds, ("model",)),
-    "logs": Target(_logs, lambda: [_LOG, *_files("timings-1.jsonl")], ("families/conv",)),
-    "keys": Target(_keys, lambda: [*_KEYS, "m=1,n=fp16", '{"m": 1}'], ("families/conv",)),
-    "tuners": Target(_tuners, _tuner_seeds, ("formats/tuners", "formats/serving")),
-    "errata": Target(_errata, lambda: [_ERRATA], ("model/errata.py", "families")),
-}
 
 
 class TooSlow(BaseException):
-    """No `except Exception` in a parser can hide it."""
+    """An input took too long. This is no `Exception`, so that a parser cannot swallow it."""
 
 
-def _too_slow(*_: object) -> NoReturn:
-    raise TooSlow(f"over {MOST_CPU_S} s of CPU time")
+def _raise_too_slow(*_: object) -> NoReturn:
+    raise TooSlow(f"over {MAX_CPU_S} s of CPU time")
 
 
 def try_input(target: Target, data: bytes, path: Path, findings: Path) -> None:
-    """Parse `data`. Of the inputs that fail in one way at one line, keep the shortest."""
+    """Write `data` to `path` and parse it. If that goes wrong, save it in the folder `findings`."""
     path.write_bytes(data)
-    signal.signal(signal.SIGPROF, _too_slow)
-    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
+    signal.signal(signal.SIGPROF, _raise_too_slow)
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
     try:
-        _each(lambda: target.parse(path))
+        with allowing_our_errors():
+            target.parse(path)
     except (Exception, TooSlow) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        ours = [one for one in frames if Path(one.filename).is_relative_to(ROOT / "heurcache")]
-        last = (ours or frames)[-1]
-        saved = findings / f"{type(error).__name__}-{Path(last.filename).stem}-{last.lineno}"
+        # Of the inputs that raise the same error at the same line, only the shortest is kept.
+        saved = findings / _name_of_finding(error)
         if not saved.exists() or len(data) < saved.stat().st_size:
             saved.write_bytes(data)
             saved.with_suffix(".txt").write_text(traceback.format_exc(), errors="backslashreplace")
@@ -232,45 +71,67 @@ def try_input(target: Target, data: bytes, path: Path, findings: Path) -> None:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _words(target: Target) -> list[bytes]:
-    places = [ROOT / "heurcache" / source for source in target.sources]
-    files = [file for one in places for file in ([one] if one.is_file() else one.rglob("*.py"))]
-    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
-    texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
-    return sorted(text.encode() for text in texts if 0 < len(text) <= 32)
+def _name_of_finding(error: BaseException) -> str:
+    """Name an error by its type and by the last line of heurcache that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    our_frames = [frame for frame in frames if Path(frame.filename).is_relative_to(PACKAGE)]
+    last = (our_frames or frames)[-1]
+    return f"{type(error).__name__}-{Path(last.filename).stem}-{last.lineno}"
 
 
-def _fuzz_here(name: str, folder: Path, seconds: int) -> None:
-    """libFuzzer ends the process when its time is up."""
+def _dictionary(target: Target) -> list[bytes]:
+    """Return the short string constants in the target's source code."""
+    files: list[Path] = []
+    for source in target.sources:
+        place = PACKAGE / source
+        files += [place] if place.is_file() else place.rglob("*.py")
+    constants = {
+        node.value
+        for file in files
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    }
+    return sorted(text.encode() for text in constants if 0 < len(text) <= _MAX_WORD_LENGTH)
+
+
+def _fuzz_in_this_process(target: Target, folder: Path, seconds: int) -> None:
+    """This does not return, since libFuzzer ends the process when its time is up."""
     import atheris
 
-    target, words = TARGETS[name], _words(TARGETS[name])
-    corpus, findings = folder / "corpus", folder / "findings"
-    for one in (corpus, findings):
-        one.mkdir(parents=True, exist_ok=True)
-    scratch = folder / "input"
+    words = _dictionary(target)
+    corpus, findings, input_file = folder / "corpus", folder / "findings", folder / "input"
+    corpus.mkdir(parents=True, exist_ok=True)
+    findings.mkdir(exist_ok=True)
     with atheris.instrument_imports(include=["heurcache"]):
         for number, seed in enumerate(target.seeds()):
             data = seed.encode() if isinstance(seed, str) else seed
             (corpus / f"seed-{number}").write_bytes(data)
-        _each(lambda: target.parse(corpus / "seed-0"))
+        with allowing_our_errors():
+            target.parse(corpus / "seed-0")  # This imports the parsers.
 
-    def mutate(data: bytes, most: int, seed: int) -> bytes:
-        """Changing a whole value keeps the syntax sound, and so reaches the checks behind it."""
-        choices = random.Random(seed)
-        if choices.random() < 0.5 or not (tokens := list(_TOKEN.finditer(data))):
-            return bytes(atheris.Mutate(data, most))
-        token = choices.choice(tokens)
-        word = choices.choice(words)
-        new = choices.choice([choices.choice(_EXTREMES), word, b'"%s"' % word])
-        return (data[: token.start()] + new + data[token.end() :])[:most]
+    def mutate(data: bytes, max_bytes: int, seed: int) -> bytes:
+        """Half of the time, replace a whole token instead of changing single bytes.
 
-    flags = {"max_total_time": seconds, "rss_limit_mb": MOST_MEMORY_MB, "max_len": 2**15}
-    flags |= {"print_final_stats": 1, "report_slow_units": 3600}
-    arguments = [f"-{flag}={value}" for flag, value in flags.items()]
+        The syntax then stays valid, so the input reaches the checks that come after parsing.
+        """
+        rng = random.Random(seed)
+        if rng.random() < 0.5 or not (tokens := list(_TOKEN.finditer(data))):
+            return bytes(atheris.Mutate(data, max_bytes))
+        token, word = rng.choice(tokens), rng.choice(words)
+        replacement = rng.choice([rng.choice(_EXTREME_VALUES), word, b'"%s"' % word])
+        return (data[: token.start()] + replacement + data[token.end() :])[:max_bytes]
+
+    flags = [
+        f"-max_total_time={seconds}",
+        f"-rss_limit_mb={MAX_MEMORY_MB}",
+        f"-max_len={_MAX_INPUT_BYTES}",
+        "-print_final_stats=1",
+        "-report_slow_units=3600",  # `try_input` reports slow inputs itself.
+        f"-artifact_prefix={findings}/",
+    ]
     atheris.Setup(
-        [sys.argv[0], *arguments, f"-artifact_prefix={findings}/", str(corpus)],
-        lambda data: try_input(target, data, scratch, findings),
+        [sys.argv[0], *flags, str(corpus)],
+        lambda data: try_input(target, data, input_file, findings),
         custom_mutator=mutate,
     )
     atheris.Fuzz()
@@ -279,19 +140,32 @@ def _fuzz_here(name: str, folder: Path, seconds: int) -> None:
 def fuzz(name: str, folder: Path, seconds: int) -> bool:
     """Fuzz one target in a process of its own, say how it went, and return whether it is clean."""
     command = [sys.executable, __file__, str(folder), name, "--seconds", str(seconds), "--child"]
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        status = subprocess.run(command, stdout=log, stderr=log, check=False).returncode
-        log.seek(0)
-        text = log.read()
-    cpu_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
-    runs = re.findall(r"number_of_executed_units: (\d+)", text) or ["no"]
-    edges = re.findall(r" cov: (\d+)", text) or ["no"]
-    found = sorted(one for one in (folder / name).glob("findings/*") if one.suffix != ".txt")
-    print(f"{name}: {runs[-1]} inputs, {cpu_s:.0f} CPU s, {edges[-1]} edges, {len(found)} findings")
-    print(*(f"  {path}\n" for path in found), text[-2000:] if status else "", sep="", end="")
+    cpu_before_s = _cpu_time_of_children_s()
+    with tempfile.TemporaryFile("w+", errors="replace") as stream:
+        status = subprocess.run(command, stdout=stream, stderr=stream, check=False).returncode
+        stream.seek(0)
+        log = stream.read()
+    cpu_s = _cpu_time_of_children_s() - cpu_before_s
+    inputs = _last_count(r"number_of_executed_units: (\d+)", log)
+    edges = _last_count(r" cov: (\d+)", log)
+    findings = sorted(path for path in (folder / name).glob("findings/*") if path.suffix != ".txt")
+    print(f"{name}: {inputs} inputs, {cpu_s:.0f} CPU s, {edges} edges, {len(findings)} findings")
+    for path in findings:
+        print(f"  {path}")
+    if status != 0:
+        print(log[-2000:], end="")
     sys.stdout.flush()
-    return not status and not found
+    return status == 0 and not findings
+
+
+def _cpu_time_of_children_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _last_count(pattern: str, log: str) -> str:
+    counts: list[str] = re.findall(pattern, log)
+    return counts[-1] if counts else "no"
 
 
 def main() -> None:
@@ -309,12 +183,13 @@ def main() -> None:
         parser.error(f"no target {min(unknown)}")
     logging.disable()
     if options.replay:
-        _each(lambda: TARGETS[names[0]].parse(options.replay))
+        with allowing_our_errors():
+            TARGETS[names[0]].parse(options.replay)
     elif options.child:
-        _fuzz_here(names[0], options.folder / names[0], options.seconds)
+        _fuzz_in_this_process(TARGETS[names[0]], options.folder / names[0], options.seconds)
     else:
-        clean = [fuzz(name, options.folder, options.seconds) for name in names]
-        sys.exit(not all(clean))
+        verdicts = [fuzz(name, options.folder, options.seconds) for name in names]
+        sys.exit(0 if all(verdicts) else 1)
 
 
 if __name__ == "__main__":

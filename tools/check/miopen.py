@@ -34,7 +34,10 @@ _TINY = ConvProblem((1, 3, 9, 11), (5, 3, 3, 3))
 
 @dataclass
 class ExportResult:
-    """What MIOpen did with the exported records, in one mode. The lists hold keys, with details."""
+    """What MIOpen did with the exported records, in one mode. The lists hold keys, with details.
+
+    `with_a_pick_that_it_has` counts the records whose first solver exists in this build of MIOpen.
+    """
 
     records: int = 0
     with_a_pick_that_it_has: int = 0
@@ -47,7 +50,11 @@ class ExportResult:
 
 @dataclass
 class RulesResult:
-    """How `rank` and the table compare with the solvers that MIOpen accepts."""
+    """How the solvers that `rank` offers compare with those that MIOpen accepts.
+
+    `refused` counts, by solver, the offers that MIOpen does not accept. `not_offered` lists the
+    problems and solvers that MIOpen accepts and `rank` leaves out.
+    """
 
     offered: int = 0
     refused: Counter[str] = field(default_factory=Counter)
@@ -55,6 +62,7 @@ class RulesResult:
 
 
 def has_solver(solver: str) -> bool:
+    """Say whether Debian's build of MIOpen has the solver."""
     return _ABSENT_SOLVERS.search(solver) is None
 
 
@@ -116,7 +124,8 @@ def check_export(
                     result.rejected.append(f"{key}: {advice.configuration}")
                 if has_solver(pick):
                     result.with_a_pick_that_it_has += 1
-                    result.configurations_loaded += outcome.loaded_configuration
+                    if outcome.loaded_configuration:
+                        result.configurations_loaded += 1
                     if outcome.ran_find or outcome.solver != pick:
                         result.ran_another_solver.append(f"{key}: {pick}")
                     if solvers.is_naive(outcome.solver or "") and not outcome.ran_find:
@@ -134,8 +143,9 @@ def accepted_solvers(
     """List every solver in each problem's record, and see which ones immediate mode keeps."""
 
     def record(problem: ConvProblem) -> str:
-        # The first crashes MIOpen, and for the second it has no algorithm's name.
-        left_out = {FUSION_ID, "fft" if problem.direction == "backward_weights" else ""}
+        left_out = {FUSION_ID}  # MIOpen crashes on it.
+        if problem.direction == "backward_weights":
+            left_out.add("fft")  # MIOpen has no name for its algorithm in this direction.
         algorithms = {name: solvers.algorithm(name, problem) for name in SOLVERS.keys() - left_out}
         items = [f"{name}:1,0,{algorithm}" for name, algorithm in algorithms.items() if algorithm]
         return f"{problem.key}={';'.join(items)}\n"
@@ -163,10 +173,18 @@ def check_rules(miopen: Path, arch: str, problems: Sequence[ConvProblem]) -> Rul
         result.offered += len(offered)
         result.refused.update(offered - accepted)
         for solver in accepted - offered:
-            why = solvers.why_not(arch, solver, problem)
-            if not (why and why.endswith("comes out wrong")):
-                result.not_offered.append(f"{problem}: {solver} {why}")
+            reason = solvers.why_not(arch, solver, problem)
+            # We leave out on purpose a solver that MIOpen accepts but that gives wrong results.
+            if not (reason and reason.endswith("comes out wrong")):
+                result.not_offered.append(f"{problem}: {solver} {reason}")
     return result
+
+
+def _export_cells(result: ExportResult) -> tuple[object, ...]:
+    picks = result.with_a_pick_that_it_has
+    share_that_ran = f"{1 - len(result.ran_another_solver) / picks:.2%}" if picks else "-"
+    faults = len(result.failed), len(result.rejected)
+    return result.records, *faults, result.configurations_loaded, picks, share_that_ran
 
 
 def main() -> None:
@@ -183,7 +201,8 @@ def main() -> None:
     if (miopen := built_folder()) is None:
         parser.error(f"{FOLDER_VARIABLE} is not set")
     problems = random_layers(arguments.layers, arguments.seed)
-    problems += workload_problems(arguments.data) if arguments.data else []
+    if arguments.data:
+        problems += workload_problems(arguments.data)
     problems = runnable(miopen, list(dict.fromkeys(problems)))
     policy = Policy(out_of_domain=arguments.out_of_domain)
     export_rows: list[tuple[object, ...]] = []
@@ -191,10 +210,7 @@ def main() -> None:
     for arch, card in CARDS.items():
         for mode in ("find", "immediate"):
             result = check_export(miopen, card, problems, mode, policy)
-            ran_pick = 1 - len(result.ran_another_solver) / result.with_a_pick_that_it_has
-            counts = (result.records, len(result.failed), len(result.rejected))
-            picks = (result.with_a_pick_that_it_has, f"{ran_pick:.2%}")
-            export_rows.append((arch, mode, *counts, result.configurations_loaded, *picks))
+            export_rows.append((arch, mode, *_export_cells(result)))
             if arguments.verbose:
                 print(arch, mode, *result.failed, *result.rejected, sep="\n  ")
                 print("", *result.ran_another_solver, *result.ran_naive, sep="\n  ")

@@ -1,9 +1,9 @@
-"""Compare heurcache.gemm with what CUTLASS and ptxas do. Needs nvcc and CUTLASS, but no GPU.
+"""Compare heurcache.gemm with what CUTLASS and ptxas do. This needs nvcc and CUTLASS, but no GPU.
 
     pip install --no-deps nvidia-cutlass
     python tools/check/ptxas.py [256x208:cooperative ...]
 
-Exit status: 0 if every prediction holds, 1 if one does not, 2 if a tile could not be compiled.
+The exit status is 0 if every prediction holds, 1 if one does not, and 2 if a tile does not compile.
 """
 
 import argparse
@@ -18,21 +18,27 @@ from typing import NamedTuple
 from heurcache.errors import HeurcacheError, InvalidInput
 from heurcache.gemm import Tile, sm90_registers, sm90_stages
 
-# Both sides of the change of split and of the first spill, in each schedule.
+# For each schedule, these tiles lie on both sides of two sizes: that at which CUTLASS divides the
+# registers differently between producer and consumers, and that at which they first spill.
 TILES = (
     *(f"{size}:cooperative" for size in ("256x192", "256x208", "256x224", "256x256", "128x256")),
     *(f"{size}:pingpong" for size in ("128x192", "128x208", "192x144", "128x224", "64x256")),
 )
-# CUTLASS has one instruction for other widths only on request, which slows the compile.
+# For any other width, CUTLASS needs an option to use a single MMA instruction. That option slows
+# the compilation, so we give it only where it is needed.
 _USUAL_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
+# The names of each schedule in CUTLASS, for the kernel and for its epilogue.
 _SCHEDULES = {
     "cooperative": ("KernelTmaWarpSpecializedCooperative", "TmaWarpSpecializedCooperative"),
     "pingpong": ("KernelTmaWarpSpecializedPingpong", "TmaWarpSpecialized"),
 }
+_TILE_K = 64
 _COMPILE_TIMEOUT_S = 1800
 
 
 class Compiled(NamedTuple):
+    """What the compiler made of a tile. `producer` and `consumer` count a thread's registers."""
+
     producer: int
     consumer: int
     stages: int
@@ -44,7 +50,7 @@ def parse_tile(text: str) -> Tile:
     match = re.fullmatch(r"([0-9]{1,4})x([0-9]{1,4}):(cooperative|pingpong)", text)
     if match is None:
         raise InvalidInput(f"{text!r} is not a tile such as 256x208:cooperative")
-    return Tile(int(match[1]), int(match[2]), 64, match[3])
+    return Tile(int(match[1]), int(match[2]), _TILE_K, match[3])
 
 
 def find_headers() -> Path:
@@ -55,17 +61,17 @@ def find_headers() -> Path:
 
 
 def compile_tile(tile: Tile, nvcc: str, include: Path) -> str:
-    """Return what `ptxas -v` prints."""
+    """Compile ptxas.cu for one tile, and return what `ptxas -v` prints."""
     kernel, epilogue = _SCHEDULES[tile.schedule]
+    options = ["-std=c++17", "-O3", "-arch=sm_90a", "-cubin", "--expt-relaxed-constexpr"]
+    options += ["-Xptxas=-v", f"-I{include}", "-DNDEBUG"]
+    options += [f"-DTILE_M={tile.m}", f"-DTILE_N={tile.n}", f"-DTILE_K={tile.k}"]
+    options += [f"-DKERNEL_SCHEDULE={kernel}", f"-DEPILOGUE_SCHEDULE={epilogue}"]
+    if tile.n not in _USUAL_WIDTHS:
+        options.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
+    source = Path(__file__).with_suffix(".cu")
     with tempfile.TemporaryDirectory() as scratch:
-        command = [
-            *(nvcc, "-std=c++17", "-O3", "-DNDEBUG", "-arch=sm_90a", "-cubin", "-Xptxas=-v"),
-            "--expt-relaxed-constexpr",
-            *["-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] * (tile.n not in _USUAL_WIDTHS),
-            *(f"-I{include}", f"-DTILE_M={tile.m}", f"-DTILE_N={tile.n}", f"-DTILE_K={tile.k}"),
-            *(f"-DKERNEL_SCHEDULE={kernel}", f"-DEPILOGUE_SCHEDULE={epilogue}"),
-            *("-o", str(Path(scratch, "gemm.cubin")), str(Path(__file__).with_suffix(".cu"))),
-        ]
+        command = [nvcc, *options, "-o", str(Path(scratch, "gemm.cubin")), str(source)]
         try:
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=_COMPILE_TIMEOUT_S, check=False
@@ -80,6 +86,8 @@ def compile_tile(tile: Tile, nvcc: str, include: Path) -> str:
 
 
 def read_report(output: str) -> Compiled:
+    # ptxas.cu makes CUTLASS's constants the template arguments of a function, so that they show in
+    # the mangled name that ptxas prints.
     constants = re.search(r"constantsIJLi(\d+)ELi(\d+)ELi(\d+)ELi(\d+)E", output)
     spill = re.search(r"properties for \S*device_kernel\S*\s+.*?(\d+) bytes spill stores", output)
     if constants is None or spill is None:
@@ -100,11 +108,13 @@ def main(arguments: list[str] | None = None) -> int:
         tiles = list(map(parse_tile, options.tiles))
         predictions = [sm90_registers(tile.m, tile.n, tile.schedule) for tile in tiles]
         include = options.include or find_headers()
-        for tile, ours in zip(tiles, predictions, strict=True):
+        for tile, registers in zip(tiles, predictions, strict=True):
             real = read_report(compile_tile(tile, options.nvcc, include))
-            predicted = (ours.producer, ours.consumer, sm90_stages(*tile), ours.spills)
+            stages = sm90_stages(*tile)
+            predicted = (registers.producer, registers.consumer, stages, registers.spills)
             agrees = predicted == (real.producer, real.consumer, real.stages, real.spill_bytes > 0)
-            wrong += not agrees
+            if not agrees:
+                wrong += 1
             print(
                 f"{tile.m}x{tile.n} {tile.schedule}: registers {real.producer}/{real.consumer}, "
                 f"{real.stages} stages, epilogue {real.epilogue_bytes} bytes, "

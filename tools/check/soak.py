@@ -1,13 +1,13 @@
-"""The long stress run: cold-cache rounds, then churn, with resident memory watched.
+"""A long stress run that also watches resident memory. It runs `latch`, and then `churn`.
 
-The models are chosen as for `heurcache stress`.
-
-Exit status 1 on a finding, or if memory does not stay flat. Example:
+The models are chosen as for `heurcache stress`. The exit status is 1 if there is a finding, or if
+memory grows after the warm-up. Example:
 
     python tools/check/soak.py --cold-rounds 10000 --churn-seconds 600
 """
 
 import argparse
+import math
 import secrets
 import sys
 from pathlib import Path
@@ -18,16 +18,16 @@ from heurcache.stress.report import StressOptions, Tally
 from heurcache.stress.runner import run
 from heurcache.stress.targets import ModelFiles, choose, with_second_model
 
-FLAT_WITHIN = 0.10
-# A soak shares its machine with other work for a long time.
+MAX_MEMORY_GROWTH = 0.10
+# The deadline of a round is generous, since a soak shares its machine with other work for long.
 DEADLINE_S = 300
 
 
 def growth(resident: list[int]) -> tuple[float, float, float]:
-    """Return the level after warm-up, and how far above it the end and the peak are.
+    """Return the memory after the warm-up, and by what shares the end and peak exceed it.
 
-    The first tenth of the rounds is warm-up. The level and the end are the medians of the second
-    tenth and of the last.
+    `resident` has the bytes in use after each round. The first tenth of the rounds is the warm-up.
+    The level after it is the median of the second tenth, and the end is the median of the last.
     """
     tenth = max(1, len(resident) // 10)
     settled = resident[tenth:] or resident
@@ -36,6 +36,7 @@ def growth(resident: list[int]) -> tuple[float, float, float]:
 
 
 def soak(options: StressOptions, models: ModelFiles) -> bool:
+    """Run one scenario, print its figures, and return whether it passed."""
     resident: list[int] = []
 
     def watch(tally: Tally) -> None:
@@ -55,7 +56,7 @@ def soak(options: StressOptions, models: ModelFiles) -> bool:
         return not report.findings
     level, end, peak = growth(resident)
     print(f"  resident {level / 2**20:.1f} MiB after warm-up; end {end:+.1%}, peak {peak:+.1%}")
-    return not report.findings and peak <= FLAT_WITHIN
+    return not report.findings and peak <= MAX_MEMORY_GROWTH
 
 
 def main() -> int:
@@ -77,12 +78,12 @@ def main() -> int:
     print(f"seed {options.seed}, {options.threads} threads, {', '.join(map(str, models))}")
     runs = []
     if arguments.cold_rounds > 0:
-        each = -(-arguments.cold_rounds // len(models))
-        runs.append(options._replace(scenarios=("latch",), rounds=each))
+        rounds_per_model = math.ceil(arguments.cold_rounds / len(models))
+        runs.append(options._replace(scenarios=("latch",), rounds=rounds_per_model))
     if arguments.churn_seconds > 0:
         seconds = arguments.churn_seconds
         runs.append(options._replace(scenarios=("churn",), rounds=None, duration_s=seconds))
-    passed = [soak(one, models) for one in runs]
+    passed = [soak(run_options, models) for run_options in runs]
     return 0 if all(passed) else 1
 
 

@@ -2,27 +2,30 @@
 
     python tools/check/solvers.py DIR/*/*fdb.txt*
 
-Exit status: 1 if an item is ruled out, but by a limit that MIOpen added later, or if its algorithm
-or workspace is not the table's.
+An item is one solver's timing in a record. The exit status is 1 if the table gives an item another
+algorithm or workspace, or rules it out. It is no fault if an item breaks only a limit that MIOpen
+added after the item was measured.
 """
 
 import argparse
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from heurcache._runtime.files import open_text
 from heurcache.devices.names import arch_of_database
 from heurcache.errors import InvalidProblem
 from heurcache.families.conv import solvers
-from heurcache.families.conv.problem import from_key
+from heurcache.families.conv.problem import ConvProblem, from_key
 
-_ROUNDING = 256  # Older builds did not round a workspace's last part up.
+# Older builds did not round the last part of a workspace up to a multiple of this.
+_WORKSPACE_ALIGNMENT = 256
 _HARMLESS = {"items", "workspace unknown", "ruled out by a later limit"}
 
 
 def faults_in(path: Path) -> Counter[str]:
-    """Count the file's items, and those that differ from the table, by how."""
+    """Count the file's items, and each way in which they differ from the table."""
     device, counts = arch_of_database(path), Counter[str]()
     with open_text(path) as lines:
         for line in lines:
@@ -32,21 +35,27 @@ def faults_in(path: Path) -> Counter[str]:
             except InvalidProblem:
                 continue
             for item in items.split(";"):
-                name, _, size, algorithm, *_ = fields = item.replace(":", ",").split(",")
-                if name.startswith("miopenConvolution"):  # The old form, keyed by algorithm.
-                    algorithm, name, _, size, *_ = fields
                 counts["items"] += 1
-                ours = solvers.workspace_bytes(name, problem)
-                if why := solvers.why_not(device.name if device else "", name, problem):
-                    is_later = solvers.old_records_may_break(why)
-                    counts["ruled out by a later limit" if is_later else "ruled out"] += 1
-                if algorithm != solvers.algorithm(name, problem):
-                    counts["another algorithm"] += 1
-                if ours is None:
-                    counts["workspace unknown"] += 1
-                elif not 0 <= ours - int(size) < _ROUNDING:
-                    counts["another workspace"] += 1
+                counts.update(_differences(device.name if device else "", problem, item))
     return counts
+
+
+def _differences(arch: str, problem: ConvProblem, item: str) -> Iterator[str]:
+    fields = item.replace(":", ",").split(",")
+    if item.startswith("miopenConvolution"):  # In the old form, the algorithm comes first.
+        algorithm, solver, _, workspace, *_ = fields
+    else:
+        solver, _, workspace, algorithm, *_ = fields
+    if reason := solvers.why_not(arch, solver, problem):
+        is_later_limit = solvers.old_records_may_break(reason)
+        yield "ruled out by a later limit" if is_later_limit else "ruled out"
+    if algorithm != solvers.algorithm(solver, problem):
+        yield "another algorithm"
+    expected_bytes = solvers.workspace_bytes(solver, problem)
+    if expected_bytes is None:
+        yield "workspace unknown"
+    elif not 0 <= expected_bytes - int(workspace) < _WORKSPACE_ALIGNMENT:
+        yield "another workspace"
 
 
 def main() -> int:
@@ -54,12 +63,13 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("paths", nargs="+", type=Path, metavar="FILE")
-    failed = False
+    status = 0
     for path in parser.parse_args().paths:
         counts = faults_in(path)
         print(f"{path}: {', '.join(f'{count:,} {what}' for what, count in counts.items())}")
-        failed |= not counts.keys() <= _HARMLESS
-    return int(failed)
+        if counts.keys() - _HARMLESS:
+            status = 1
+    return status
 
 
 if __name__ == "__main__":

@@ -17,11 +17,10 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parent
 LIBRARIES = "root/usr/lib/x86_64-linux-gnu"
 
-# sid's MIOpen needs sid's C and C++ libraries. Boost's names hold a version, so apt is asked.
-PACKAGES = (
-    *("libmiopen1", "libmiopen-dev", "libamdhip64-dev"),
-    *("libc6", "libstdc++6", "libgcc-s1", "libbz2-1.0", "libsqlite3-0", "libzstd1"),
-)
+MIOPEN_PACKAGES = ("libmiopen1", "libmiopen-dev", "libamdhip64-dev")
+# sid's MIOpen needs sid's own C and C++ libraries. It needs Boost too, but the names of Boost's
+# packages hold a version, so we ask apt for those.
+LIBRARY_PACKAGES = ("libc6", "libstdc++6", "libgcc-s1", "libbz2-1.0", "libsqlite3-0", "libzstd1")
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -65,7 +64,9 @@ def unpack_packages(root: Path) -> None:
         output_of("apt-get", *settings, "update", "--error-on=any")
         dependencies = output_of("apt-cache", *settings, "depends", "libmiopen1")
         boost = re.findall(r"Depends: (libboost\S+)", dependencies)
-        output_of("apt-get", *settings, "download", *PACKAGES, *boost, cwd=state)
+        output_of(
+            "apt-get", *settings, "download", *MIOPEN_PACKAGES, *LIBRARY_PACKAGES, *boost, cwd=state
+        )
         for package in state.glob("*.deb"):
             output_of("dpkg-deb", "--extract", package, root)
 
@@ -81,7 +82,8 @@ def build_stand_in(folder: Path, miopen: Path) -> None:
     imported = re.findall(
         r"(?m) U ((?:hip|rocblas_|roctx)\w+)(?:@(\S+))?$", output_of("nm", "-Du", miopen)
     )
-    # A weak definition gives way to the one in hip_stand_in.cpp, where there is one.
+    # By default each function only reports success. These definitions are weak, so any that
+    # hip_stand_in.cpp has take their place.
     (folder / "succeed.cpp").write_text(
         "".join(f'extern "C" [[gnu::weak]] int {name}() {{ return 0; }}\n' for name, _ in imported)
     )

@@ -35,7 +35,10 @@ CARDS = {
 
 
 class Outcome(NamedTuple):
-    """What became of one convolution. `offered` has immediate mode's solvers and workspaces."""
+    """What became of one convolution.
+
+    `offered` maps the solvers that immediate mode offered to their workspaces, in MIOpen's order.
+    """
 
     failure: str | None
     offered: dict[str, int]
@@ -72,6 +75,7 @@ def built_folder() -> Path | None:
 
 
 def driver_command(folder: Path) -> list[str]:
+    """Return the command that starts the driver under sid's loader, with sid's libraries."""
     libraries = folder / LIBRARIES
     loader = libraries / "ld-linux-x86-64.so.2"
     words = (loader, "--library-path", libraries, "--preload", folder / "no_compiler.so")
@@ -90,9 +94,10 @@ def card_variables(card: Card) -> dict[str, str]:
 
 
 class MIOpenProcess:
-    """A context manager, for one thread. After a crash, the next request starts a new process.
+    """A running MIOpen. Use it as a context manager, and from only one thread.
 
-    Find stores made-up times in `user_folder`, so give each process a scratch folder.
+    After a crash, the next request starts a new process. Find stores made-up times in
+    `user_folder`, so give each process a scratch folder.
     """
 
     def __init__(
@@ -148,6 +153,7 @@ class MIOpenProcess:
         print(request(problem, mode, deterministic), file=self._process.stdin, flush=True)
 
     def receive(self) -> Outcome:
+        """Wait for the convolution that `send` started, and return what became of it."""
         assert self._process is not None and self._process.stdout is not None
         reply = self._process.stdout.readline().strip() or f"crashed with status {self._stop()}"
         self._log.seek(0)
