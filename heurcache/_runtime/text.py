@@ -34,10 +34,10 @@ def brief(value: object) -> str:
         return "a very large number"
 
 
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    """Join the first `most` names with commas, and say how many more there are."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def some_of(names: Sequence[str], max_names: int = 3) -> str:
+    """Join the first `max_names` names with commas, and say how many more there are."""
+    more = f" and {len(names) - max_names} more" if len(names) > max_names else ""
+    return ", ".join(names[:max_names]) + more
 
 
 def counted(count: int, noun: str) -> str:

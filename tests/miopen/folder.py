@@ -69,5 +69,6 @@ def solvers_in(path, problem):
 
 def learnt(folder):
     """All that `train` and `eval` would take for measurements."""
-    datasets = [one for path in sorted(folder.glob("*db.txt")) for one in read_database(path)]
+    paths = sorted(folder.glob("*db.txt"))
+    datasets = [dataset for path in paths for dataset in read_database(path)]
     return [record for dataset in datasets for record in dataset.records]

@@ -58,7 +58,7 @@ def test_no_measurement_is_replaced_or_hidden(export, db, tmp_path, sqlite):
         stream.write(f"{format_perf_key(ours)}=ConvOther:1\n")
     done = export(A, B, tuned, ours, layer(9))
     assert done.left == {A: "the system find-db has it", layer(9): "the user find-db has it"}
-    assert list(records(db / FIND)) == [one.key for one in (layer(9), B, tuned, ours)]
+    assert list(records(db / FIND)) == [problem.key for problem in (layer(9), B, tuned, ours)]
     assert (db / PERF).read_text().splitlines() == [
         TUNED,
         f"{format_perf_key(ours)}=ConvOther:1",
@@ -139,13 +139,13 @@ def test_a_kill_at_any_step_loses_nothing(export, db, tmp_path, monkeypatch):
         export(A, B)
         whole = state(db)
         undo(db)
-    distinct = [one for one, _ in itertools.groupby(stops)]
+    distinct = [files for files, _ in itertools.groupby(stops)]
     assert len(distinct) == 7
     for number, files in enumerate(distinct):
         folder = tmp_path / str(number)
         for finish, wanted in [
-            (lambda one: undo(one), before),
-            (lambda one: export(A, B, folder=one), whole),
+            (undo, before),
+            (lambda path: export(A, B, folder=path), whole),
         ]:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()

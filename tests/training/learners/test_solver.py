@@ -65,8 +65,8 @@ def test_it_knows_its_device_and_domain(trained):
 
 
 def test_scores_are_finite_for_the_largest_sizes(trained):
-    most = 2**31 - 1
-    problem = ConvProblem((most,) * 4, (most, most, 1, 1), direction="backward_weights")
+    largest = 2**31 - 1
+    problem = ConvProblem((largest,) * 4, (largest, largest, 1, 1), direction="backward_weights")
     assert np.isfinite(Ranker(open_package(trained[0])).rank(problem).scores).all()
 
 
