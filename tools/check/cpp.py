@@ -21,6 +21,8 @@ from heurcache.errors import NothingToRank
 from heurcache.export.onnx import standalone_graph
 from heurcache.model.model import network_of
 from heurcache.ranking.ranker import Ranker
+from heurcache.ranking.ranking import rows_of
+from heurcache.ranking.reasons import ReasonKind
 from tools.resnet50_layers import layers
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -66,8 +68,9 @@ def run_example(program: Path, model: hc.Model, problems: list[Any]) -> list[Any
 def compare(program: Path, model: hc.Model) -> Comparison:
     """Compare the example's answers with Python's.
 
-    The exported graph leaves three things to its caller, so the comparison allows for them: moving
-    a measured winner up, moving the last resort down, and the lower bound on a time.
+    The exported graph leaves some things to its caller, so the comparison allows for them: moving a
+    measured winner up, moving the last resort down, placing the solvers that the model has no score
+    for, and the lower bound on a time.
     """
     network, ranker, problems = network_of(model), Ranker(model), problems_for(model)
     rules = network.input.family.rules
@@ -77,15 +80,15 @@ def compare(program: Path, model: hc.Model) -> Comparison:
             ranking = ranker.rank(problem)
         except NothingToRank:
             continue
-        kernels = list(map(network.kernel, ranking.names))
-        is_comparable = [not rules.is_last_resort(kernel) for kernel in kernels]
-        if ranking.measured:
-            is_comparable[0] = False
-        score_errors += list(abs(outputs[0, ranking.order] - ranking.scores)[is_comparable])
-        if not ranking.measured and ranking.times_ms and (python_ms := ranking.times_ms[0]):
-            (min_ms,) = rules.min_times_ms(model.arch, kernels[:1], network.accept(problem))
-            example_ms = max(outputs[1, ranking.order[0]], min_ms)
-            log_time_errors.append(abs(np.log(example_ms / python_ms)))
+        for place, (index, row) in enumerate(zip(ranking.order, rows_of(ranking), strict=True)):
+            kernel = network.kernel(row.name)
+            if row.reason_kind is ReasonKind.UNSCORED or (place == 0 and ranking.measured):
+                continue
+            if not rules.is_last_resort(kernel):
+                score_errors.append(abs(outputs[0, index] - row.score))
+            if place == 0 and row.time_ms:
+                (min_ms,) = rules.min_times_ms(model.arch, [kernel], network.accept(problem))
+                log_time_errors.append(abs(np.log(max(outputs[1, index], min_ms) / row.time_ms)))
     return Comparison(len(score_errors), max(score_errors, default=np.inf), max(log_time_errors))
 
 
