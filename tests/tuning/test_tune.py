@@ -150,7 +150,10 @@ def test_bad_input_is_named_and_nothing_is_written(cli, workload, monkeypatch, o
     before = path.read_bytes()
     monkeypatch.chdir(path.parent)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    status, _, err = cli("tune", path, "-o", "t.jsonl", "--kernels", TOYS + "SOUND", *options)
+    for flag, default in (("-o", "t.jsonl"), ("--kernels", TOYS + "SOUND")):
+        if flag not in options:
+            options = [*options, flag, default]
+    status, _, err = cli("tune", path, *options)
     assert status == 2 and cause in err
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
 
