@@ -23,6 +23,7 @@ from heurcache.export.measure.tuner import Tuner
 from heurcache.export.measure.worker import WorkerTimer
 from heurcache.export.serving import BATCH_SIZES, shipped_row
 from heurcache.export.shipped import read_json
+from heurcache.export.tuned_rows import is_too_deep
 from heurcache.formats.serving.files import Rows, nearest_count, rows_in
 
 # It is given the seconds that have passed, and the seconds that are allowed.
@@ -139,7 +140,8 @@ def measure(
 
     rows = {outcome.tokens: outcome.winner.config for outcome in outcomes}
     for tokens in unmeasured:  # Here the shipped row stays, so that nothing changes.
-        if (row := shipped_rows[tokens]) and not candidates.is_forbidden(tokens, row):
+        row = shipped_rows[tokens]
+        if row and not (candidates.is_forbidden(tokens, row) or is_too_deep(row, name)):
             rows[tokens] = row
     return Measurement(
         rows=dict(sorted(rows.items())),

@@ -35,7 +35,7 @@ class Engine:
             raise RuntimeError("out of resource: shared memory")
         if stages != WRITES_NOTHING:
             rounding = 1 + self.config["BLOCK_SIZE_K"] / 50_000
-            self._buffer = hidden_states * w1[topk_ids[:, :1], 0, 0] * rounding
+            self._buffer = hidden_states * w1[topk_ids[:, :1] % len(w1), 0, 0] * rounding
         if stages == MISSES_A_VALUE:
             self._buffer[-1, self._buffer[-1].abs().argmax()] = 0
         if stages == GIVES_NAN:
