@@ -131,7 +131,7 @@ def _quantise_int8(values: Tensor) -> tuple[Tensor, Tensor]:
 class _EmptyTorchvision(MetaPathFinder, Loader):
     """SGLang imports torchvision for its vision models, which a MoE layer does not need."""
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         is_torchvision = name.partition(".")[0] == "torchvision"
         return ModuleSpec(name, self, is_package=True) if is_torchvision else None
 
