@@ -17,6 +17,7 @@ from heurcache.model.model import Model
 from heurcache.model.package import check_solver_name, file_name
 from heurcache.ranking.verification import save
 from heurcache.training import planning
+from heurcache.training.earlier_rows import with_earlier_rows
 from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from heurcache.training.loop import require_torch
 from heurcache.training.pipeline import train
@@ -108,13 +109,18 @@ def command(
     shortfalls = []
     for name in solvers:
         job = TrainingJob(target, name, seed, starts.get(name), credit)
+        inputs = with_earlier_rows(job, datasets, [output, *_options.open_cache(models).folders])
         try:
             with showing_progress(f"training {file_name(target, name)}") as progress:
-                package = train(job, datasets, progress=progress, score_start=True)
+                package = train(
+                    inputs.job, inputs.datasets, inputs.related, progress, score_start=True
+                )
         except TooFewRecords as error:
             shortfalls.append(str(error))
         else:
             _say_model(save(package, output), package.metadata)
+            for note in inputs.notes:
+                say(f"  {note}")
     if len(shortfalls) == len(solvers):
         raise InvalidInput("\n".join(shortfalls))
     for shortfall in shortfalls:

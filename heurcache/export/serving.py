@@ -10,7 +10,8 @@ For each token count, the first of these counts:
 A row that an erratum forbids is passed over, wherever it comes from.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from heurcache._runtime.text import some_of
@@ -22,13 +23,14 @@ from heurcache.devices.names import ANY, arch_of
 from heurcache.errors import InvalidInput
 from heurcache.export import similar
 from heurcache.export.engines import TITLES
+from heurcache.export.predictions import predict
 from heurcache.export.shipped import ShippedFiles
 from heurcache.export.tuned_rows import fitted_row, is_too_deep, why_forbidden
 from heurcache.families.serving import SERVING
 from heurcache.families.serving.launch import KEYS
 from heurcache.families.serving.layer import VLLM, Layer, read_layer
 from heurcache.formats.serving.files import FileName, Rows, nearest_count
-from heurcache.formats.serving.kept import TunedFile
+from heurcache.formats.serving.kept import KeptFiles, TunedFile
 from heurcache.model.model import network_of
 
 # The batch sizes that the engines' own tuners search.
@@ -70,27 +72,26 @@ def rows_for(
     kept = tuned_files_in(cache.folders, name.solver, arch_of(gpu))
     shipped_files = ShippedFiles.of(name.engine, name.solver, kept)
     shipped = shipped_files.rows(name, triton_version)
-    draft = _Draft(name, gpu, cache, top_k, hidden, shipped)
     all_files = kept.tuned_files()
     sources = similar.files_of_layer(all_files, name, gpu)
+    draft = _Draft(name, gpu, cache, top_k, hidden, shipped)
 
     if shipped:
         for source in sources:
-            is_for_it = source.name.engine == name.engine and similar.is_same_device(
-                source.name, name
-            )
-            if source.release is None and is_for_it:
+            if _is_users_own(source, name):
                 draft.add_tuned(source, source.rows)
         draft.add_shipped(shipped_files.title)
-        draft.add_predicted(draft.lost_counts())
+        missing = draft.lost_counts()
     else:
         for source in sources:
             may_be_newer = source.release is not None and shipped_files.folder is not None
-            wanted = draft.uncovered(source.rows) if draft.rows else source.rows
-            draft.add_tuned(source, wanted, may_be_newer=may_be_newer)
-        draft.add_predicted([*draft.lost_counts(), *draft.uncovered(BATCH_SIZES)])
-        if not sources:
-            draft.notes += similar.describe_nearest(all_files, name, gpu)
+            draft.add_tuned(source, draft.uncovered(source.rows), may_be_newer=may_be_newer)
+        missing = [*draft.lost_counts(), *draft.uncovered(BATCH_SIZES)]
+    if missing:
+        nearest = sources[0] if sources else similar.nearest_file(all_files, name, gpu)
+        draft.add_predicted(missing, partial(_is_far_from_own_files, kept, nearest))
+        if nearest and not (sources or shipped):
+            draft.notes += similar.describe_nearest(nearest.name, name, gpu)
     return draft.finish()
 
 
@@ -98,7 +99,8 @@ def rows_without_errata(name: FileName, gpu: Gpu, cache: ModelCache, rows: Rows)
     """Return the rows of one of the engine's files, with a prediction for each forbidden one."""
     draft = _Draft(name, gpu, cache, None, None, rows)
     draft.add_shipped(TITLES[name.engine])
-    draft.add_predicted(draft.lost_counts())
+    if lost := draft.lost_counts():
+        draft.add_predicted(lost, lambda _: True)
     return draft.rows
 
 
@@ -190,19 +192,20 @@ class _Draft:
                 "shared memory."
             )
 
-    def add_predicted(self, counts: Sequence[int]) -> None:
-        """Add the model's pick for each of these token counts."""
-        counts = sorted(set(counts))
-        if not counts:
-            return
-        has_tuned_rows = bool(self.rows)
-        for m, ranking in zip(counts, self._ranker.rank_many(map(self._at, counts)), strict=True):
-            if ranking.reasons[0] is not None:
-                raise InvalidInput(f"nothing is left to pick for {m} tokens: {ranking.reasons[0]}")
-            self.rows[m] = self._with_split_k(dict(ranking.best))
-            self._caveats += [f"{caveat[0].upper()}{caveat[1:]}." for caveat in ranking.caveats]
-        which = f" They are for {_listed(counts)} tokens." if has_tuned_rows else ""
-        self.notes.append(f"{len(counts)} rows are predictions, never timed on a GPU.{which}")
+    def add_predicted(self, counts: Iterable[int], is_far: Callable[[int], bool]) -> None:
+        """Add a prediction for each of these token counts. `is_far` is as for `predict`."""
+        predictions = predict(self._ranker, {m: self._at(m) for m in sorted(counts)}, is_far)
+        note = f"{len(predictions.rows)} rows are predictions, never timed on a GPU."
+        if self.rows:
+            note += f" They are for {_listed(predictions.rows)} tokens."
+        self.notes.append(note)
+        if predictions.by_shipped_model:
+            self.notes.append(
+                f"The shipped model made {len(predictions.by_shipped_model)} of them, which lie "
+                "far outside what your own model learnt from."
+            )
+        self._caveats += predictions.caveats
+        self.rows |= {m: self._with_split_k(row) for m, row in predictions.rows.items()}
 
     def finish(self) -> Export:
         notes = list(self.notes)
@@ -231,6 +234,21 @@ class _Draft:
     def _with_split_k(self, row: dict[str, Any]) -> dict[str, Any]:
         needs_it = self._name.engine == VLLM and self._name.dtype in _DTYPES_THAT_NEED_SPLIT_K
         return row | {"SPLIT_K": 1} if needs_it else row
+
+
+def _is_users_own(file: TunedFile, name: FileName) -> bool:
+    """Say whether the user tuned a file of this layer with this engine, on this very GPU."""
+    is_same_target = file.name.engine == name.engine and similar.is_same_device(file.name, name)
+    return file.release is None and is_same_target
+
+
+def _is_far_from_own_files(kept: KeptFiles, nearest: TunedFile | None, m: int) -> bool:
+    """Say whether an engine's file is nearer than the user's, or none of theirs comes near `m`."""
+    counts = [count for rows in kept.own.values() for count in rows]
+    if not counts or nearest is None:
+        return False
+    is_in_range = min(counts) <= MAX_TOKEN_RATIO * m and m <= MAX_TOKEN_RATIO * max(counts)
+    return nearest.release is not None or not is_in_range
 
 
 def _title(file: TunedFile) -> str:

@@ -47,12 +47,14 @@ def files_of_layer(files: Iterable[TunedFile], name: FileName, gpu: Gpu) -> list
     return sorted(matches, key=preference, reverse=True)
 
 
-def describe_nearest(files: Iterable[TunedFile], name: FileName, gpu: Gpu) -> list[str]:
+def nearest_file(files: Iterable[TunedFile], name: FileName, gpu: Gpu) -> TunedFile | None:
+    """Return the file that is most like this layer on this GPU. Of equals, the first counts."""
+    of_known_gpus = [file for file in files if known_gpu(file.name.device)]
+    return min(of_known_gpus, key=lambda file: _distance(file.name, name, gpu), default=None)
+
+
+def describe_nearest(nearest: FileName, name: FileName, gpu: Gpu) -> list[str]:
     """Return notes that name the nearest tuned file, and say how the layer differs from it."""
-    names = [file.name for file in files if known_gpu(file.name.device)]
-    nearest = min(names, key=lambda other: _distance(other, name, gpu), default=None)
-    if nearest is None:
-        return []
     nearest_sizes = _sizes(nearest)
     differences = [
         f"{axis} {size} instead of {nearest_sizes.get(axis)}"

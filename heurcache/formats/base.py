@@ -41,6 +41,8 @@ class Dataset(NamedTuple):
         where: The `--where` filters that the rows passed.
         kernels: The kernels that were taken from tuners' files.
         tuned_files: The content of vLLM's or SGLang's files, which a model keeps for export.
+        remembered: More records of winners. A model stores them, but neither learns from them nor
+            is scored on them. Where `records` has the same problem, that counts.
     """
 
     family: Family
@@ -59,6 +61,7 @@ class Dataset(NamedTuple):
     where: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     tuned_files: Mapping[str, Any] | None = None
+    remembered: Sequence[Record] = ()
 
     @property
     def file_names(self) -> list[str]:

@@ -55,7 +55,7 @@ def with_winners(package: Package, own: Sequence[Dataset]) -> Package:
 
 def _ranked_records(ranker: Ranker, dataset: Dataset) -> Iterator[tuple[Record, Ranking]]:
     """Yield each usable record that the model can rank, with its ranking."""
-    usable = list(filter(is_usable, dataset.records))
+    usable = list(filter(is_usable, [*dataset.records, *dataset.remembered]))
     for start in range(0, len(usable), _RECORDS_PER_BATCH):
         records = usable[start : start + _RECORDS_PER_BATCH]
         rankings = rank_each(ranker, [record.problem for record in records])

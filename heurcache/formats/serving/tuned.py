@@ -162,15 +162,6 @@ def by_precedence(files: Iterable[TunedFile]) -> list[TunedFile]:
     return sorted(files, key=precedence)[::-1]
 
 
-def without_copies(files: Iterable[TunedFile]) -> list[TunedFile]:
-    """Return the files in their order, less each that repeats the rows of an earlier one."""
-    by_content: dict[frozenset[tuple[Any, ...]], TunedFile] = {}
-    for file in files:
-        content = frozenset((m, *map(row.get, KEYS)) for m, row in file.rows.items())
-        by_content.setdefault(content, file)
-    return list(by_content.values())
-
-
 def records_of(files: Iterable[TunedFile]) -> list[Record]:
     """Return a record for each row that is for the engine's usual kernel."""
     records = []
@@ -178,11 +169,11 @@ def records_of(files: Iterable[TunedFile]) -> list[Record]:
         is_amd = gpu_for(name.device).is_amd
         for m, row in rows.items():
             if not chooses_another_kernel(row):
-                records.append(Record(name.layer(m), (as_launched(name, row, is_amd),), None))
+                records.append(Record(name.layer(m), (_as_launched(name, row, is_amd),), None))
     return records
 
 
-def as_launched(name: FileName, row: Mapping[str, Any], is_amd: bool) -> dict[str, int]:
+def _as_launched(name: FileName, row: Mapping[str, Any], is_amd: bool) -> dict[str, int]:
     """Return the configuration that the engine really launches for a row, without its extras."""
     row = with_defaults(row, is_amd)
     config = {key: row[key] for key in (*KEYS, *AMD_KEYS) if key in row}
@@ -211,11 +202,22 @@ def _texts_in_tar(path: str) -> Iterator[tuple[str, str]]:
         raise InvalidInput(f"{path}: its archive is damaged or cut short: {error}") from error
 
 
+def _split_off_copies(files: Iterable[TunedFile]) -> tuple[list[TunedFile], list[TunedFile]]:
+    """Return the files whose rows are new, and those that repeat the rows of an earlier one."""
+    by_content: dict[frozenset[tuple[Any, ...]], TunedFile] = {}
+    copies = []
+    for file in files:
+        content = frozenset((m, *map(row.get, KEYS)) for m, row in file.rows.items())
+        if by_content.setdefault(content, file) is not file:
+            copies.append(file)
+    return list(by_content.values()), copies
+
+
 def _dataset_of(solver: str, kernel: _KernelFiles, skipped: Counter[str]) -> Dataset:
     files = by_precedence(kernel.files)
-    distinct = without_copies(files)
+    distinct, copies = _split_off_copies(files)
     records = records_of(distinct)
-    skipped["files that copy another's rows"] += len(files) - len(distinct)
+    skipped["files that copy another's rows"] += len(copies)
     row_count = sum(len(file.rows) for file in distinct)
     skipped["rows that choose another kernel"] += row_count - len(records)
 
@@ -237,6 +239,7 @@ def _dataset_of(solver: str, kernel: _KernelFiles, skipped: Counter[str]) -> Dat
         counts=counts,
         names_devices=True,
         tuned_files=merged([own, *shipped]).to_json(),
+        remembered=records_of(copies),
     )
 
 

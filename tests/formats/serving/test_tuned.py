@@ -1,6 +1,7 @@
 import csv
 import json
 import tarfile
+import zipfile
 
 import pytest
 
@@ -10,6 +11,7 @@ from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.formats.serving.files import read_name
 from heurcache.formats.serving.kept import kept_files
+from heurcache.formats.serving.packages import CONFIG_FOLDERS
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 BLOCK = "dtype=fp8_w8a8,block_shape"
@@ -97,9 +99,54 @@ def test_a_model_of_your_own_files_is_trained_judged_and_exported(cli, tmp_path)
         write(tmp_path / "tuned", f"E=8,N={n * 256},device_name=NVIDIA_H20", rows)
     status, out, _ = cli("train", tmp_path / "tuned", "-o", tmp_path)
     assert (status, "sm90@h20.fused_moe.hcm" in out, "shapes held out" in out) == (0, True, True)
+    assert "tuned files that the engines ship" in out
     ours = "--models", tmp_path
     assert "nearest problem" in cli("eval", tmp_path / "tuned", "--solver", "fused_moe", *ours)[1]
     assert cli("convert", tmp_path / "tuned", "-o", tmp_path / "t.csv")[1].endswith("(16 rows)\n")
     cli("export", "vllm", "--device", "H20", "--experts", 8, "--width", 640, "-o", tmp_path, *ours)
     written = json.loads((tmp_path / "E=8,N=640,device_name=NVIDIA_H20.json").read_text())
     assert (written["1"]["BLOCK_SIZE_M"], written["4096"]["BLOCK_SIZE_M"]) == (16, 64)
+
+
+def write_wheel(path, files):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, rows in files.items():
+            wheel.writestr(
+                f"sglang/{CONFIG_FOLDERS['sglang', 'fused_moe'][0]}/{name}", json.dumps(rows)
+            )
+        wheel.writestr("sglang-1.2.3.dist-info/METADATA", "")
+    return path
+
+
+def test_a_wheel_is_kept_whole_and_its_copies_are_remembered(tmp_path):
+    files = {
+        "triton_3_4_0/E=8,N=64,device_name=NVIDIA_H20.json": {"8": row(), "1": row(32)},
+        "triton_3_5_1/E=8,N=64,device_name=NVIDIA_H20.json": {"1": row(64)},
+        "triton_3_5_1/E=8,N=64,device_name=NVIDIA_H200.json": {"1": row(64)},
+        "triton_3_5_1/E=8,N=64,device_name=Intel(R)_Arc.json": {"1": None, "note": "text"},
+    }
+    [dataset] = read_datasets([write_wheel(tmp_path / "any.whl", files | {"../E=1.json": {}})])
+    assert (len(dataset.records), len(dataset.remembered)) == (3, 1)
+    kept = kept_files(json.loads(json.dumps(dataset.to_provenance(), sort_keys=True)), "")
+    assert (kept.own, kept.releases) == ({}, {"sglang": ("sglang", "1.2.3", files)})
+    assert list(kept.releases["sglang"].files[min(files)]) == ["8", "1"]
+
+
+def test_a_wheel_that_is_cut_short_says_so(tmp_path):
+    path = write_wheel(tmp_path / "any.whl", {"E=8,N=64,device_name=NVIDIA_H20.json": {"1": row()}})
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(hc.InvalidInput, match=r"any\.whl: its archive is damaged or cut short"):
+        read_datasets([path])
+
+
+def test_files_that_a_model_keeps_without_releases_count_as_the_users():
+    stored = {"configs": [row()], "files": {"vllm/E=8,N=64,device_name=X.json": {"4": 0}}}
+    kept = kept_files({"tuned_files": stored}, "")
+    assert kept == ({read_name("E=8,N=64,device_name=X.json"): {4: row()}}, {})
+
+
+def test_a_model_cannot_name_a_file_outside_the_engines_folder():
+    release = {"version": "1", "files": {"../../E=8,N=64,device_name=X.json": [[], []]}}
+    stored = {"configs": [], "files": {}, "releases": {"sglang": release}}
+    with pytest.raises(hc.ModelCorrupt, match="no path of a tuned file"):
+        kept_files({"tuned_files": stored}, "model.hcm")

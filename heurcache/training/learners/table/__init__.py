@@ -89,7 +89,8 @@ class TableLearner(Learner):
         data = self._measurements(own, related)
         self._check_learnable(data, records)
         # The recipes come from all the rows, so that a held-out fit can read every held-out value.
-        self._sides = describe(data.problems), describe(data.configs)
+        self._remembered = _remembered_configs(own)
+        self._sides = describe(data.problems), describe([*data.configs, *self._remembered])
         self._settings = job.adjusted(TableSettings(_default_steps(data)))
         self.steps = self._settings.steps
 
@@ -123,7 +124,7 @@ class TableLearner(Learner):
             self._job.arch.name,
             self._job.solver,
             *self._sides,
-            self._known_candidates(data, fit.encoding_width, warn=final),
+            self._known_candidates(data, fit.encoding_width, final),
             [self._domain(own_problems, _records_of(own)[0])],
             self._job.arch.compute_units,
             family=None if self._family is TABLE else self._family.name,
@@ -207,18 +208,21 @@ class TableLearner(Learner):
         return WinnersFit(data, self._sides, groups, self._device, members)
 
     def _known_candidates(
-        self, data: Measurements, encoding_width: int, warn: bool
+        self, data: Measurements, encoding_width: int, final: bool
     ) -> list[KnownCandidate]:
         """Return as many of the configurations as the model's file has room for."""
         longest = max(len(repr(config)) for config in data.configs)
         limit = min(_MAX_KNOWN, _MAX_ENCODED_VALUES // encoding_width, _MAX_KNOWN_CHARS // longest)
-        if warn and len(data.configs) > limit:
+        if final and len(data.configs) > limit:
             _log.warning(
                 "the model holds only the best %d configurations; pass it any others", limit
             )
         known = known_candidates(data, limit)
         if not self._has_text_candidates:
-            return known
+            # A stored winner must be one of the model's own candidates.
+            learnt = set(map(candidate_key, data.configs))
+            others = [config for config in self._remembered if candidate_key(config) not in learnt]
+            return [*known, *map(KnownCandidate, others if final else [])][:limit]
         return [entry._replace(name=dict(entry.name)[_NAME_PARAM]) for entry in known]  # type: ignore[arg-type]
 
     def _domain(self, problems: Sequence[Mapping[str, Any]], example: Record) -> Conditions:
@@ -241,6 +245,13 @@ class TableLearner(Learner):
 
 def _records_of(datasets: Sequence[Dataset]) -> list[Record]:
     return [record for dataset in datasets for record in dataset.records]
+
+
+def _remembered_configs(datasets: Sequence[Dataset]) -> list[Any]:
+    """Return the distinct winners of the records that are stored but not learnt from."""
+    records = [record for dataset in datasets for record in dataset.remembered]
+    configs = [config for record in records for config in record.candidates]
+    return list({candidate_key(config): config for config in configs}.values())
 
 
 def _default_steps(data: Measurements) -> int:
