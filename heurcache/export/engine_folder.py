@@ -38,7 +38,7 @@ def write_target(
     """Write one file. Raises `InvalidInput` if it cannot be made, or other rows would be lost."""
     path = target.path_in(folder)
     export = _export_of(target, cache)
-    if target.name.down and not export.engine_has_it:
+    if target.name.down and not export.was_tuned:
         export = _rows_of_first_gemm(target, path, cache)
     if measure is not None and is_measurable(target):
         # `measure` has checked that the file may be replaced.
@@ -90,7 +90,7 @@ def _export_of(target: Target, cache: ModelCache) -> Export:
 
 
 def _rows_of_first_gemm(target: Target, path: Path, cache: ModelCache) -> Export:
-    """Return the rows for a `_down` file that the engine does not ship.
+    """Return the rows for a `_down` file that neither the engine nor the user has.
 
     Without the file, the engine uses the first GEMM's rows, which may be tuned ones. A prediction
     must not take their place.

@@ -27,7 +27,7 @@ from heurcache.export.predictions import predict
 from heurcache.export.shipped import ShippedFiles
 from heurcache.export.tuned_rows import fitted_row, is_too_deep, why_forbidden
 from heurcache.families.serving import SERVING
-from heurcache.families.serving.launch import KEYS
+from heurcache.families.serving.launch import KEYS, with_split_k
 from heurcache.families.serving.layer import VLLM, Layer, read_layer
 from heurcache.formats.serving.files import FileName, Rows, nearest_count
 from heurcache.formats.serving.kept import KeptFiles, TunedFile
@@ -40,19 +40,19 @@ BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 20
 MAX_TOKEN_RATIO = 2
 
 _MAX_LISTED_SIZES = 6
-# For these, vLLM runs a kernel that fails unless its configuration has a SPLIT_K.
-_DTYPES_THAT_NEED_SPLIT_K = ("int4_w4a16", "int8_w8a16")
 
 
 class Export(NamedTuple):
     """A file's rows, and notes on where they came from.
 
     `engine_has_it` says that the rows are exactly those of the engine's own file of this name.
+    `was_tuned` says that the engine or the user has such a file, even if some rows differ from it.
     """
 
     rows: Rows
     notes: list[str]
     engine_has_it: bool = False
+    was_tuned: bool = False
 
 
 def rows_for(
@@ -92,7 +92,8 @@ def rows_for(
         draft.add_predicted(missing, partial(_is_far_from_own_files, kept, nearest))
         if nearest and not (sources or shipped):
             draft.notes += similar.describe_nearest(nearest.name, name, gpu)
-    return draft.finish()
+    was_tuned = bool(shipped) or any(_is_users_own(source, name) for source in sources)
+    return draft.finish()._replace(was_tuned=was_tuned)
 
 
 def rows_without_errata(name: FileName, gpu: Gpu, cache: ModelCache, rows: Rows) -> Rows:
@@ -232,8 +233,7 @@ class _Draft:
         return True
 
     def _with_split_k(self, row: dict[str, Any]) -> dict[str, Any]:
-        needs_it = self._name.engine == VLLM and self._name.dtype in _DTYPES_THAT_NEED_SPLIT_K
-        return row | {"SPLIT_K": 1} if needs_it else row
+        return with_split_k(row, is_vllm=self._name.engine == VLLM, dtype=self._name.dtype)
 
 
 def _is_users_own(file: TunedFile, name: FileName) -> bool:

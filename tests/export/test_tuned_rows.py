@@ -10,6 +10,8 @@ from heurcache.cache.settings import SHIPPED
 from heurcache.cache.tuned_files import tuned_files_in
 from heurcache.export import installed
 from heurcache.export.config_folder import COPIES_FILE, complete_folder, may_replace, write_rows
+from heurcache.export.engine_folder import write_target
+from heurcache.export.engine_target import Target
 from heurcache.export.serving import BATCH_SIZES, rows_for, shipped_row
 from heurcache.families.serving.layer import gpu_for
 from heurcache.formats.reading import read_datasets
@@ -147,6 +149,14 @@ def test_an_erratum_replaces_only_the_tuned_rows_that_it_forbids(cache, tmp_path
     assert forbidden and [m for m in tuned if found.rows[m] != tuned[m]] == forbidden
     assert all(found.rows[m]["BLOCK_SIZE_M"] != 16 for m in forbidden)
     assert not found.engine_has_it and "errata: hangs" in str(found.notes)
+
+
+def test_a_down_file_keeps_the_tuned_rows_that_an_erratum_spares(tmp_path, install):
+    name = UNTUNED._replace(down=True)
+    install("sglang", f"triton_3_4_0/{name}", {"1": ROW, "2": ROW | {"GROUP_SIZE_M": 5}})
+    cache = with_erratum(tmp_path, "config = { GROUP_SIZE_M = 7 }")
+    written = write_target(Target(name, gpu_for("H20"), []), tmp_path / "out", cache)
+    assert json.loads(written.path.read_text())["2"]["GROUP_SIZE_M"] == 5
 
 
 def test_an_erratum_sees_the_warps_that_triton_adds(tmp_path, install):
