@@ -34,6 +34,8 @@ def export(cli, tmp_path, shipped, monkeypatch):
     It returns the file's relative path, its rows and the output, or else the error message.
     """
     monkeypatch.setattr(_options, "open_cache", lambda _: shipped)  # One load for all the tests.
+    # SGLang's own files are not copied in, so that the folder holds only the new file.
+    monkeypatch.setattr("heurcache.cli.export._engine.complete_folder", lambda *_: [])
 
     def run(engine, words, config=None, device="NVIDIA H20"):
         arguments = ["export", engine, "--device", device, "-o", tmp_path / "out", *words.split()]
@@ -141,9 +143,9 @@ def test_a_shape_that_was_learnt_gets_its_tuned_rows(export, data):
     assert (path.name, rows, "predictions" in out) == (name, tuned, False)
 
 
-def test_a_tuned_row_past_the_scales_block_is_cut_down(export):
-    words = "--experts 128 --width 384 --dtype fp8_w8a8 --block-shape 128,128"
-    _, rows, out = export("vllm", words, device="B200")
+def test_a_row_of_the_other_engine_is_cut_down_to_the_scales_block(export):
+    words = "--experts 128 --width 512 --dtype fp8_w8a8 --block-shape 128,128"
+    _, rows, out = export("sglang", words, device="B200")
     assert "were cut down" in out
     assert max(row["BLOCK_SIZE_K"] for row in rows.values()) == 128
 

@@ -165,11 +165,14 @@ def test_an_erratum_sees_the_warps_that_triton_adds(tmp_path, install):
     assert rows[1]["num_warps"] != 4
 
 
-def test_sglangs_folder_holds_every_file_that_it_would_hide(cache, tmp_path):
-    [note] = complete_folder("sglang", tmp_path / "out", cache)
+def test_sglangs_folder_holds_every_file_that_it_would_hide(cli, tmp_path):
+    sizes = "--experts", UNTUNED.experts, "--width", UNTUNED.n
+    _, out, _ = cli("export", "sglang", "--device", "H20", *sizes, "-o", tmp_path / "out")
     root = tmp_path / "out" / "configs"
     found = {p.relative_to(root).as_posix(): json.loads(p.read_text()) for p in root.glob("*/*")}
-    assert found == release("sglang").files and f"copies of {len(found)} " in note
+    [written] = [path for path in found if path.endswith(f"/{UNTUNED}")]
+    del found[written]
+    assert found == release("sglang").files and f"copies of {len(found)} " in out
     assert len(found) >= 458 and any(path.endswith("_down.json") for path in found)
 
 
