@@ -120,14 +120,14 @@ def faulty_timer(tmp_path, monkeypatch):
     del sys.modules["faulty_timer"]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("crash", "status 9"), ("error", "illegal memory")])
-def test_a_worker_is_replaced_after_a_fault(faulty_timer, monkeypatch, fault, cause):
+def test_a_worker_is_replaced_after_a_fault(faulty_timer, monkeypatch):
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", "tuned")
     with closing(WorkerTimer(faulty_timer)) as timer:
         assert timer.versions() == {"folder": "unset"}
         before = timer.time(1, {"fault": None})
-        assert cause in timer.time(1, {"fault": fault}).failure
+        assert "illegal memory" in timer.time(1, {"fault": "error"}).failure
         after = timer.time(1, {"fault": None})
+        assert "status 9" in timer.time(1, {"fault": "crash"}).failure
     assert after.failure is None
     assert after.time_ms != before.time_ms  # The times are the workers' process ids.
 
