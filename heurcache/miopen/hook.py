@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from os.path import realpath
 from typing import TYPE_CHECKING, Self
 
 from heurcache._runtime.files import StrPath
@@ -16,6 +17,7 @@ from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem, from_key
 from heurcache.miopen import switches as environment
 from heurcache.miopen.advisor import Advisor
+from heurcache.miopen.folders import default_user_folder
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.live_db import MAX_RUNNING_GUESSES, remove_clock_counts
 from heurcache.miopen.splitting import smaller_batches
@@ -71,6 +73,10 @@ class Hook:
         rehearse: bool,
         observer: Observer,
     ) -> None:
+        # Under `heurcache run`, importing torch starts another hook, which must not find
+        # `torch_kernels` half imported.
+        import torch  # noqa: F401
+
         from heurcache.miopen import torch_kernels
 
         self._db, self._system_db, self._arch = db, system_db, arch
@@ -158,9 +164,14 @@ class Hook:
         from heurcache.miopen.torch_kernels import running_miopen_version
 
         version = None if self._rehearse else running_miopen_version()
-        return Advisor(
-            Installation.find(self._db, self._system_db, self._arch, running_version=version)
-        )
+        found = Installation.find(self._db, self._system_db, self._arch, running_version=version)
+        miopens_folder = default_user_folder()
+        if not self._rehearse and realpath(found.user_folder) != realpath(miopens_folder):
+            self._note(
+                f"MIOpen reads {miopens_folder}, so it ran Find despite the records in "
+                f"{found.user_folder} (see MIOPEN_USER_DB_PATH)"
+            )
+        return Advisor(found)
 
     def _leave_folder_safe(self, advisor: Advisor) -> None:
         if self._rehearse:  # The folder is about to be copied to where the job will run.

@@ -7,12 +7,14 @@ depth autocast has chosen the types, and calls from every thread and from compil
 Importing this module imports torch.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from heurcache._runtime.forking import renew_after_fork
 from heurcache.errors import InvalidInput
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.workload.calls import Call, is_channels_last
@@ -38,7 +40,7 @@ class KernelWatch:
     """Reports each distinct call once, with its directions, just before it first runs.
 
     `on_new_call` must not raise. Two threads may both report a call: neither runs it until its own
-    report has returned, since the call enters `_seen` only then. `_seen` needs no lock, because
+    report has returned, since the call enters `seen` only then. `seen` needs no lock, because
     each operation on a set is atomic, on free-threaded Python too.
     """
 
@@ -46,17 +48,50 @@ class KernelWatch:
         """`device_keys` are the dispatcher's names of devices, such as `CUDA`."""
         if not (hasattr(torch.library, "get_kernel") and hasattr(_C, "_get_miopen_immediate")):
             raise InvalidInput(f"the hook needs PyTorch 2.9 or later, not {torch.__version__}")
-        self._on_new_call = on_new_call
-        self._seen: set[Hashable] = set()
-        self._library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        self._device_keys, self.on_new_call = device_keys, on_new_call
+        self.seen: set[Hashable] = set()
         for key in device_keys:
-            self._wrap("convolution", key, self._forward_kernel)
-            self._wrap("convolution_backward", key, self._backward_kernel)
-            self._wrap("_convolution", f"Autograd{key}", self._traced_kernel)
+            _KERNELS[key].add(self)
 
     def remove(self) -> None:
-        """Give the dispatcher its own kernels back."""
-        self._library._destroy()  # noqa: SLF001
+        """Stop watching. After the last watch, the dispatcher has its own kernels back."""
+        for key in self._device_keys:
+            _KERNELS[key].remove(self)
+
+
+class _DeviceKernels:
+    """Our kernels for one device, which all watches share.
+
+    If each watch wrapped the kernels of the one before, removing the earlier watch would break
+    every convolution. `_lock` guards changes to `_library` and `_watches`. The kernels read
+    `_watches` without it, since that tuple is only ever replaced.
+    """
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._library: Any = None
+        self._watches: tuple[KernelWatch, ...] = ()
+        self.renew()
+        renew_after_fork(self)
+
+    def renew(self) -> None:
+        """Replace the lock in a forked child, where its holder may not exist."""
+        self._lock = threading.Lock()
+
+    def add(self, watch: KernelWatch) -> None:
+        with self._lock:
+            if not self._watches:
+                self._library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+                self._wrap("convolution", self._key, self._forward_kernel)
+                self._wrap("convolution_backward", self._key, self._backward_kernel)
+                self._wrap("_convolution", f"Autograd{self._key}", self._traced_kernel)
+            self._watches = (*self._watches, watch)
+
+    def remove(self, watch: KernelWatch) -> None:
+        with self._lock:
+            self._watches = tuple(other for other in self._watches if other is not watch)
+            if not self._watches:
+                self._library._destroy()  # noqa: SLF001
 
     def _wrap(self, operator: str, key: str, make_kernel: Callable[[Any], Any]) -> None:
         kernel = make_kernel(torch.library.get_kernel(f"aten::{operator}", key).call_boxed)
@@ -96,6 +131,13 @@ class KernelWatch:
 
     def _notice(self, image: Any, weight: Any, settings: Sequence[Any], *wanted: bool) -> None:
         """`wanted` says whether the call runs forward, backward data and backward weights."""
+        if (tracer := _C._get_tracing_state()) is not None:  # noqa: SLF001
+            # Under `torch.jit.trace`, sizes are tensors, and each look at one gives a warning.
+            _C._set_tracing_state(None)  # noqa: SLF001
+            try:
+                return self._notice(image, weight, settings, *wanted)
+            finally:
+                _C._set_tracing_state(tracer)  # noqa: SLF001
         stride, padding, dilation, transposed, output_padding, groups = settings
         switches = (
             _C._get_cudnn_enabled(),  # noqa: SLF001
@@ -109,18 +151,28 @@ class KernelWatch:
             *(image.get_device(), transposed, groups, wanted, switches),
             *(*stride, None, *padding, None, *dilation, None, *output_padding),
         )
-        if signature in self._seen:
-            return
-        call = Call(
-            tuple(image.shape),
-            tuple(weight.shape),
-            str(image.dtype).removeprefix("torch."),
-            [is_channels_last(tensor.shape, tensor.stride()) for tensor in (image, weight)],
-            *(stride, padding, dilation, transposed, output_padding, groups),
-        )
-        directions = zip(DIRECTIONS, wanted, strict=True)
-        self._on_new_call(call, [name for name, runs in directions if runs], Switches(*switches))
-        self._seen.add(signature)
+        for watch in self._watches:
+            if signature in watch.seen:
+                continue
+            # Inside a compiled function, Dynamo would compile the libraries that the advisor calls.
+            set_callback = _C._dynamo.eval_frame.set_eval_frame  # noqa: SLF001
+            dynamo_callback = set_callback(None)
+            try:
+                call = Call(
+                    tuple(image.shape),
+                    tuple(weight.shape),
+                    str(image.dtype).removeprefix("torch."),
+                    [is_channels_last(tensor.shape, tensor.stride()) for tensor in (image, weight)],
+                    *(stride, padding, dilation, transposed, output_padding, groups),
+                )
+                directions = [name for name, runs in zip(DIRECTIONS, wanted, strict=True) if runs]
+                watch.on_new_call(call, directions, Switches(*switches))
+            finally:
+                set_callback(dynamo_callback)
+            watch.seen.add(signature)
+
+
+_KERNELS = {key: _DeviceKernels(key) for key in ("CPU", "CUDA")}
 
 
 def is_rocm() -> bool:

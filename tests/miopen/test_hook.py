@@ -162,8 +162,8 @@ def test_no_thread_runs_a_shape_before_its_record_is_written(folder, monkeypatch
     with enable(folder, rehearse=True) as hook, ThreadPoolExecutor(2) as pool:
         first = pool.submit(conv(), image())
         assert entered.wait(HANG_S)
-        arrived, report = threading.Event(), hook._watch._on_new_call
-        hook._watch._on_new_call = lambda *call: (arrived.set(), report(*call))
+        arrived, report = threading.Event(), hook._watch.on_new_call
+        hook._watch.on_new_call = lambda *call: (arrived.set(), report(*call))
         second = pool.submit(conv(), image())
         second.add_done_callback(lambda _: arrived.set())
         assert arrived.wait(HANG_S)
@@ -207,3 +207,48 @@ def test_a_real_job_leaves_no_guess_on_which_immediate_mode_would_fail(folder, m
         # The pick for the weight gradient is CK, whose workspace is unknown.
         assert list(records(folder / FIND)) == [plain().key, plain(direction=DIRECTIONS[2]).key]
     assert list(records(folder / FIND)) == [plain().key]
+
+
+@pytest.mark.parametrize("first_to_go", [0, 1])
+def test_two_hooks_may_be_disabled_in_either_order(folder, first_to_go):
+    before = list(map(torch._C._dispatch_dump_table, OPERATORS))
+    with enable(folder, rehearse=True) as outer, enable(folder, rehearse=True) as inner:
+        hooks = [outer, inner]
+        conv()(image(1))
+        gone = hooks.pop(first_to_go)
+        gone.disable()
+        conv()(image(2))
+    assert (gone.stats().guessed, hooks[0].stats().guessed) == (1, 2)
+    assert list(map(torch._C._dispatch_dump_table, OPERATORS)) == before
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_the_tracer_does_not_see_the_hook(hook, asked):
+    traced = torch.jit.trace(conv(), image(), check_trace=False)
+    assert list(asked) == [plain()]
+    assert traced(image(3)).shape == (3, 32, 8, 8)
+
+
+def test_dynamo_does_not_compile_what_the_advisor_calls(hook, monkeypatch):
+    compiling, prepare = [], Advisor.prepare
+
+    def foreign_code(self, problem, **options):
+        compiling.append((torch.ones(1) + 1, torch.compiler.is_compiling())[1])
+        return prepare(self, problem, **options)
+
+    @torch.compiler.disable(recursive=False)
+    def uncompiled(source, weight):
+        return torch.conv2d(source, weight)
+
+    monkeypatch.setattr(Advisor, "prepare", foreign_code)
+    torch.compile(lambda *tensors: uncompiled(*tensors), backend="eager")(image(), conv().weight)
+    assert compiling == [False]
+
+
+@pytest.mark.parametrize("is_miopens_folder", [True, False])
+def test_a_folder_that_miopen_does_not_read_is_remarked_on(folder, monkeypatch, is_miopens_folder):
+    monkeypatch.setenv("MIOPEN_USER_DB_PATH", str(folder if is_miopens_folder else folder / "b"))
+    with enable(folder, rehearse=True) as hook:
+        hook._rehearse = False  # As if the CPU were a ROCm device.
+        conv()(image())
+    assert any("MIOPEN_USER_DB_PATH" in note for note in hook.stats().notes) != is_miopens_folder

@@ -199,7 +199,7 @@ def test_a_job_of_changing_sizes_on_32_cold_threads_skips_find_wherever_it_guess
         enable(tmp_path, rehearse=True) as hook,
         ThreadPoolExecutor(32) as pool,
     ):
-        advise, hook._watch._on_new_call = hook._watch._on_new_call, advise_then_send
+        advise, hook._watch.on_new_call = hook._watch.on_new_call, advise_then_send
         list(pool.map(step, range(14, 46)))
     assert len(outcomes) == 32 * 8 and not any(outcome.failure for outcome in outcomes.values())
     assert all(outcome.key == problem.key for problem, outcome in outcomes.items())
