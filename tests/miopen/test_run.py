@@ -16,6 +16,9 @@ NOTHING_SEEN = "heurcache: 0 Finds skipped, 0 ran; no PyTorch convolution was se
 
 JOB = """
 import multiprocessing, os, subprocess, sys
+if sys.argv[1] == "3":  # This one calls `enable` too, which is then the first to import torch.
+    from heurcache.miopen import enable
+    enable().disable()
 import torch
 
 def convolve(batch):
@@ -108,3 +111,53 @@ def test_a_missing_command_is_one_error(cli):
         2,
         "error: no-such-program: no such command, or it is not executable\n",
     )
+
+
+def run_in_shell(redirections, *words, **options):
+    shell = ["sh", "-c", f'exec "$@" {redirections}', "sh", *command(*words)]
+    return subprocess.run(shell, capture_output=True, text=True, timeout=HANG_S, **options)
+
+
+def test_a_file_that_took_the_place_of_a_closed_standard_error_gets_no_warning(tmp_path):
+    program = (
+        "from heurcache.miopen.run.tally import tell; import sitecustomize;"
+        "log = open('log', 'w'); tell('a'); sitecustomize._warn_once('.', 'b'); print(log.fileno())"
+    )
+    done = run_in_shell("2>&-", sys.executable, "-c", program, cwd=tmp_path)
+    assert (done.stdout, (tmp_path / "log").read_text()) == ("2\n", "")
+
+
+def test_closed_standard_streams_stay_closed():
+    done = run_in_shell("<&- >&-", "sh", "-c", "if (true 9>&1) 2>/dev/null; then exit 1; fi")
+    assert (done.returncode, done.stderr) == (0, NOTHING_SEEN)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the last child is waited for")
+def test_a_child_that_outlives_the_program_does_not_hold_up_the_summary():
+    reading, writing = os.pipe()
+    try:
+        script = f"cat /dev/fd/{reading} >/dev/null 2>&1 &"
+        done = subprocess.run(
+            command("sh", "-c", script), capture_output=True, pass_fds=[reading], timeout=HANG_S
+        )
+    finally:
+        os.close(reading), os.close(writing)
+    assert done.stderr.decode() == NOTHING_SEEN
+
+
+def test_a_run_inside_a_run_shares_its_line():
+    done = run("--", *command(sys.executable, "-c", "pass"))
+    assert (done.returncode, done.stderr) == (0, NOTHING_SEEN)
+
+
+def test_a_script_without_a_first_line_runs_in_sh_and_miopen_is_given_the_folder(tmp_path):
+    script = tmp_path / "job"
+    script.write_text('echo "$MIOPEN_USER_DB_PATH" "$1"')
+    script.chmod(0o755)
+    done = run("--db", "db", script, "word", cwd=tmp_path)
+    assert (done.stdout, done.stderr) == (f"{tmp_path / 'db'} word\n", NOTHING_SEEN)
+
+
+def test_a_parent_that_ignores_its_children_is_no_fault():
+    done = run("true", preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN))
+    assert (done.returncode, done.stderr) == (0, NOTHING_SEEN)

@@ -4,6 +4,7 @@ Each event is appended at once, since a worker process may be killed or skip its
 """
 
 import os
+import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,8 @@ class TallyWriter(Observer):
 
 def tell(text: str) -> None:
     """Write one line to standard error itself, whatever the program has made of `sys.stderr`."""
+    if sys.__stderr__ is None:  # It was closed, so descriptor 2 may be one of the program's files.
+        return
     line = printable(" ".join(text.splitlines()))
     with suppress(OSError):
         os.write(2, f"heurcache: {line}\n".encode(errors="backslashreplace"))

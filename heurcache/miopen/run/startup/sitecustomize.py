@@ -64,7 +64,8 @@ def _warn_once(tally: str, message: str) -> None:
     """As `TallyWriter.on_warning`, which may be just what cannot be imported."""
     try:
         os.close(os.open(os.path.join(tally, "warned"), os.O_CREAT | os.O_EXCL))
-        os.write(2, f"heurcache: warning: {message}\n".encode(errors="replace"))
+        if sys.__stderr__ is not None:
+            os.write(2, f"heurcache: warning: {message}\n".encode(errors="replace"))
     except OSError:
         pass
 
