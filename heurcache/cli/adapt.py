@@ -48,10 +48,13 @@ def command(
     if not installation.system_databases:
         complain(f"note: no system database of {installation.device.name} was found (--system-db)")
     listener = Listener(report_datasets, showing_progress, _say_model)
-    if folder := adapt(installation, files or (), listener):
+    folder = adapt(installation, files or (), listener)
+    if folder is None:
+        say(f"nothing new to learn for {installation.name}")
+    elif any(folder.iterdir()):
         say(f"adapted to {installation.name}, in {folder.parent}")
     else:
-        say(f"nothing new to learn for {installation.name}")
+        say(f"no model was written for {installation.name}")
 
 
 def _say_model(report: "ModelReport") -> None:

@@ -33,6 +33,10 @@ OWN_NAMES_KEY = "names_are_the_builds_own"
 _GENERATION = re.compile("[0-9a-f]{16}")
 
 
+class DamagedIndex(InvalidInput):
+    """`adapted.json` can be read, but makes no sense."""
+
+
 @dataclass(frozen=True)
 class Adaptation:
     """Besides the models, this holds what lets an advisor do without the files that were read.
@@ -82,9 +86,7 @@ def read_adaptation(installation: Installation) -> Adaptation | None:
     except InvalidInput:
         raise
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise InvalidInput(
-            f"{path} is damaged ({error}). Delete it, and run `heurcache adapt` again."
-        ) from error
+        raise DamagedIndex(f"{path} is damaged ({error}); `heurcache adapt` replaces it") from error
 
 
 def adapted_folders(installation: Installation) -> list[Path]:

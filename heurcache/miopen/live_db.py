@@ -75,7 +75,7 @@ class LiveDatabases:
         """Remove the guesses of these find-db keys, with their configurations."""
         folder = UserFolder(self._folder)
         find_db, perf_db = map(folder.database, self._names)
-        edits = {perf_db: dict.fromkeys(_perf_keys(keys)), find_db: dict.fromkeys(keys)}
+        edits = {perf_db: dict.fromkeys(perf_keys(keys)), find_db: dict.fromkeys(keys)}
         folder.write(edits, for_running_job=True)
         self._refresh_find_db()
 
@@ -95,7 +95,8 @@ class LiveDatabases:
         self._unreported |= self.find_db.refresh()
 
 
-def _perf_keys(find_keys: Collection[str]) -> Iterator[str]:
+def perf_keys(find_keys: Collection[str]) -> Iterator[str]:
+    """Yield the perf-db's key for each valid key of the find-db."""
     for key in find_keys:
         with suppress(InvalidProblem):
             yield format_perf_key(parse_find_key(key))

@@ -14,7 +14,7 @@ from heurcache.miopen import Advisor
 from heurcache.miopen.adaptation import adapted_folders, read_adaptation
 from heurcache.miopen.installation import Installation
 from heurcache.training.learners.base import TrainingJob
-from tests.miopen.folder import GEMM, GTC, NAIVE
+from tests.miopen.folder import CK, FIND, GEMM, GTC, NAIVE, PERF, A, B
 
 pytest.importorskip("torch")
 
@@ -184,3 +184,40 @@ def test_an_index_of_format_1_opens_and_a_damaged_one_is_named(cli, user):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"generation": "../../elsewhere"}))
     status, _, errors = cli("export", "miopen", "--db", user, "-")
     assert status == 2 and "adapted.json is damaged" in errors
+
+
+@pytest.mark.parametrize("damaged", ["*.hcm", "adapted.json"])
+def test_adapting_again_replaces_what_is_damaged(cli, user, measured, damaged):
+    measured.write_text("".join(map(line, PROBLEMS[::7])))
+    assert cli("adapt", measured, "--db", user)[0] == 0
+    (path,) = user.rglob(damaged)
+    path.write_bytes(path.read_bytes()[:200])
+    status, _, errors = cli("adapt", measured, "--db", user)
+    assert status == 0 and path.name in errors
+    assert Advisor(user).prepare(conv(260, 20)).action == "guessed"
+
+
+def test_only_a_database_that_was_named_must_be_usable(cli, user, tmp_path):
+    find_db, system = user / f"{BUILD}.ufdb.txt", tmp_path / "system"
+    find_db.write_text(line(conv(8, 8)).partition(":")[0])  # MIOpen was killed in its first line.
+    system.mkdir()
+    (system / f"{STEM}.db.txt").touch()
+    status, _, errors = cli("adapt", "--db", user)
+    assert status == 2 and "nothing to learn from" in errors
+    (system / f"{STEM}.HIP.fdb.txt").write_text("".join(map(line, PROBLEMS[:3])))
+    status, output, errors = cli("adapt", "--db", user)
+    assert status == 0 and "from 3 records" in output
+    assert find_db.name in errors and f"{STEM}.db.txt" in errors
+    assert "adapted to" not in output and "no model" in output
+    (tmp_path / "notes.txt").write_text("no database")
+    assert cli("adapt", tmp_path / "notes.txt", "--db", user)[0] == 2
+
+
+def test_guessed_configurations_are_not_learnt_from_a_copy_that_lacks_the_ledger(
+    cli, db, export, tmp_path
+):
+    export(A, B)
+    node = shutil.copytree(db, tmp_path / "node", ignore=shutil.ignore_patterns("heurcache-*"))
+    (tmp_path / FIND).touch()
+    assert len((node / PERF).read_text().splitlines()) == 3
+    assert f"{CK}, from 1 record:" in cli("adapt", node, "--db", tmp_path)[1]

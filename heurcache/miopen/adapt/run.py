@@ -1,9 +1,11 @@
 """The steps of `adapt`: gather the databases, train each model, keep the better, and publish."""
 
 import hashlib
+import logging
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,12 +14,12 @@ from filelock import FileLock, Timeout
 from heurcache._runtime.files import make_folders
 from heurcache.cache.model_cache import ModelCache
 from heurcache.devices.names import Arch
-from heurcache.errors import InvalidInput, ModelNotFound
+from heurcache.errors import InvalidInput, ModelCorrupt, ModelNotFound
 from heurcache.evaluation.contest import Contest, Scores, overall_loss
 from heurcache.formats.base import Dataset
 from heurcache.miopen import adaptation as store
 from heurcache.miopen.adapt import sources as gathering
-from heurcache.miopen.adaptation import OWN_NAMES_KEY, Adaptation
+from heurcache.miopen.adaptation import OWN_NAMES_KEY, Adaptation, DamagedIndex
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.solver_traits import SolverTraits
 from heurcache.miopen.user_db import UserFolder
@@ -28,6 +30,8 @@ from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from heurcache.training.loop import require_torch
 from heurcache.training.pipeline import Progress, train
 from heurcache.training.planning import solvers_to_train
+
+_log = logging.getLogger(__name__)
 
 # With this many tuned records, a configuration model learns from them alone. It then offers only
 # configurations that this build has, written as this build writes them.
@@ -64,14 +68,13 @@ def adapt(installation: Installation, further: Sequence[Path], listener: Listene
     """
     sources = gathering.find_sources(installation, further)
     if not sources:
-        raise InvalidInput(
-            f"nothing to learn from: no system database of {installation.device.name} was found "
-            f"(see --system-db), and {installation.find_db} has no measurement"
-        )
+        raise _nothing_to_learn(installation)
     folder = store.folder_of(installation)
-    previous = store.read_adaptation(installation)
-    if previous and all(source.digest in previous.sources for source in sources):
-        return None
+    with suppress(DamagedIndex):
+        previous = store.read_adaptation(installation)
+        is_known = previous and all(source.digest in previous.sources for source in sources)
+        if is_known and not _damaged_models(previous):
+            return None
     require_torch()
     try:
         make_folders(folder)
@@ -83,24 +86,61 @@ def adapt(installation: Installation, further: Sequence[Path], listener: Listene
         raise InvalidInput(f"{error.filename or folder}: {error.strerror}") from error
 
 
+def _nothing_to_learn(installation: Installation) -> InvalidInput:
+    return InvalidInput(
+        f"nothing to learn from: no usable system database of {installation.device.name} was found "
+        f"(see --system-db), and {installation.find_db} has no measurement"
+    )
+
+
+def _damaged_models(adaptation: Adaptation | None) -> list[Path]:
+    damaged = []
+    for path in adaptation.models_folder.glob(f"*{SUFFIX}") if adaptation else ():
+        try:
+            unpack(read_file(path))
+        except ModelCorrupt:
+            damaged.append(path)
+    return damaged
+
+
+def _copy_sound_models(previous: Adaptation, folder: Path, arch: Arch) -> dict[str, str]:
+    """Copy the models that are not damaged, and return the `inputs` that still hold."""
+    damaged = _damaged_models(previous)
+    for path in previous.models_folder.glob(f"*{SUFFIX}"):
+        if path in damaged:
+            _log.warning("%s is damaged, so it is dropped and learnt again", path)
+        else:
+            shutil.copy(path, folder)
+    return {
+        solver: digest
+        for solver, digest in previous.inputs.items()
+        if previous.models_folder / file_name(arch, solver or None) not in damaged
+    }
+
+
 def _adapt_locked(
     installation: Installation, sources: Sequence[gathering.Source], listener: Listener
 ) -> Path:
-    previous = store.read_adaptation(installation)
-    cache = store.cache_for(previous)
+    try:
+        previous = store.read_adaptation(installation)
+    except DamagedIndex as error:
+        _log.warning("%s", error)
+        previous = None
     user_find_db = UserFolder(installation.user_folder).database(installation.find_db.name)
     datasets = gathering.read_sources(sources)
+    if not datasets:
+        raise _nothing_to_learn(installation)
     listener.on_datasets(datasets)
     # Besides the models, the advisor needs each solver's algorithm and workspace (its traits), and
     # the records that contradict our table of solvers (the witnesses).
     traits = previous.traits if previous else SolverTraits()
     gathering.learn_traits(datasets, traits)
     witnesses = gathering.find_witnesses(datasets, installation)
-    inputs = dict(previous.inputs) if previous else {}
+    arch = Arch(installation.device.name)
     folder = store.new_generation(installation)
     try:
-        for path in previous.models_folder.glob(f"*{SUFFIX}") if previous else ():
-            shutil.copy(path, folder)
+        inputs = _copy_sound_models(previous, folder, arch) if previous else {}
+        cache = store.cache_for(previous and replace(previous, models_folder=folder))
         for solver in solvers_to_train(datasets, only=None):
             digest = _digest_of_records(datasets, solver)
             if inputs.get(solver or "") == digest or not _is_file_name(solver):
@@ -110,7 +150,7 @@ def _adapt_locked(
             if package is not None:
                 save(package, folder)
             elif solver is not None and report.verdict == "fixed order":
-                (folder / file_name(Arch(installation.device.name), solver)).unlink(missing_ok=True)
+                (folder / file_name(arch, solver)).unlink(missing_ok=True)
             listener.on_model(report)
         adaptation = Adaptation(
             models_folder=folder,

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from heurcache._runtime.files import open_bytes
+from heurcache._runtime.text import counted
 from heurcache.devices.names import arch_of_database
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.conv import solvers
+from heurcache.families.conv.keys import format_perf_key
 from heurcache.families.conv.problem import from_key
 from heurcache.families.conv.solvers.shape import Conv
 from heurcache.families.conv.solvers.table import SOLVERS
@@ -21,6 +23,7 @@ from heurcache.formats.miopen.databases import parse_timing, read_database, reco
 from heurcache.formats.miopen.guesses import USER_DATABASE
 from heurcache.miopen.folders import names_in
 from heurcache.miopen.installation import Installation, version_in
+from heurcache.miopen.live_db import perf_keys
 from heurcache.miopen.measurements import Measurements
 from heurcache.miopen.rivals import may_be_newer_than_databases
 from heurcache.miopen.solver_traits import SolverTraits, Witness
@@ -36,10 +39,14 @@ _MAX_PROBLEMS_SCREENED = 5000
 
 
 class Source(NamedTuple):
-    """One database. Its `digest` changes when its measurements do, and not for our own guesses."""
+    """One database. Its `digest` changes when its measurements do, and not for our own guesses.
+
+    `is_named` says that the user gave it as a further database.
+    """
 
     path: Path
     digest: str
+    is_named: bool
 
 
 def find_sources(installation: Installation, further: Sequence[Path]) -> list[Source]:
@@ -52,7 +59,7 @@ def find_sources(installation: Installation, further: Sequence[Path]) -> list[So
     sources: dict[str, Source] = {}
     for path in paths:
         if digest := _digest(path):
-            sources.setdefault(digest, Source(path, digest))
+            sources.setdefault(digest, Source(path, digest, path in given))
     return list(sources.values())
 
 
@@ -87,16 +94,56 @@ def _digest(path: Path) -> str | None:
 
 
 def read_sources(sources: Iterable[Source]) -> list[Dataset]:
-    """Return each source's datasets, without the problems that an earlier source has measured."""
+    """Return each source's datasets, without the problems that an earlier source has measured.
+
+    Raises `InvalidInput` if a named source is unusable. Any other is passed over with a warning.
+    """
     datasets = []
     seen: set[object] = set()
     for source in sources:
-        for dataset in read_database(source.path):
+        for dataset in _read(source):
             records = [r for r in dataset.records if (dataset.solver, r.problem) not in seen]
             seen.update((dataset.solver, record.problem) for record in records)
             if records:
                 datasets.append(dataset._replace(records=records))
     return datasets
+
+
+def _read(source: Source) -> list[Dataset]:
+    try:
+        datasets = read_database(source.path)
+    except InvalidInput as error:
+        if source.is_named:
+            raise
+        _log.warning("passing over %s", error)
+        return []
+    if not (guessed := _perf_keys_of_unlisted_guesses(source.path)):
+        return datasets
+    kept = []
+    for dataset in datasets:
+        records = [r for r in dataset.records if format_perf_key(r.problem) not in guessed]
+        kept.append(dataset._replace(records=records))
+    dropped = sum(
+        len(old.records) - len(new.records) for old, new in zip(datasets, kept, strict=True)
+    )
+    if dropped:
+        _log.warning(
+            "%s: passing over %s of guesses", source.path, counted(dropped, "configuration")
+        )
+    return kept
+
+
+def _perf_keys_of_unlisted_guesses(path: Path) -> set[str]:
+    """Find our guesses in a user perf-db that was copied without its ledger.
+
+    A configuration bears no mark, but its problem's record in the find-db beside it does.
+    """
+    if not (match := USER_DATABASE.fullmatch(path.name)) or not path.name.endswith(".udb.txt"):
+        return set()
+    folder = UserFolder(path.parent)
+    if path.name in folder.ledger:
+        return set()
+    return set(perf_keys(folder.database(f"{match[1]}.ufdb.txt").guessed))
 
 
 def learn_traits(datasets: Sequence[Dataset], traits: SolverTraits) -> None:
