@@ -13,13 +13,22 @@ from heurcache.formats.serving.files import FileName
 # The families whose linear layers are all described here.
 _CHECKED_MODELS = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "qwen3next"),
-    *("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe", "deepseekv2", "deepseekv3", "deepseekv32"),
-    *("glm4moe", "glm4moelite", "glm4vmoe", "glmmoedsa", "minimaxm2", "kimik2"),
+    *("qwen35", "qwen35moe", "qwen3vlmoe", "deepseekv2", "deepseekv3", "deepseekv32"),
+    *("glm4moe", "glm4moelite", "glm4vmoe", "glmmoedsa", "minimaxm2", "minimaxm3sparse"),
+    *("bailingmoe", "bailingmoev2", "cohere2moe", "ernie45moe", "exaonemoe", "granitemoe"),
+    *("hyv3", "llama4", "olmoe", "phimoe"),
 )
 # The layers of these families follow none of the patterns here.
-_UNDESCRIBED_FAMILIES = ("deepseekv4", "nemotronh", "jamba", "zaya")
+_UNDESCRIBED_FAMILIES = (
+    *("beam", "deepseekv4", "gigachat", "gptoss", "granitemoehybrid", "hyv4", "jamba", "laguna"),
+    *("lfm2", "minicpm5moe", "mistrallarge", "nemotronh", "sarvam", "zaya"),
+    *("longcat", "step3text", "step3vl"),
+)
 _GATED_ATTENTION_FAMILIES = ("qwen3next", "qwen35", "qwen4")
-_LEADING_DENSE_LAYERS_KEYS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+_DENSE_LAYERS_KEYS = (
+    *("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "mlp_only_layers"),
+    "moe_layers_enum",
+)
 _SHARED_WIDTH_KEYS = (
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
     *("shared_intermediate_size", "share_expert_dim"),
@@ -54,6 +63,13 @@ def dense_shapes(
             raise config.error(f"{layer.name} would be {layer.n} by {layer.k}, which is too large")
         shapes.setdefault((layer.n, layer.k), []).append(layer.name)
     notes = []
+    # Only these weights are split along K, and the engines load no block that two GPUs share.
+    split = [layer for layer in layers if layer.name.endswith(("o_proj", "out_proj", "down_proj"))]
+    if tp > 1 and (undivided := [layer.name for layer in split if layer.k % base.block_k]):
+        notes.append(
+            f"With --tp {tp}, blocks of {base.block_k} do not divide {', '.join(undivided)}. The "
+            "engine may refuse to load the model, or split it in another way."
+        )
     if not config.is_model(*_CHECKED_MODELS):
         notes.append(
             "These shapes assume the usual layers, and this family may have others. If the server "
@@ -140,7 +156,7 @@ class _Model:
     def _has_dense_layers(self) -> bool:
         """Say whether some layer of a MoE model has a plain MLP in place of experts."""
         config = self._config
-        if any(config.get(key) for key in (*_LEADING_DENSE_LAYERS_KEYS, "mlp_only_layers")):
+        if any(config.get(key) for key in _DENSE_LAYERS_KEYS):
             return True
         for key in ("moe_layer_freq", "decoder_sparse_step", "interleave_moe_layer_step"):
             step = config.get(key, 1)

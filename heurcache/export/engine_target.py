@@ -20,6 +20,7 @@ from heurcache.formats.serving.files import FileName
 _USUAL_DENSE_QUANTISATION = Quantisation(FP8, (128, 128))
 # vLLM shrinks a block that does not divide the width, but to no less than this.
 _MIN_REFINED_BLOCK = 32
+_MIN_KIMI_WIDTH = 256
 
 
 class LayerOptions(NamedTuple):
@@ -175,6 +176,11 @@ def _moe_target(
     name = base._replace(experts=experts, n=width)
     fused = 0
     if base.engine == VLLM:
+        if tp > 1 and not is_expert_parallel and config.is_of_family("kimik3", "kimilinear"):
+            min_width = config.size("min_moe_intermediate_per_partition", default=_MIN_KIMI_WIDTH)
+            if width < min_width:
+                notes.append(f"vLLM pads this family's width from {width} to {min_width}.")
+                name = name._replace(n=min_width)
         name = _as_vllm_loads_it(name, sizes, quantisation, notes)
     else:
         fused = fused_shared_experts(

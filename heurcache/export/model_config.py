@@ -17,7 +17,10 @@ SIDE_FILE = "hf_quant_config.json"
 
 # The keys for each size of a MoE layer. The first that a config has is used.
 EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-WIDTH_KEYS = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size")
+WIDTH_KEYS = (
+    *("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size"),
+    "expert_hidden_dim",
+)
 _PLAIN_WIDTH_KEYS = ("ffn_hidden_size", "intermediate_size")
 _TOP_K_KEYS = (
     *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
@@ -33,12 +36,13 @@ _NESTED_CONFIG_KEYS = (
 # In these families the experts have the plain width, even if the config states another too.
 _PLAIN_WIDTH_FAMILIES = (
     *("mixtral", "llama4", "jamba", "dbrx", "olmoe", "flexolmo", "phimoe", "granitemoe", "gptoss"),
-    *("minimax", "cohere2", "arctic", "iquest", "inkling"),
+    *("minimax", "cohere2", "arctic", "iquest"),
 )
-# The other families that `tools/check/engine_models.py` has compared with the engines' code.
+# The other families in which the engines are known to read these keys as is assumed here.
 _OTHER_KNOWN_FAMILIES = (
     *("qwen", "deepseek", "kimi", "glm", "nemotronh", "ernie", "afmoe", "bailing", "exaone"),
     *("gemma4", "hunyuan", "hyv", "laguna", "lfm2", "longcat", "mimo", "step3", "zaya", "dots"),
+    "inkling",
 )
 _GIVE_SIZES = (
     "Give --log with the server's log, or --experts E --width N as one GPU holds them (the "
@@ -89,7 +93,7 @@ class ModelConfig:
         key = self.first_key(*keys)
         if key is None:
             if default is None:
-                raise self.error(f"it has no {keys[0]}")
+                raise self.error(f"it has no {keys[-1]}")
             return default
         value = self._values[key]
         # A list has a size for each layer, and will do if they are all the same.

@@ -192,6 +192,11 @@ def test_dense_finds_every_gemm(targets, engine, config, tp, shapes):
     assert {(file.name.n, file.name.k) for file in files} == shapes
 
 
+def test_vllm_pads_the_narrow_experts_of_kimi_linear(targets):
+    config = {"model_type": "kimi_linear", "num_experts": 256, "moe_intermediate_size": 1024}
+    assert [targets(e, config, tp=8).files[0].name.n for e in ("vllm", "sglang")] == [256, 128]
+
+
 def test_dense_refuses_a_model_without_blocks(targets):
     with pytest.raises(InvalidInput, match="not quantised in blocks"):
         targets("vllm", QWEN3 | {"quantization_config": None}, dense=True)

@@ -6,9 +6,12 @@ global state, so each needs a process of its own.
 
 # ruff: noqa: SLF001
 
+import functools
 import importlib
 import inspect
 import re
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import MagicMock, patch
@@ -19,7 +22,9 @@ DEVICE = "NVIDIA H200"
 _CAPABILITY = (9, 0)
 _MEMORY_BYTES = 141 << 30
 # Checkpoints leave these parts unquantised.
-_NOT_LANGUAGE_MODEL = "vis|vit|audio|projector|mlp1|image|sam_|resampler"
+_NOT_QUANTISED = r"vis|vit|audio|projector|mlp1|image|sam_|resampler|\.gate$|router"
+_MIN_QUANTISED_SIZE = 128
+_HAS_NO_EXPERTS = "(?:Attention|Attn|MLA|DeltaNet|Mixer2|Indexer)$|Vision(?!.*For)|Projector"
 
 
 class Layers(NamedTuple):
@@ -28,7 +33,9 @@ class Layers(NamedTuple):
     # For each kind of MoE layer: the experts, their width, the block, top-k and the hidden size.
     moe: set[tuple[int, int, tuple[int, ...], int, int]]
     # The N and K of each weight that is quantised in blocks.
-    dense: set[tuple[int, int]]
+    dense: set[tuple[int, ...]]
+    # What went wrong in a layer without experts, in which case `dense` is incomplete.
+    failure: Exception | None
 
 
 def import_engine(engine: str) -> None:
@@ -88,26 +95,72 @@ def architectures(engine: str) -> dict[str, tuple[str, str]]:
 
 
 def build(engine: str, architecture: str, folder: Path, tp: int, ep: bool) -> Layers:
-    """Build the model whose `config.json` is in `folder`."""
+    """Build the model whose `config.json` is in `folder`. Raises if no MoE layer is reached."""
     import torch
 
     torch.set_default_dtype(torch.bfloat16)
-    builder = _build_vllm if engine == "vllm" else _build_sglang
-    model = builder(model_class(engine, architecture), str(folder), tp, ep)
-    layers = Layers(set(), set())
-    for name, module in model.named_modules():
-        if re.search(_NOT_LANGUAGE_MODEL, name):
-            continue
-        method = getattr(module, "quant_method", None)
-        parameters = dict(module.named_parameters(recurse=False))
-        if "w2_weight" in parameters:
-            experts, hidden, width = parameters["w2_weight"].shape
+    cls = model_class(engine, architecture)
+    modules: list[Any] = []
+    failures: list[tuple[str, Exception]] = []
+    torch.nn.modules.module.register_module_module_registration_hook(
+        lambda parent, name, module: modules.append(module)
+    )
+    _tolerate_failures(torch.nn.Module, failures)
+    for module in list(sys.modules.values()):
+        # Checkpoints leave unquantised the small layers that blocks do not divide.
+        for name in ("validate_fp8_block_shape", "allocate_shardq_buffers"):
+            if name in getattr(module, "__dict__", {}):
+                setattr(module, name, lambda *_, **__: None)
+    try:
+        model = (_build_vllm if engine == "vllm" else _build_sglang)(cls, str(folder), tp, ep)
+    except Exception as error:
+        moe = _moe_layers(modules)
+        if not moe:
+            raise
+        return Layers(moe, set(), error)
+    dense = {
+        tuple(module.weight.shape[-2:])
+        for name, module in model.named_modules()
+        if _block_of(getattr(module, "quant_method", None))
+        and hasattr(module, "weight")
+        and not re.search(_NOT_QUANTISED, name)
+        and min(module.weight.shape[-2:]) >= _MIN_QUANTISED_SIZE
+    }
+    of_text = [error for name, error in failures if not re.search(_NOT_QUANTISED, name, re.I)]
+    return Layers(_moe_layers(model.modules()), dense, of_text[0] if of_text else None)
+
+
+def _moe_layers(modules: Iterable[Any]) -> set[Any]:
+    layers = set()
+    for module in modules:
+        if module is not None and "w2_weight" in dict(module.named_parameters(recurse=False)):
+            experts, hidden, width = module.w2_weight.shape
+            method = module.quant_method
             block = getattr(method, "moe_block_shape", None) or _block_of(method)
-            layers.moe.add((experts, width, tuple(block or ()), module.top_k, hidden))
-        elif "weight" in parameters and _block_of(method):
-            n, k = parameters["weight"].shape[-2:]
-            layers.dense.add((n, k))
+            layers.add((experts, width, tuple(block or ()), module.top_k, hidden))
     return layers
+
+
+def _tolerate_failures(cls: Any, failures: list[tuple[str, Exception]]) -> None:
+    """Let a build go on when a part that has no experts needs a real GPU or a real checkpoint."""
+    import torch
+
+    for subclass in cls.__subclasses__():
+        _tolerate_failures(subclass, failures)
+    initialise = vars(cls).get("__init__")
+    if not inspect.isfunction(initialise) or not re.search(_HAS_NO_EXPERTS, cls.__name__):
+        return
+
+    @functools.wraps(initialise)
+    def tolerantly(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            initialise(self, *args, **kwargs)
+        except Exception as error:
+            failures.append((type(self).__name__, error))
+            if "_modules" not in vars(self):
+                torch.nn.Module.__init__(self)
+
+    cls.__init__ = tolerantly
 
 
 def _block_of(method: Any) -> Any:
@@ -213,6 +266,8 @@ def _build_sglang(cls: Any, folder: str, tp: int, ep: bool) -> Any:
     fields = context._parallel_fields()
     values = {name: 0 for name in fields if name.endswith("_rank") and name != "node_rank"}
     parallel.override_permanently(**values, **{f"{n}_group": _group(s) for n, s in sizes.items()})
+    fp8 = importlib.import_module("sglang.srt.layers.quantization.fp8")
+    fp8.Fp8LinearMethod.validate_block_quant_shapes = staticmethod(lambda *_, **__: None)
     model = configs.ModelConfig(folder, dtype="bfloat16", trust_remote_code=False)
     context.get_server_args().__class__.get_model_config = lambda _: model
     load = loader.LoadConfig()

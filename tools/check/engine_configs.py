@@ -17,6 +17,8 @@ from tools.check.engine_builds import architectures
 
 MAX_LAYERS = 6
 
+# A generic config has these only if the architecture reads them.
+_KEYS_THAT_ADD_LAYERS = ("n_shared_experts", "num_shared_experts", "first_k_dense_replace")
 _WIDTH_MULTIPLE = 512  # Four GPUs, and blocks of 128.
 # The config classes whose name is not that of their architecture.
 _MODEL_TYPES = {
@@ -57,6 +59,7 @@ _CHECKPOINT_KEYS = {
 }
 _KIMI_LINEAR = {
     "mla_use_nope": True,
+    "moe_intermediate_size": 512,  # So narrow that vLLM pads it.
     "linear_attn_config": {
         "kda_layers": [1, 2, 3],
         "full_attn_layers": [4, 5, 6],
@@ -69,13 +72,33 @@ _KIMI_LINEAR = {
 _FAMILY_KEYS = {
     "kimilinear": _KIMI_LINEAR,
     "kimik3": _KIMI_LINEAR,
+    "deepseekv4": {"expert_dtype": "fp8"},
+    "ergo": {"num_experts": 64},
+    "exaonemoe": {"is_moe_layer": [False] + [True] * (MAX_LAYERS - 1)},
+    "gemma4": {"enable_moe_block": True},
+    "glm5next": {"num_key_value_heads": 64},
+    "hunyuanmoe": {"head_dim": 128, "num_experts": 64},
+    "hyv3": {"expert_hidden_dim": 1536},
+    "lfm2moe": {"layer_types": ["conv", "full_attention"] * (MAX_LAYERS // 2)},
+    "longcat": {"disable_quant_module": []},
+    "mimov2": {
+        "hybrid_layer_pattern": [0] * MAX_LAYERS,
+        "moe_layer_freq": [0] + [1] * (MAX_LAYERS - 1),
+    },
+    "step": {
+        "moe_layers_enum": "1,2,3,4,5",
+        "layer_types": ["full_attention"] * MAX_LAYERS,
+        "swiglu_limits": [0.0] * MAX_LAYERS,
+        "swiglu_limits_shared": [0.0] * MAX_LAYERS,
+        "use_moe_router_bias": True,
+    },
     "kimik25": {"architectures": ["DeepseekV3ForCausalLM"]},
     "deepseekocr": {"architectures": ["DeepseekV2ForCausalLM"]},
 }
 # The sizes all differ, so that a wrong key gives a wrong name.
 _GENERIC = {
     **dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), 256),
-    **dict.fromkeys(("num_experts_per_tok", "moe_topk", "moe_top_k"), 6),
+    **dict.fromkeys(("num_experts_per_tok", "moe_topk", "moe_top_k", "top_k_experts"), 6),
     **dict.fromkeys(("n_shared_experts", "num_shared_experts"), 1),
     "hidden_size": 3072,
     "intermediate_size": 9216,
@@ -111,7 +134,8 @@ def moe_architectures(engine: str) -> list[str]:
     return sorted(
         name
         for name, (module, _) in architectures(engine).items()
-        if not _NOT_SERVED_ALONE.search(name) and _may_have_experts(engine, module)
+        if not _NOT_SERVED_ALONE.search(name)
+        and any(map(_BUILDS_EXPERTS.search, _sources(engine, module)))
     )
 
 
@@ -134,13 +158,20 @@ def config_for(engine: str, architecture: str) -> dict[str, Any]:
         config = json.loads(cls().to_json_string(use_diff=False)) | {"model_type": names[0]}
         if architecture.endswith("ForCausalLM") and key in ("llama4", "qwen35", "qwen35moe"):
             config = config["text_config"]  # These classes serve the language model alone.
-        language_model = config.get("text_config") or config
-        _complete(language_model, usual | _LATENT_ATTENTION | _INDEXER)
-        for family, values in _FAMILY_KEYS.items():
-            language_model.update(values if key.startswith(family) else {})
+        if config.get("vision_config", {}) is None:
+            config["vision_config"] = {}
+        _complete(config.get("text_config") or config, usual | _LATENT_ATTENTION | _INDEXER)
     else:
+        for name in _KEYS_THAT_ADD_LAYERS:
+            if not any(name in source for source in _sources(engine, module)):
+                del config[name]
         generic = type("Generic", (transformers.PretrainedConfig,), {"model_type": "generic"})
         transformers.AutoConfig.register("generic", generic)
+    language_model = config.get("text_config") or config
+    for family, values in _FAMILY_KEYS.items():
+        language_model.update(values if key.startswith(family) else {})
+    if key == "qwen35":  # SGLang's class for this dense model inherits a number of experts.
+        language_model.pop("num_experts", None)
     _shorten(config)
     return config | {"architectures": [architecture]}
 
@@ -150,7 +181,7 @@ def _complete(config: dict[str, Any], usual: dict[str, Any]) -> None:
     for key in [key for key, value in config.items() if value is None]:
         if key in usual and key not in ("head_dim", "rope_parameters"):
             config[key] = usual[key]
-        elif key in ("head_dim", "linear_attn_config"):
+        else:
             del config[key]
     if config.get("kv_lora_rank") and config["num_attention_heads"] % 8:
         config["num_attention_heads"] = config["num_key_value_heads"] = usual["num_attention_heads"]
@@ -164,6 +195,21 @@ def _complete(config: dict[str, Any], usual: dict[str, Any]) -> None:
         heads = config.get("num_attention_heads")
         if isinstance(heads, int) and config["hidden_size"] != heads * usual["head_dim"]:
             config["head_dim"] = usual["head_dim"]
+
+
+def with_missing_key(config: dict[str, Any], cause: str) -> dict[str, Any] | None:
+    """Return the config with a plausible value for the key whose absence stopped a build."""
+    match = re.search(r"'(?:Generic|\w*Config)' object has no attribute '(\w+)'", cause)
+    language_model = config.get("text_config") or config
+    if match is None or match[1] in language_model or match[1].endswith("config"):
+        return None
+    key = match[1]
+    is_size = re.search("(?:size|dim|heads|rank|streams|groups)$", key)
+    usual = _GENERIC | _LATENT_ATTENTION
+    language_model[key] = usual.get(
+        key, (2 if re.search("group|streams", key) else 512) if is_size else 0
+    )
+    return config
 
 
 def _config_classes(engine: str) -> Any:
@@ -181,7 +227,9 @@ def _shorten(config: dict[str, Any]) -> None:
     """Keep only the first layers, also in lists with an entry a layer, and round up the widths."""
     layers = config.get("num_hidden_layers")
     for key, value in config.items():
-        if isinstance(value, dict):
+        if key == "per_layer_config" and value:
+            config[key] = {layer: value[layer] for layer in value if int(layer) < MAX_LAYERS}
+        elif isinstance(value, dict):
             _shorten(value)
         elif isinstance(value, list) and len(value) == layers:
             config[key] = value[:MAX_LAYERS]
@@ -199,10 +247,10 @@ def _source(engine: str, module: str) -> str:
     return "\n".join(path.read_text() for path in paths)
 
 
-def _may_have_experts(engine: str, module: str) -> bool:
+def _sources(engine: str, module: str) -> list[str]:
+    """Return the source of a model's module, and of the other models that it imports."""
     source = _source(engine, module)
     package = module.rpartition(".")[0]
     imported = re.findall(rf"^from (?:{re.escape(package)})?\.(\w+) import", source, re.M)
     models = [name for name in imported if not re.search("utils|interfaces|adapters", name)]
-    sources = [source, *(_source(engine, f"{package}.{name}") for name in models)]
-    return any(map(_BUILDS_EXPERTS.search, sources))
+    return [source, *(_source(engine, f"{package}.{name}") for name in models)]

@@ -42,6 +42,7 @@ _DENSE_ARCHITECTURES = (
 )
 _SPLITS = {"tp": False, "ep": True}
 _MAX_CAUSE_CHARS = 200
+_MAX_ATTEMPTS = 6
 
 
 def in_child(function: Callable[..., None], *arguments: Any) -> None:
@@ -66,22 +67,27 @@ def build_one(engine: str, architecture: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         config = engine_configs.config_for(engine, architecture)
-        if "expert" not in json.dumps(config) and architecture not in _DENSE_ARCHITECTURES:
-            return
-        (folder / "config.json").write_text(
-            json.dumps(config | {"quantization_config": _BLOCK_FP8})
-        )
-        engine_builds.model_class(engine, architecture)
     except Exception as error:
         _record_failure(folder / "tp.json", error)
         return
-    for split in _SPLITS:
-        in_child(_build_split, engine, architecture, folder, split)
-        result = folder / f"{split}.json"
-        if not result.exists():
-            _record_failure(result, TimeoutError("the build crashed or took too long"))
-        if not json.loads(result.read_text()).get("moe"):
-            return
+    if "expert" not in json.dumps(config) and architecture not in _DENSE_ARCHITECTURES:
+        return
+    attempt: dict[str, Any] | None = config | {"quantization_config": _BLOCK_FP8}
+    for _ in range(_MAX_ATTEMPTS):
+        if attempt is None:
+            break
+        (folder / "config.json").write_text(json.dumps(attempt))
+        built = _built(engine, architecture, folder, "tp")
+        attempt = engine_configs.with_missing_key(attempt, built.get("failure", ""))
+    if built.get("moe"):
+        _built(engine, architecture, folder, "ep")
+
+
+def _built(engine: str, architecture: str, folder: Path, split: str) -> Any:
+    result = folder / f"{split}.json"
+    _record_failure(result, TimeoutError("the build crashed or took too long"))
+    in_child(_build_split, engine, architecture, folder, split)
+    return json.loads(result.read_text())
 
 
 def _build_split(engine: str, architecture: str, folder: Path, split: str) -> None:
@@ -91,13 +97,18 @@ def _build_split(engine: str, architecture: str, folder: Path, split: str) -> No
     except Exception as error:
         _record_failure(folder / f"{split}.json", error)
         return
-    result = {"moe": sorted(layers.moe), "dense": sorted(layers.dense)}
+    result: dict[str, Any] = {"moe": sorted(layers.moe), "dense": sorted(layers.dense)}
+    if layers.failure is not None:
+        result["failure"] = _cause(layers.failure)
     (folder / f"{split}.json").write_text(json.dumps(result))
 
 
 def _record_failure(path: Path, error: Exception) -> None:
-    cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
-    path.write_text(json.dumps({"failure": cause[:_MAX_CAUSE_CHARS]}))
+    path.write_text(json.dumps({"failure": _cause(error)}))
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:_MAX_CAUSE_CHARS]
 
 
 def compare(engine: str, folder: Path) -> dict[str, tuple[str, str]]:
@@ -108,13 +119,15 @@ def compare(engine: str, folder: Path) -> dict[str, tuple[str, str]]:
             continue
         built = json.loads(path.read_text())
         options = LayerOptions(engine_builds.DEVICE, model=folder, tp=TP, ep=ep)
-        if "failure" in built:
+        if "failure" in built and not built.get("moe"):
             verdicts[split] = ("not built", built["failure"])
             continue
         if built["moe"]:
             theirs = {(e, n, tuple(block), top_k, k) for e, n, block, top_k, k in built["moe"]}
             verdicts[split] = _verdict(engine, options, theirs, _moe_layers)
-        if not ep and (built["moe"] or folder.name in _DENSE_ARCHITECTURES):
+        if not ep and "failure" in built:
+            verdicts["dense"] = ("not built", built["failure"])
+        elif not ep and (built["moe"] or folder.name in _DENSE_ARCHITECTURES):
             shapes = set(map(tuple, built["dense"]))
             verdicts["dense"] = _verdict(engine, options._replace(dense=True), shapes, _shapes)
     return verdicts
