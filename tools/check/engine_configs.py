@@ -159,7 +159,7 @@ def config_for(engine: str, architecture: str) -> dict[str, Any]:
         if architecture.endswith("ForCausalLM") and key in ("llama4", "qwen35", "qwen35moe"):
             config = config["text_config"]  # These classes serve the language model alone.
         if config.get("vision_config", {}) is None:
-            config["vision_config"] = {}
+            config["vision_config"] = {"swiglu_limit": 10.0}
         _complete(config.get("text_config") or config, usual | _LATENT_ATTENTION | _INDEXER)
     else:
         for name in _KEYS_THAT_ADD_LAYERS:
@@ -224,7 +224,7 @@ def _simplified(name: str) -> str:
 
 
 def _shorten(config: dict[str, Any]) -> None:
-    """Keep only the first layers, also in lists with an entry a layer, and round up the widths."""
+    """Keep only the first layers, in per-layer lists too, and round up the widths."""
     layers = config.get("num_hidden_layers")
     for key, value in config.items():
         if key == "per_layer_config" and value:
