@@ -120,7 +120,8 @@ def _lines_with_warnings(log: StrPath) -> Iterator[str]:
     with open_text(log) as stream:
         while chunk := stream.read(_CHUNK_CHARS):
             total_chars += len(chunk)
-            lines, _, unfinished = (unfinished + chunk).rpartition("\n")
+            text = unfinished + chunk.replace("\N{NO-BREAK SPACE}", " ")  # As a web page has it.
+            lines, _, unfinished = text.rpartition("\n")
             if total_chars > MAX_CHARS or len(unfinished) > MAX_LINE_CHARS:
                 raise InvalidInput(
                     f"{label(log)}: a log may have {MAX_CHARS:,} characters, and "

@@ -62,10 +62,11 @@ def names_in(folder):
     [
         VLLM_LOG.encode(),
         VLLM_LOG.encode("utf-16"),
+        VLLM_LOG.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         VLLM_LOG.replace("\n", " ").encode(),
         "\n".join(json.dumps({"log": line}) for line in VLLM_LOG.splitlines()).encode(),
     ],
-    ids=["plain", "utf-16", "one line", "docker"],
+    ids=["plain", "utf-16", "pasted", "one line", "docker"],
 )
 def test_each_missing_file_is_found_once(tmp_path, monkeypatch, log):
     monkeypatch.setattr(server_log, "_CHUNK_CHARS", 50)
