@@ -69,7 +69,7 @@ _KIMI_LINEAR = {
     },
 }
 # What single families need besides, by the start of their names without punctuation.
-_FAMILY_KEYS = {
+_FAMILY_KEYS: dict[str, dict[str, Any]] = {
     "kimilinear": _KIMI_LINEAR,
     "kimik3": _KIMI_LINEAR,
     "deepseekv4": {"expert_dtype": "fp8"},
