@@ -127,7 +127,7 @@ def _held_out_nearest_places(
     entry: Entry, ranker: Ranker, datasets: Sequence[Dataset]
 ) -> dict[str, list[int]]:
     """Return the baseline's places by database, on the folds that training holds out."""
-    places = defaultdict(list)
+    places: dict[str, list[int]] = defaultdict(list)
     for fold in folds_for(entry.job, datasets, ConfigLearner):
         training, held_out = split(datasets, fold)
         records = [record for dataset in training for record in dataset.records]
