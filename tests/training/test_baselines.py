@@ -17,9 +17,7 @@ def test_lightgbm_is_scored_on_the_records_that_the_model_held_out(quick, tmp_pa
     save(package, tmp_path)
     arguments = [f"--data={tmp_path}", f"--manifest={manifest}", f"--models={tmp_path}"]
     assert baselines.main(arguments) == 0
-    header, _, row = (
-        line.strip("| ").split(" | ") for line in capsys.readouterr().out.split("\n")[:3]
-    )
+    header, _, row = (line[2:-2].split(" | ") for line in capsys.readouterr().out.split("\n")[:3])
     cells = dict(zip(header, row, strict=True))
     assert cells["Records"] == str(package.metadata.held_out[0]["model"]["records"])
     assert float(cells["LightGBM"][:-1]) < 1 < float(cells["Fixed order"][:-1])
