@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from heurcache._runtime.partial_files import remove_abandoned_partials
 from heurcache.families.conv import CONV
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.miopen.advisor import Advice, Advisor
@@ -38,6 +39,7 @@ class Export:
 def export(problems: Iterable[ConvProblem], advisor: Advisor) -> Export:
     """Write the guesses that are safe. Raises `InvalidInput`, and the cache's errors."""
     wanted, notes = _as_sent_to_miopen(problems, advisor)
+    remove_abandoned_partials(advisor.installation.user_folder)  # Even if nothing is written.
     others = [problem for problem in advisor.harmful_guesses() if problem not in wanted]
     if others:
         notes.append(

@@ -1,7 +1,6 @@
 """`Installation`: one build of MIOpen on one kind of GPU, and the databases that it reads."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from heurcache._runtime.text import brief
 from heurcache.devices.memory import named_memory_bytes, possible_memory_bytes
 from heurcache.devices.names import Arch, arch_of_database, parse_arch
 from heurcache.errors import InvalidInput
-from heurcache.families.conv.solvers.versions import NEWEST_MEASURED, Build, Version
+from heurcache.families.conv.solvers.versions import NEWEST_MEASURED, Build, Version, version_in
 from heurcache.formats.miopen.guesses import USER_DATABASE
 from heurcache.miopen.folders import default_user_folder, names_in, system_databases
 from heurcache.miopen.locks import databases_locked_by_miopen
@@ -93,12 +92,6 @@ def user_folder_and_name(db: StrPath | None, name: str | None) -> tuple[Path, st
     if USER_DATABASE.fullmatch(path.name) or path.is_file():
         return path.parent, Path(name or path).name
     return path, name and Path(name).name
-
-
-def version_in(database_name: str) -> Version | None:
-    """Return the version of MIOpen that a user database's name states."""
-    stated = re.search(r"\.HIP\.([0-9]{1,4})_([0-9]{1,4})_([0-9]{1,4})", database_name)
-    return tuple(map(int, stated.groups())) if stated else None
 
 
 def is_device(arch: Arch | None, wanted: Arch | None) -> bool:

@@ -19,6 +19,7 @@ from heurcache.miopen.records import Guess, NoSafeGuess, Policy, RecordBuilder
 from heurcache.miopen.rivals import Rival, RivalFinder
 from heurcache.model.model import network_of
 from heurcache.model.recipes.instance import demands
+from heurcache.model.versions import learnt_versions
 from heurcache.ranking.ranking import Row, rows_of
 from heurcache.ranking.reasons import ReasonKind
 
@@ -62,8 +63,7 @@ class ModelGuesser:
             out_of_domain=policy.out_of_domain,
             absent_solvers=learnt_rules.absent if learnt_rules else (),
         )
-        learnt_versions = self._network.metadata.provenance.get("miopen_versions") or ()
-        self.has_learnt_this_build = ".".join(map(str, installation.version)) in learnt_versions
+        self.has_learnt_this_build = installation.version in learnt_versions(self._network.metadata)
         self.predicted_ms = lru_cache(_REMEMBERED_PREDICTIONS)(self._predicted_ms)
 
     def guess(self, builder: RecordBuilder, max_expected_loss: float | None = None) -> Guess:

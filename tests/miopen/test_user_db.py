@@ -244,3 +244,11 @@ def test_prepare_leaves_a_gpu_with_no_model_to_find(tmp_path):
     (tmp_path / "gfx120140.HIP.3_6_2_a.ufdb.txt").touch()
     advice = Advisor(tmp_path).prepare(A)
     assert (advice.action, advice.reason) == ("find", "gfx1201@32 has no model")
+
+
+def test_an_export_with_nothing_to_write_removes_what_a_killed_one_left(export, db):
+    export(A)
+    leftover = db / ".0123456789abcdef.partial"
+    leftover.write_text("half a file")
+    assert export(A).new == 0
+    assert not leftover.exists()

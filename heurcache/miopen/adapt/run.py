@@ -25,6 +25,7 @@ from heurcache.miopen.solver_traits import SolverTraits
 from heurcache.miopen.user_db import UserFolder
 from heurcache.model.model import Model, metadata_of
 from heurcache.model.package import SUFFIX, Package, check_solver_name, file_name, read_file, unpack
+from heurcache.model.versions import with_versions
 from heurcache.ranking.verification import save
 from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from heurcache.training.loop import require_torch
@@ -233,15 +234,11 @@ def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | N
 
 def _for_build(package: Package, installation: Installation, absent: Sequence[str]) -> Package:
     """State in the model that it has been tested on this device and this version of MIOpen."""
-    metadata = package.metadata
-    version = ".".join(map(str, installation.version))
-    versions = sorted({*metadata.provenance.get("miopen_versions", ()), version})
-    provenance = {**metadata.provenance, "miopen_versions": versions}
+    metadata = with_versions(package.metadata, [installation.version])
     units = {*metadata.trained_compute_units, installation.device.compute_units}
     metadata = metadata._replace(
         compute_units=None,  # Otherwise the count would become part of the file's name.
         trained_compute_units=sorted(filter(None, units)),
-        provenance=provenance,
         rules=metadata.rules and metadata.rules._replace(absent=absent),
     )
     return package._replace(metadata=metadata)

@@ -18,11 +18,12 @@ from heurcache.families.conv.keys import format_perf_key
 from heurcache.families.conv.problem import from_key
 from heurcache.families.conv.solvers.shape import Conv
 from heurcache.families.conv.solvers.table import SOLVERS
+from heurcache.families.conv.solvers.versions import version_in
 from heurcache.formats.base import Dataset
 from heurcache.formats.miopen.databases import parse_timing, read_database, records_in
 from heurcache.formats.miopen.guesses import USER_DATABASE
 from heurcache.miopen.folders import names_in
-from heurcache.miopen.installation import Installation, version_in
+from heurcache.miopen.installation import Installation
 from heurcache.miopen.live_db import perf_keys
 from heurcache.miopen.measurements import Measurements
 from heurcache.miopen.rivals import may_be_newer_than_databases
