@@ -11,7 +11,7 @@ from heurcache.cli._output import complain, report_datasets, say, showing_progre
 
 if TYPE_CHECKING:
     from heurcache.evaluation.scoring import Figures
-    from heurcache.miopen.adapt.run import ModelReport
+    from heurcache.miopen.adapt.one_model import ModelReport
 
 _VERDICTS = {
     "new": "kept the new model",

@@ -3,14 +3,19 @@
 import itertools
 import json
 import shutil
+import threading
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from heurcache import ConvProblem, ModelCache
 from heurcache.families.conv.keys import format_perf_key
 from heurcache.miopen import Advisor
+from heurcache.miopen.adapt import workers
+from heurcache.miopen.adapt.one_model import ModelTask
 from heurcache.miopen.adaptation import adapted_folders, read_adaptation
 from heurcache.miopen.installation import Installation
 from heurcache.training.learners.base import TrainingJob
@@ -221,3 +226,29 @@ def test_guessed_configurations_are_not_learnt_from_a_copy_that_lacks_the_ledger
     (tmp_path / FIND).touch()
     assert len((node / PERF).read_text().splitlines()) == 3
     assert f"{CK}, from 1 record:" in cli("adapt", node, "--db", tmp_path)[1]
+
+
+@pytest.mark.parametrize("child_fails", [False, True])
+def test_each_model_is_learnt_once_whether_a_child_takes_it_or_fails(monkeypatch, child_fails):
+    child_has_a_task = threading.Event()
+
+    class Child:
+        def __init__(self, _):
+            self.close = child_has_a_task.set
+
+        def run(self, _, task):
+            child_has_a_task.set()
+            return SimpleNamespace(value=None if child_fails else (task.solver, "child"))
+
+    def learn_here(task, _):
+        assert child_has_a_task.wait(60)
+        return task.solver, "here"
+
+    monkeypatch.setattr(workers, "ChildProcess", Child)
+    monkeypatch.setattr(workers, "learn", learn_here)
+    monkeypatch.setattr(workers, "_child_count", lambda _: 1)
+    tasks = [ModelTask(None, solver, [], None, []) for solver in "abcd"]
+    results = list(workers.learn_all(tasks, lambda _: nullcontext()))
+    assert sorted(solver for solver, _ in results) == list("abcd")
+    assert dict(results)["a"] == "here"
+    assert dict(results)["b"] == ("here" if child_fails else "child")

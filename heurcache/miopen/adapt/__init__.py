@@ -1,6 +1,6 @@
 """`heurcache adapt`: models for one build of MIOpen on one device, from its own databases.
 
-`sources` gathers the measurements. `run` trains a model for each thing that they measure,
-`heurcache.evaluation.contest` scores it against the model that it would replace, and
+`run` holds the steps. `sources` gathers the measurements. `one_model` trains a model and scores it
+against the model that it would replace, and `workers` does that on several cores.
 `heurcache.miopen.adaptation` stores the winners.
 """

@@ -4,10 +4,10 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -15,49 +15,30 @@ from heurcache._runtime.files import make_folders
 from heurcache.cache.model_cache import ModelCache
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, ModelCorrupt, ModelNotFound
-from heurcache.evaluation.contest import Contest, Scores, overall_loss
 from heurcache.formats.base import Dataset
 from heurcache.miopen import adaptation as store
 from heurcache.miopen.adapt import sources as gathering
-from heurcache.miopen.adaptation import OWN_NAMES_KEY, Adaptation, DamagedIndex
+from heurcache.miopen.adapt.one_model import ModelReport, ModelTask, Part
+from heurcache.miopen.adapt.workers import ShowProgress, learn_all
+from heurcache.miopen.adaptation import Adaptation, DamagedIndex
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.solver_traits import SolverTraits
 from heurcache.miopen.user_db import UserFolder
-from heurcache.model.model import Model, metadata_of
-from heurcache.model.package import SUFFIX, Package, check_solver_name, file_name, read_file, unpack
-from heurcache.model.versions import with_versions
+from heurcache.model.model import Model
+from heurcache.model.package import SUFFIX, check_solver_name, file_name, read_file, unpack
 from heurcache.ranking.verification import save
-from heurcache.training.learners.base import TooFewRecords, TrainingJob
+from heurcache.training.learners.config import ConfigLearner
 from heurcache.training.loop import require_torch
-from heurcache.training.pipeline import Progress, train
 from heurcache.training.planning import solvers_to_train
 
 _log = logging.getLogger(__name__)
 
-# With this many tuned records, a configuration model learns from them alone. It then offers only
-# configurations that this build has, written as this build writes them.
-_ENOUGH_TUNED_RECORDS = 2000
-
-Verdict = Literal["new", "incumbent", "fixed order", "too few records"]
-
-
-class ModelReport(NamedTuple):
-    """What became of one model. `solver` is `None` for the model that ranks solvers.
-
-    `verdict` names what scored best, or says that there was too little to train on.
-    """
-
-    solver: str | None
-    records: int
-    verdict: Verdict
-    scores: Sequence[Scores] = ()
-
 
 class Listener(NamedTuple):
-    """`progress` gives a context in which one model is trained, for a title."""
+    """Hears of the datasets that were read, of the training's progress, and of each model."""
 
     on_datasets: Callable[[Sequence[Dataset]], None]
-    progress: Callable[[str], AbstractContextManager[Progress]]
+    progress: ShowProgress
     on_model: Callable[[ModelReport], None]
 
 
@@ -142,17 +123,21 @@ def _adapt_locked(
     try:
         inputs = _copy_sound_models(previous, folder, arch) if previous else {}
         cache = store.cache_for(previous and replace(previous, models_folder=folder))
+        tasks = []
         for solver in solvers_to_train(datasets, only=None):
             digest = _digest_of_records(datasets, solver)
-            if inputs.get(solver or "") == digest or not _is_file_name(solver):
-                continue
-            inputs[solver or ""] = digest
-            report, package = _contest(installation, solver, datasets, traits, cache, listener)
-            if package is not None:
-                save(package, folder)
-            elif solver is not None and report.verdict == "fixed order":
-                (folder / file_name(arch, solver)).unlink(missing_ok=True)
-            listener.on_model(report)
+            if inputs.get(solver or "") != digest and _is_file_name(solver):
+                inputs[solver or ""] = digest
+                tasks.append(_task(installation, solver, datasets, traits, cache))
+        # The solver model goes first, and then the largest, so that the cores finish together.
+        tasks.sort(key=lambda task: (task.solver is not None, -task.record_count))
+        with closing(learn_all(tasks, listener.progress)) as results:
+            for report, content in results:
+                if content is not None:
+                    save(unpack(content), folder)
+                elif report.solver is not None and report.verdict == "fixed order":
+                    (folder / file_name(arch, report.solver)).unlink(missing_ok=True)
+                listener.on_model(report)
         adaptation = Adaptation(
             models_folder=folder,
             traits=traits,
@@ -168,59 +153,22 @@ def _adapt_locked(
     return folder
 
 
-def _contest(
+def _task(
     installation: Installation,
     solver: str | None,
     datasets: Sequence[Dataset],
     traits: SolverTraits,
     cache: ModelCache,
-    listener: Listener,
-) -> tuple[ModelReport, Package | None]:
-    """Train one model, and return the package to store, which may be the incumbent's or none."""
-    arch = installation.device.name
-    records = sum(len(dataset.records) for dataset in datasets if dataset.solver == solver)
+) -> ModelTask:
     incumbent = _incumbent(cache, installation.device, solver)
-    incumbent_package = unpack(read_file(incumbent.path)) if incumbent else None
+    arch = installation.device.name
     absent = [] if solver else gathering.absent_solvers(datasets, traits, arch, incumbent)
-    is_self_sufficient = solver is not None and records >= _ENOUGH_TUNED_RECORDS
-    start = None if is_self_sufficient else incumbent
-    job = TrainingJob(Arch(arch), solver, start=start, absent_solvers=absent)
-    contest = Contest(incumbent_package)
-    try:
-        with listener.progress(f"learning {solver or 'the solvers'}") as progress:
-            package = train(job, datasets, progress=progress, on_fold=contest.judge_fold)
-    except TooFewRecords:
-        return ModelReport(solver, records, "too few records"), None
-    if not (scores := contest.scores()):
-        return ModelReport(solver, records, "too few records"), None
-
-    verdict = _verdict(scores, is_solver_model=solver is None)
-    report = ModelReport(solver, records, verdict, scores)
-    if verdict == "fixed order":
-        return report, None
-    if verdict == "incumbent" and incumbent_package is not None:
-        return report, _for_build(incumbent_package, installation, absent)
-    # Versions of MIOpen write some configurations differently, so the advisor converts a model's
-    # names to the version in use. It must not do that to names which all came from this build.
-    inherited = metadata_of(start).provenance if start else {OWN_NAMES_KEY: True}
-    if solver is not None and OWN_NAMES_KEY in inherited:
-        provenance = {**package.metadata.provenance, OWN_NAMES_KEY: True}
-        package = package._replace(metadata=package.metadata._replace(provenance=provenance))
-    return report, _for_build(package, installation, absent)
-
-
-def _verdict(scores: Sequence[Scores], *, is_solver_model: bool) -> Verdict:
-    """Compare the held-out losses of the new model, the model in use and the fixed order."""
-    new = overall_loss([entry.new for entry in scores])
-    fixed_order = overall_loss([entry.fixed_order for entry in scores])
-    incumbents = [entry.incumbent for entry in scores if entry.incumbent]  # All or none have one.
-    if not incumbents:
-        return "new" if new <= fixed_order else "fixed order"
-    incumbent = overall_loss(incumbents)
-    if incumbent <= new:
-        return "incumbent" if incumbent <= fixed_order else "fixed order"
-    # Refusing a new solver model would leave the incumbent in use, which is worse still.
-    return "new" if new <= fixed_order or is_solver_model else "fixed order"
+    parts = [
+        Part(dataset.sources, dataset.solver, dataset.records, dataset.device)
+        for dataset in datasets
+        if dataset.solver == solver or ConfigLearner.is_related(solver, dataset.solver)
+    ]
+    return ModelTask(installation, solver, parts, incumbent.path if incumbent else None, absent)
 
 
 def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | None:
@@ -230,18 +178,6 @@ def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | N
     except ModelNotFound:
         return None
     return model if model.path.suffix == SUFFIX and model.arch == device.name else None
-
-
-def _for_build(package: Package, installation: Installation, absent: Sequence[str]) -> Package:
-    """State in the model that it has been tested on this device and this version of MIOpen."""
-    metadata = with_versions(package.metadata, [installation.version])
-    units = {*metadata.trained_compute_units, installation.device.compute_units}
-    metadata = metadata._replace(
-        compute_units=None,  # Otherwise the count would become part of the file's name.
-        trained_compute_units=sorted(filter(None, units)),
-        rules=metadata.rules and metadata.rules._replace(absent=absent),
-    )
-    return package._replace(metadata=metadata)
 
 
 def _digest_of_records(datasets: Sequence[Dataset], solver: str | None) -> str:
