@@ -13,7 +13,7 @@ from heurcache.devices.names import ANY, Arch
 from heurcache.formats.serving.kept import KeptFiles, kept_files, merged
 from heurcache.model.package import read_file, unpack
 
-_CACHED_MODELS = 8
+_CACHED_RESULTS = 8
 
 
 def tuned_files_in(folders: Iterable[StrPath], solver: str, arch: Arch = ANY) -> KeptFiles:
@@ -22,7 +22,7 @@ def tuned_files_in(folders: Iterable[StrPath], solver: str, arch: Arch = ANY) ->
     A model hides those in later folders when it ranks, but it must not hide their measurements.
     The shipped models always count, and count last. Raises `ModelCorrupt`.
     """
-    collections = []
+    models = []
     for folder in dict.fromkeys(map(Path, (*folders, SHIPPED))):
         keys = [
             key
@@ -32,8 +32,8 @@ def tuned_files_in(folders: Iterable[StrPath], solver: str, arch: Arch = ANY) ->
         for key in sorted(keys, key=lambda key: (key.arch != arch, key.arch == ANY)):
             path, *other_paths = locate([folder], key)
             if not other_paths:  # Only MIOpen's models are made of several files.
-                collections.append(_kept_by(path, _stamp(path)))
-    return merged(collections)
+                models.append((path, _stamp(path)))
+    return _kept_by(tuple(models))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -44,6 +44,9 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return ()
 
 
-@lru_cache(maxsize=_CACHED_MODELS)
-def _kept_by(path: Path, _stamp: tuple[int, ...]) -> KeptFiles:
-    return kept_files(unpack(read_file(path)).metadata.provenance, str(path))
+@lru_cache(maxsize=_CACHED_RESULTS)
+def _kept_by(models: tuple[tuple[Path, tuple[int, ...]], ...]) -> KeptFiles:
+    """Join the files of these models. Each comes with its stamp, so a replaced one is read anew."""
+    return merged(
+        kept_files(unpack(read_file(path)).metadata.provenance, str(path)) for path, _ in models
+    )

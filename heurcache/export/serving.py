@@ -72,7 +72,7 @@ def rows_for(
     kept = tuned_files_in(cache.folders, name.solver, arch_of(gpu))
     shipped_files = ShippedFiles.of(name.engine, name.solver, kept)
     shipped = shipped_files.rows(name, triton_version)
-    all_files = kept.tuned_files()
+    all_files = kept.tuned_files
     sources = similar.files_of_layer(all_files, name, gpu)
     draft = _Draft(name, gpu, cache, top_k, hidden, shipped)
 

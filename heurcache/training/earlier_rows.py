@@ -84,7 +84,7 @@ def _earlier_files(job: TrainingJob, solver: str, folders: Iterable[Path]) -> Ke
 def _records_for(target: Arch, kept: KeptFiles) -> list[Record]:
     """Return a record for each row that is for a GPU that a model for `target` answers for."""
     files = []
-    for file in by_precedence(kept.tuned_files()):
+    for file in by_precedence(kept.tuned_files):
         try:
             gpu = gpu_for(file.name.layer(1)["device"])
         except InvalidProblem:

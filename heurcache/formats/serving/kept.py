@@ -6,10 +6,11 @@ the engine has already.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from heurcache._runtime.sharing import FrozenDict
 from heurcache.errors import ModelCorrupt
 from heurcache.families.serving.layer import SGLANG, VLLM
 from heurcache.formats.serving.files import (
@@ -34,17 +35,19 @@ class TunedFile(NamedTuple):
     release: str | None = None
 
 
-class KeptFiles(NamedTuple):
+@dataclass(frozen=True)
+class KeptFiles:
     """The tuned files of one kernel: a user's own, and the newest known release of each engine."""
 
-    own: Mapping[FileName, Rows] = FrozenDict()
-    releases: Mapping[str, Release] = FrozenDict()
+    own: Mapping[FileName, Rows] = field(default_factory=dict)
+    releases: Mapping[str, Release] = field(default_factory=dict)
 
-    def tuned_files(self) -> list[TunedFile]:
-        """Return the user's files, and then those of the engines that have a usual name."""
+    @cached_property
+    def tuned_files(self) -> Sequence[TunedFile]:
+        """The user's files, and then those of the engines that have a usual name."""
         files = [TunedFile(name, rows, []) for name, rows in self.own.items()]
         for release in self.releases.values():
-            files += files_of(release)
+            files += _files_of(release)
         return files
 
     def to_json(self) -> dict[str, Any]:
@@ -73,7 +76,7 @@ class KeptFiles(NamedTuple):
         return {"configs": configs, "files": own, "releases": releases}
 
 
-def files_of(release: Release) -> Iterator[TunedFile]:
+def _files_of(release: Release) -> Iterator[TunedFile]:
     """Yield those of a release's files that have a usual name and some complete rows."""
     for path, document in release.files.items():
         name, rows = read_name(f"{release.engine}/{path}"), complete_rows(rows_in(document))

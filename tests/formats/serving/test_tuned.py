@@ -142,7 +142,7 @@ def test_a_wheel_that_is_cut_short_says_so(tmp_path):
 def test_files_that_a_model_keeps_without_releases_count_as_the_users():
     stored = {"configs": [row()], "files": {"vllm/E=8,N=64,device_name=X.json": {"4": 0}}}
     kept = kept_files({"tuned_files": stored}, "")
-    assert kept == ({read_name("E=8,N=64,device_name=X.json"): {4: row()}}, {})
+    assert (kept.own, kept.releases) == ({read_name("E=8,N=64,device_name=X.json"): {4: row()}}, {})
 
 
 def test_a_model_cannot_name_a_file_outside_the_engines_folder():
