@@ -53,7 +53,7 @@ class Neighbours:
         # The share of the weight that falls on neighbours with the problem's own kind of winner.
         self.reliability = 0.0
         max_problems = min(_MAX_PROBLEMS, _MAX_COORDINATES // features.shape[1])
-        self._stored = torch.randperm(len(features))[:max_problems].sort().values
+        self._stored = _problems_to_store(classes, max_problems)
         self._shuffled_pairs = torch.randperm(len(classes.problem_of)).numpy()
 
     def train(self, steps: int, sampling_weights: Tensor) -> None:
@@ -125,6 +125,17 @@ class Neighbours:
         room = max_pairs(len(stored), classes.count, self._dense_param is not None)
         chosen: Indexes = pairs[np.argsort(~is_first, kind="stable")[: min(room, _MAX_PAIRS)]]
         return np.sort(chosen)
+
+
+def _problems_to_store(classes: Classes, limit: int) -> Tensor:
+    """Return the sorted indexes of at most `limit` problems, drawn at random if there are more.
+
+    Those with several winners are kept first. They say which configurations are all good enough,
+    where a single winner is partly chance.
+    """
+    shuffled = torch.randperm(len(classes.problems))
+    has_one_winner = torch.from_numpy(np.bincount(classes.problem_of) == 1)[shuffled]
+    return shuffled[has_one_winner.byte().argsort(stable=True)][:limit].sort().values
 
 
 def _densely_sampled_param(rows: Floats) -> int | None:
