@@ -60,7 +60,8 @@ def test_missing_data_and_unknown_names_fail_before_any_training(package, tmp_pa
 
 def test_each_objection():
     old = unpack(read_file(ROOT / "models" / "gfx950.hcm")).metadata
-    (entry,) = old.held_out
+    entry = old.held_out[0]
+    old = old._replace(held_out=[entry])
 
     def changed(**fields):
         return old._replace(held_out=[{**entry, **fields}])
