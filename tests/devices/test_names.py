@@ -106,7 +106,7 @@ def test_the_two_tables_of_gpus_agree():
 @pytest.mark.parametrize(
     ("arch", "lender"),
     [
-        *(("RX 9070", "gfx1030"), ("gfx1010", "gfx1030"), ("gfx110x-all", "gfx1030")),
+        *(("gfx1031", "gfx1030"), ("gfx1010", "gfx1030"), ("gfx110x-all", "gfx1030")),
         *(("Vega 64", "gfx906"), ("gfx90c", "gfx906"), ("gfx941", "gfx942")),
     ],
 )

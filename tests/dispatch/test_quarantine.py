@@ -233,5 +233,6 @@ def test_the_command_lifts_only_what_is_named(cli, saved):
     ],
 )
 def test_the_command_refuses_bad_input_and_changes_nothing(cli, saved, arguments, named):
-    status, _, error = cli("quarantine", "--state-dir", saved, *arguments)
+    folder = [] if "--state-dir" in arguments else ["--state-dir", saved]
+    status, _, error = cli("quarantine", *folder, *arguments)
     assert status == 2 and named in error and len(stored(saved)) == 2

@@ -189,7 +189,8 @@ def test_a_serving_export_has_the_pinned_file_name_and_keys(cli, here, engine):
     options = "--device H200 --experts 48 --width 2560 --dtype fp8_w8a8 -o tuned"
     status, _, err = cli("export", engine, *options.split())
     assert status == 0, err
-    (path,) = (here / "tuned").rglob("*.json")
+    # SGLang's folder also holds copies of its packaged files, none of which is for this layer.
+    (path,) = (here / "tuned").rglob("E=48,N=2560,*.json")
     rows = json.loads(path.read_text())
     found = {"path": path.relative_to(here).as_posix(), "rows": list(rows), "keys": list(rows["1"])}
     assert_holds(found, golden(f"export-{engine}.json", found))
