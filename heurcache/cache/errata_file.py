@@ -15,7 +15,7 @@ from heurcache.devices.names import Arch, is_known
 from heurcache.errors import HeurcacheError
 from heurcache.families.conv.solvers.table import SOLVERS
 from heurcache.model.errata import Erratum, names_of, read_errata, spelling_hint
-from heurcache.model.model import Model, network_of
+from heurcache.model.network import Network
 from heurcache.model.package import read_file, unpack
 
 _log = logging.getLogger(__name__)
@@ -51,18 +51,20 @@ class ErrataFile:
         errata = self._store.get(_STORE_KEY, timeout).value
         return tuple(erratum for erratum in errata if erratum.matches_arch(arch))
 
-    def check(self, arch: Arch, model: Model | None = None, kernels: Iterable[str] = ()) -> None:
+    def check(
+        self, arch: Arch, network: Network | None = None, kernels: Iterable[str] = ()
+    ) -> None:
         """Log a warning for each erratum that may never match, for example because of a typo.
 
-        `model` and `kernels` are about to be used for `arch`. Each warning is logged only once.
+        `network` and `kernels` are about to be used for `arch`. Each warning is logged only once.
         """
         if not self._latest or (path := self._settings.errata()) is None:
             return
         names = list(kernels)
-        if model is not None:
-            names += [model.solver or "", *names_of(model.candidates)]
+        if network is not None:
+            names += [network.metadata.solver or "", *names_of(network.catalog.names)]
         for number, erratum in enumerate(self._latest, 1):
-            for warning in self._new_warnings(number, erratum, arch, model, names):
+            for warning in self._new_warnings(number, erratum, arch, network, names):
                 _log.warning("%s: erratum %d may match nothing: %s", path, number, warning)
 
     def refresh(self) -> bool:
@@ -94,7 +96,7 @@ class ErrataFile:
             return True  # The reload will hit the same error, and report it.
 
     def _new_warnings(
-        self, number: int, erratum: Erratum, arch: Arch, model: Model | None, names: list[str]
+        self, number: int, erratum: Erratum, arch: Arch, network: Network | None, names: list[str]
     ) -> Iterator[str]:
         """Check an erratum's arch, kernel or conditions, whichever can be judged now."""
         if not erratum.matches_arch(arch):
@@ -105,9 +107,9 @@ class ErrataFile:
                 yield from self._kernel_warnings(erratum, names)
         else:
             self._mark_checked(number, "kernel")
-            if model is not None and self._mark_checked(number, model.digest):
-                for warning in erratum.likely_mistakes(network_of(model)):
-                    yield f"in {model.path.name}, {warning}."
+            if network is not None and self._mark_checked(number, network.digest):
+                for warning in erratum.likely_mistakes(network):
+                    yield f"in {network.file_name}, {warning}."
 
     def _mark_checked(self, number: int, subject: object) -> bool:
         """Record that this check has been made, and return whether this is the first time."""

@@ -23,7 +23,7 @@ from heurcache.devices.memory import named_memory_bytes
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import HeurcacheError, InvalidInput, ModelNotFound
 from heurcache.families.base import Candidate
-from heurcache.model.model import Model, network_of
+from heurcache.model.model import Model
 from heurcache.model.package import check_solver_name
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking
@@ -70,7 +70,7 @@ class ModelCache:
         self._errata = ErrataFile(settings)
         self._store: LoadOnce[Key, Source] = LoadOnce(
             lambda key: Source(settings.folders(), key),
-            lambda source: network_of(source.model).size_bytes,
+            lambda source: source.network.size_bytes,
             max_bytes,
         )
         self._tick = self._store.tick
@@ -283,7 +283,7 @@ class ModelCache:
             raise
         ranker = entry.value.ranker(device, named_memory_bytes(arch, device), errata)
         if self._settings.errata() is not None:
-            self._lookups.call(partial(self._errata.check, device, ranker.model), deadline)
+            self._lookups.call(partial(self._errata.check, device, ranker.network), deadline)
         request = arch if solver is None and borrow is None else (arch, solver, borrow)
         remember(shortcuts, request, (entry, ranker), _MAX_SHORTCUTS)
         return ranker

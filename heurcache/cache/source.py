@@ -14,6 +14,7 @@ from heurcache.errors import HeurcacheError, ModelCorrupt
 from heurcache.model.errata import Erratum
 from heurcache.model.metadata import Metadata
 from heurcache.model.model import Model, load_model, network_of
+from heurcache.model.network import Network
 from heurcache.model.package import SUFFIX, digest_of, read_file
 from heurcache.ranking.candidates import Device
 from heurcache.ranking.ranker import Ranker
@@ -43,7 +44,7 @@ class Source:
         self._warned_of_partial_set = False
         self.model = build_model(paths, key)
         self._rankers: dict[tuple[Arch, int | None], Ranker] = {}
-        metadata = network_of(self.model).metadata
+        metadata = self.network.metadata
         stated = Key(metadata.device, metadata.solver)
         if stated != key:
             raise ModelCorrupt(
@@ -51,15 +52,18 @@ class Source:
                 "own name; borrow= lets one arch's model answer for another."
             )
 
+    @property
+    def network(self) -> Network:
+        return network_of(self.model)
+
     def ranker(self, device: Arch, memory_bytes: int | None, errata: tuple[Erratum, ...]) -> Ranker:
         """Return the device's ranker, which is made anew if the device's errata have changed."""
         ranker = self._rankers.get((device, memory_bytes))
         if ranker is None or ranker.errata != errata:
-            network = network_of(self.model)
-            family = network.input.family
+            family = self.network.input.family
             if memory_bytes is not None:
                 family = family.with_memory(memory_bytes)
-            caveats = tuple(device_caveats(network.metadata, device))
+            caveats = tuple(device_caveats(self.network.metadata, device))
             ranker = Ranker(self.model, Device(device, caveats, family), errata)
             remember(self._rankers, (device, memory_bytes), ranker, _MAX_RANKERS)
         return ranker

@@ -12,7 +12,7 @@ from heurcache.evaluation.changes import Change, changes, total_time
 from heurcache.evaluation.inputs import check_comparable, read_measurements_or_workloads
 from heurcache.families.base import Candidate, Family, candidate_text
 from heurcache.formats.base import ReadOptions
-from heurcache.model.model import network_of
+from heurcache.ranking.ranker import Ranker
 
 
 def command(
@@ -45,19 +45,19 @@ def command(
     if not paths:
         raise InvalidInput("give a workload or a database to compare the models on")
     cache = _options.open_cache(models)
-    old_model = _options.open_model(old, solver, cache)
-    new_model = _options.open_model(new, solver, cache)
-    check_comparable([old_model, new_model])
-    family = network_of(new_model).family
+    old_ranker = Ranker(_options.open_model(old, solver, cache))
+    new_ranker = Ranker(_options.open_model(new, solver, cache))
+    check_comparable([old_ranker, new_ranker])
+    family = new_ranker.network.family
     sizes = _workloads.parse_sizes(size, paths)
     problems, records = read_measurements_or_workloads(
-        new_model,
+        new_ranker.network,
         paths,
         ReadOptions(device=device, where=where or ()),
         read_workload=lambda path: _workloads.read_problems(path, family, sizes),
         on_datasets=report_datasets,
     )
-    changed, compared = changes(old_model, new_model, problems, records)
+    changed, compared = changes(old_ranker, new_ranker, problems, records)
     if not compared:
         raise InvalidInput("neither model has a candidate for any of these problems")
 

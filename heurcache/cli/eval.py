@@ -16,6 +16,7 @@ from heurcache.evaluation.comparison import Evaluation
 from heurcache.evaluation.page import require_matplotlib
 from heurcache.evaluation.report import render_report
 from heurcache.formats.base import Dataset, ReadOptions
+from heurcache.ranking.ranker import Ranker
 
 
 def command(
@@ -72,9 +73,9 @@ def command(
     if not model_names:
         datasets, measured_on = inputs.read_with_device(paths, options)
         model_names = [str(measured_on)]
-    scored = [_options.open_model(name, solver, cache, borrow) for name in model_names]
+    scored = [Ranker(_options.open_model(name, solver, cache, borrow)) for name in model_names]
     inputs.check_comparable(scored)
-    datasets = inputs.datasets_for(scored[0], paths, options, already_read=datasets)
+    datasets = inputs.datasets_for(scored[0].network, paths, options, already_read=datasets)
     report_datasets(datasets)
     evaluation = inputs.evaluate(scored, datasets, _options.column_names(hold_out_by))
 

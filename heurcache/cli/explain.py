@@ -3,7 +3,6 @@
 from heurcache.cli import _miopen, _options, _problems, _rankers
 from heurcache.cli._output import say
 from heurcache.errors import InvalidInput
-from heurcache.model.model import network_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -32,9 +31,8 @@ def command(
     _problems.check_no_unknown_options(problem)
     installation = _rankers.named_installation(db, arch, name)
     ranker = _rankers.open_ranker(installation, arch, solver, borrow, models, errata)
-    network = network_of(ranker.model)
-    given = _problems.candidates_from(candidate, candidates, network)
-    family = network.family
+    given = _problems.candidates_from(candidate, candidates, ranker.network)
+    family = ranker.network.family
     problems = _problems.as_run_on(ranker.device.arch.name, family.parse(" ".join(problem)), family)
     limit = _options.size_in_bytes(max_workspace)
     rankings = ranker.rank_many(problems, given, limit)

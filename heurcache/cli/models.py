@@ -6,12 +6,12 @@ import typer
 
 from heurcache.cache.locate import Key, available, describe_archs, locate
 from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.cli import _options
 from heurcache.cli._output import CHECK_FAILED, complain, say_json, say_table
 from heurcache.devices.names import parse_arch
 from heurcache.errors import HeurcacheError, ModelNotFound
 from heurcache.formats.serving.kept import TUNED_FILES_KEY
-from heurcache.model.model import metadata_of
 
 
 def command(
@@ -50,15 +50,15 @@ def command(
 
 
 def _describe(cache: ModelCache, key: Key) -> dict[str, Any]:
-    model = cache.get_model(str(key.arch), key.solver)
-    metadata = metadata_of(model)
+    network = CacheView(cache, str(key.arch)).ranker(key.solver).network
+    metadata = network.metadata
     return {
         "arch": str(key.arch),
         "solver": key.solver,
-        "path": str(model.path),
+        "path": network.path,
         "bytes": sum(path.stat().st_size for path in locate(cache.folders, key)),
-        "digest": model.digest,
-        "candidates": len(model.candidates),
+        "digest": network.digest,
+        "candidates": len(network.catalog.names),
         # The tuned files that a serving model keeps are too long to list.
         "provenance": {
             name: value for name, value in metadata.provenance.items() if name != TUNED_FILES_KEY

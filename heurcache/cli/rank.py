@@ -13,9 +13,9 @@ from heurcache.cli._output import complain, say, say_json, say_table
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, InvalidProblem, NothingToRank
 from heurcache.families.base import Candidate, Problem, candidate_text
-from heurcache.model.model import network_of
+from heurcache.ranking.explanation import Row
 from heurcache.ranking.ranker import Ranker
-from heurcache.ranking.ranking import Ranking, Row, describe_confidence, rows_of
+from heurcache.ranking.ranking import Ranking, describe_confidence, rows_of
 
 CONTEXT = _problems.PASTE_CONTEXT
 
@@ -76,8 +76,7 @@ def command(
     limit = _options.size_in_bytes(max_workspace)
     installation = _rankers.named_installation(db, arch, name)
     ranker = _rankers.open_ranker(installation, arch, solver, borrow, models, errata)
-    model, device = ranker.model, ranker.device.arch
-    network = network_of(model)
+    network, device = ranker.network, ranker.device.arch
     family = network.family
     given = _problems.candidates_from(candidate, candidates, network)
     problems: Sequence[Problem]
@@ -94,7 +93,7 @@ def command(
             continue
         if number > 0:
             say()
-        say(f"{family.text(ranked)} on {device}, by {model.path.name}")
+        say(f"{family.text(ranked)} on {device}, by {network.file_name}")
         _say_ranking(ranking, top or _DEFAULT_TABLE_ROWS)
 
 

@@ -13,8 +13,8 @@ from heurcache.evaluation.contest import gain_over_start
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets
 from heurcache.model.metadata import Metadata
-from heurcache.model.model import Model
 from heurcache.model.package import check_solver_name, file_name
+from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import save
 from heurcache.training import planning
 from heurcache.training.earlier_rows import with_earlier_rows
@@ -129,13 +129,13 @@ def command(
 
 def _open_starts(
     start: str, solvers: list[str | None], folders: list[Path] | None
-) -> dict[str | None, Model]:
+) -> dict[str | None, Ranker]:
     open_model = partial(_options.open_model, cache=_options.open_cache(folders))
     starts = planning.starting_models(start, solvers, open_model)
     for solver in solvers:
         if solver not in starts:
             complain(f"note: {start} has no {solver or 'solver'} model to start from")
-    return starts
+    return {solver: Ranker(model) for solver, model in starts.items()}
 
 
 def _say_model(path: Path, metadata: Metadata) -> None:

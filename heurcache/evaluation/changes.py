@@ -44,7 +44,7 @@ class TotalTime(NamedTuple):
 
 
 def changes(
-    old: Model, new: Model, problems: Sequence[Problem], records: Sequence[Record]
+    old: Ranker, new: Ranker, problems: Sequence[Problem], records: Sequence[Record]
 ) -> tuple[list[Change], int]:
     """Return the picks that differ, the costliest first, and how many problems were compared.
 
@@ -63,7 +63,10 @@ def changes(
     distinct = {_identity(problem): problem for problem in everything}
     has_times = {_identity(record.problem) for record in timed}
     untimed = [problem for identity, problem in distinct.items() if identity not in has_times]
-    old_picks, new_picks = _picks(old, untimed, other=new), _picks(new, untimed, other=old)
+    old_picks, new_picks = (
+        _picks(old, untimed, other=new.model),
+        _picks(new, untimed, other=old.model),
+    )
     for problem, old_pick, new_pick in zip(untimed, old_picks, new_picks, strict=True):
         if old_pick is not None or new_pick is not None:
             compared.append(Change(problem, old_pick, new_pick))
@@ -94,11 +97,11 @@ def _identity(problem: Problem) -> Hashable:
     return problem if isinstance(problem, Hashable) else candidate_key(problem)
 
 
-def _picks(model: Model, problems: Sequence[Problem], other: Model) -> list[Candidate | None]:
+def _picks(ranker: Ranker, problems: Sequence[Problem], other: Model) -> list[Candidate | None]:
     """Return the model's pick for each problem.
 
     MIOpen's own models hold no candidates. Such a model chooses among those of the `other`.
     """
-    candidates = other.candidates if other.candidates and not model.candidates else None
-    rankings = rank_each(Ranker(model), problems, candidates)
+    candidates = other.candidates if other.candidates and not ranker.model.candidates else None
+    rankings = rank_each(ranker, problems, candidates)
     return [None if ranking is None else ranking.best for ranking in rankings]

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from heurcache.cache.source import device_caveats
 from heurcache.devices.names import Arch
 from heurcache.evaluation.fixed_order import FIXED_ORDER, best_fixed_order
 from heurcache.evaluation.judging import Outcome, judge, judge_order
 from heurcache.evaluation.nearest import NEAREST, judge_nearest
 from heurcache.evaluation.scoring import Figures, summarise
 from heurcache.families.base import Problem, Record, candidate_text
-from heurcache.model.model import Model, network_of
+from heurcache.ranking.candidates import Device
+from heurcache.ranking.ranker import Ranker
 
 ALL = "all"  # The label of the subset that holds every record.
 
@@ -62,19 +64,20 @@ class Evaluation:
 
     def __init__(
         self,
-        models: Sequence[Model],
+        rankers: Sequence[Ranker],
         by_device: Mapping[Arch | None, Sequence[Record]],
         group: Callable[[Problem], str] | None = None,
     ) -> None:
-        self._family = network_of(models[0]).family
-        self.names = _distinct_names(models)
+        self._family = rankers[0].network.family
+        self.names = _distinct_names(rankers)
         records = [record for measured in by_device.values() for record in measured]
         order = best_fixed_order(records)
         self.outcomes: dict[str, list[Outcome]] = {name: [] for name in (*self.names, FIXED_ORDER)}
         for device, measured in by_device.items():
-            for name, model in zip(self.names, models, strict=True):
-                self.outcomes[name] += judge(model, measured, device)
-            self.outcomes[FIXED_ORDER] += judge_order(order, models[0], measured, device)
+            on_device = [_on_device(ranker, device) for ranker in rankers]
+            for name, ranker in zip(self.names, on_device, strict=True):
+                self.outcomes[name] += judge(ranker, measured)
+            self.outcomes[FIXED_ORDER] += judge_order(order, on_device[0], measured)
         if group is not None and self._family.is_tabular:
             groups = [group(record.problem) for record in records]
             if len(set(groups)) > 1:
@@ -152,9 +155,17 @@ class Evaluation:
         return subsets
 
 
-def _distinct_names(models: Sequence[Model]) -> list[str]:
+def _on_device(ranker: Ranker, device: Arch | None) -> Ranker:
+    """Return a ranker of the same model for the device that measured some records, if known."""
+    if device is None:
+        return ranker
+    caveats = tuple(device_caveats(ranker.network.metadata, device))
+    return Ranker(ranker.model, Device(device, caveats))
+
+
+def _distinct_names(rankers: Sequence[Ranker]) -> list[str]:
     """Return the models' file names, numbered if any two are the same."""
-    names = [model.path.name for model in models]
+    names = [ranker.network.file_name for ranker in rankers]
     if len(set(names)) == len(names):
         return names
     return [f"{name} ({number})" for number, name in enumerate(names, 1)]

@@ -15,8 +15,8 @@ from heurcache.formats.base import Dataset
 from heurcache.formats.records import is_usable
 from heurcache.model.build import open_package
 from heurcache.model.metadata import Metadata
-from heurcache.model.model import Model
 from heurcache.model.package import MEASURED, Package
+from heurcache.ranking.ranker import Ranker
 
 # Of each database's held-out records, at most this many are scored in each fold. The fixed order is
 # fitted to at most the second number.
@@ -48,7 +48,7 @@ class Contest:
         self._outcomes: dict[str, _Outcomes] = defaultdict(lambda: _Outcomes([], [], [], []))
 
     def judge_fold(
-        self, model: Model, training: Sequence[Dataset], held_out: Sequence[Dataset]
+        self, ranker: Ranker, training: Sequence[Dataset], held_out: Sequence[Dataset]
     ) -> None:
         """Score a model that was trained on `training`, and its rivals, on `held_out`."""
         seen = [record for dataset in training for record in dataset.records]
@@ -56,7 +56,7 @@ class Contest:
             if not (records := _sample(dataset.records, _MAX_SCORED)):
                 continue
             outcomes = self._outcomes[dataset.name]
-            of_model, of_fixed_order = judge_held_out(model, _sample(seen, _MAX_FITTED), records)
+            of_model, of_fixed_order = judge_held_out(ranker, _sample(seen, _MAX_FITTED), records)
             outcomes.new.extend(of_model)
             outcomes.fixed_order.extend(of_fixed_order)
             outcomes.nearest.extend(_judge_nearest_of_same_form(seen, records))
@@ -76,14 +76,14 @@ class Contest:
         ]
 
 
-def without_stored_winners(package: Package) -> Model:
+def without_stored_winners(package: Package) -> Ranker:
     """Open a model so that it answers by its network alone.
 
     A model is needed only for problems that no database has, so the winners that it remembers from
     its own training must not count in a comparison.
     """
     members = {name: data for name, data in package.members.items() if name != MEASURED}
-    return open_package(package._replace(members=members))
+    return Ranker(open_package(package._replace(members=members)))
 
 
 def overall_loss(figures: Sequence[Figures]) -> float:
@@ -114,7 +114,7 @@ def _judge_nearest_of_same_form(seen: Sequence[Record], records: Sequence[Record
     """Searching each type, layout and direction apart keeps the baseline from being thinned."""
 
     def by_form(some: Sequence[Record]) -> dict[object, list[Record]]:
-        groups = defaultdict(list)
+        groups: dict[object, list[Record]] = defaultdict(list)
         for record in some:
             problem = record.problem
             groups[problem.dtype, problem.layout, problem.direction].append(record)

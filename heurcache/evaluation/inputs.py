@@ -19,12 +19,13 @@ from heurcache.formats.reading import detect_format, fitted_to, read_datasets, r
 from heurcache.formats.records import is_usable
 from heurcache.formats.tables.measurements import NeedsColumns
 from heurcache.formats.tuners.datasets import TUNERS_FILES
-from heurcache.model.model import Model, metadata_of, network_of
+from heurcache.model.network import Network
+from heurcache.ranking.ranker import Ranker
 
 
-def check_comparable(models: Sequence[Model]) -> None:
+def check_comparable(rankers: Sequence[Ranker]) -> None:
     """Raise `InvalidInput` unless the models rank the same kind of candidate."""
-    first, *others = models
+    first, *others = (ranker.model for ranker in rankers)
     for other in others:
         if other.solver != first.solver:
             raise InvalidInput(
@@ -58,49 +59,54 @@ def with_compute_units(arch: str, paths: Sequence[str]) -> str:
 
 
 def datasets_for(
-    model: Model, paths: Sequence[str], options: ReadOptions, already_read: Sequence[Dataset] = ()
+    network: Network,
+    paths: Sequence[str],
+    options: ReadOptions,
+    already_read: Sequence[Dataset] = (),
 ) -> list[Dataset]:
     """Return the files' datasets, with their candidates spelt as the model spells them.
 
     `already_read` saves reading the files a second time. A table's model reads them again all the
     same, by the columns that it was trained on.
     """
-    if already_read and network_of(model).family is not TABLE:
-        return fitted_to(model, already_read)
-    return read_for(model, paths, options)
+    if already_read and network.family is not TABLE:
+        return fitted_to(network, already_read)
+    return read_for(network, paths, options)
 
 
 def evaluate(
-    models: Sequence[Model], datasets: Sequence[Dataset], hold_out_by: Sequence[str] | None = None
+    rankers: Sequence[Ranker], datasets: Sequence[Dataset], hold_out_by: Sequence[str] | None = None
 ) -> Evaluation:
     """Judge the models on the datasets of their solver. Raises `InvalidInput` if there is none.
 
     `hold_out_by` names the columns that group a table's problems, for the nearest-problem baseline.
     """
+    model = rankers[0].model
     usable = [dataset for dataset in datasets if any(map(is_usable, dataset.records))]
-    relevant = [dataset for dataset in usable if dataset.solver == models[0].solver]
+    relevant = [dataset for dataset in usable if dataset.solver == model.solver]
     if not relevant:
         choices = {f"--solver {d.solver}" if d.solver else "no --solver" for d in usable}
         hint = "one needs two times"
         if choices:
             hint = f"there are records for {', '.join(sorted(choices))}"
-        raise InvalidInput(f"no record to score {models[0].path.name} on: {hint}")
+        raise InvalidInput(f"no record to score {model.path.name} on: {hint}")
     by_device: dict[Arch | None, list[Record]] = {}
     for dataset in relevant:
         by_device.setdefault(_gpu_of(dataset), []).extend(filter(is_usable, dataset.records))
     grouped = relevant[0] if hold_out_by is None else relevant[0].held_out_by(hold_out_by)
-    return Evaluation(models, by_device, grouped.group)
+    return Evaluation(rankers, by_device, grouped.group)
 
 
 def notes_on(
-    evaluation: Evaluation, models: Sequence[Model], datasets: Sequence[Dataset]
+    evaluation: Evaluation, rankers: Sequence[Ranker], datasets: Sequence[Dataset]
 ) -> list[str]:
     """Return what a reader should know before trusting the evaluation's figures."""
     paths = [source for dataset in datasets for source in dataset.sources]
     device = device_of(datasets)
     notes = []
-    for model in models:
-        if seen := _trained_on(metadata_of(model).provenance.get("data"), paths):
+    for ranker in rankers:
+        model, metadata = ranker.model, ranker.network.metadata
+        if seen := _trained_on(metadata.provenance.get("data"), paths):
             notes.append(
                 f"{model.path.name} was trained on a file named {some_of(seen)}. If that is this "
                 "one, these figures flatter it; `heurcache models` shows its held-out scores."
@@ -111,7 +117,7 @@ def notes_on(
             )
         for gpu in dict.fromkeys(filter(None, map(_gpu_of, datasets))):
             if gpu.name == model.arch:
-                caveats = device_caveats(metadata_of(model), gpu)
+                caveats = device_caveats(metadata, gpu)
                 notes += [f"{model.path.name} is out of its domain: {why}." for why in caveats]
     nearest = evaluation.figures[ALL].get(NEAREST)
     if nearest is not None and evaluation.overall.loses_to(nearest):
@@ -120,7 +126,7 @@ def notes_on(
 
 
 def read_measurements_or_workloads(
-    model: Model,
+    network: Network,
     paths: Sequence[str],
     options: ReadOptions,
     *,
@@ -132,16 +138,15 @@ def read_measurements_or_workloads(
     Each file is read as measurements if it can be, and `on_datasets` is then told what was read.
     Any other file is passed to `read_workload`.
     """
-    input_family = network_of(model).input.family
     problems: list[Problem] = []
     records: list[Record] = []
     for path in paths:
         datasets = []
         if path != "-":  # Standard input can be read only once, so it is taken for a workload.
             try:
-                datasets = read_for(model, [path], options)
+                datasets = read_for(network, [path], options)
             except InvalidInput:
-                if options.where or not _may_be_workload(path, input_family):
+                if options.where or not _may_be_workload(path, network.input.family):
                     raise
         if not datasets:
             problems += read_workload(path)
@@ -149,7 +154,7 @@ def read_measurements_or_workloads(
         on_datasets(datasets)
         for dataset in datasets:
             problems += [record.problem for record in dataset.records]
-            if dataset.solver == model.solver:
+            if dataset.solver == network.metadata.solver:
                 records += dataset.records
     return problems, records
 

@@ -5,13 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from heurcache.cache.source import device_caveats
-from heurcache.devices.names import Arch
 from heurcache.errors import NothingToRank
 from heurcache.families.base import Candidate, Record, candidate_key, candidate_text
 from heurcache.formats.records import is_usable, times_of
-from heurcache.model.model import Model, metadata_of
-from heurcache.ranking.candidates import Device
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking, margin_of
 
@@ -81,13 +77,9 @@ def outcome(
     )
 
 
-def judge(model: Model, records: Iterable[Record], device: Arch | None = None) -> list[Outcome]:
-    """Return the model's outcome for each usable record, in the records' order.
-
-    `device` is the one that measured the records. By default it is the model's own arch.
-    """
+def judge(ranker: Ranker, records: Iterable[Record]) -> list[Outcome]:
+    """Return the model's outcome for each usable record, in the records' order."""
     usable = list(filter(is_usable, records))
-    ranker = _ranker(model, device)
     open_rankings = _open_rankings(ranker, usable)
     outcomes: dict[int, Outcome] = {}
 
@@ -114,11 +106,11 @@ def judge(model: Model, records: Iterable[Record], device: Arch | None = None) -
 
 
 def judge_order(
-    order: Sequence[Candidate], model: Model, records: Iterable[Record], device: Arch | None = None
+    order: Sequence[Candidate], ranker: Ranker, records: Iterable[Record]
 ) -> list[Outcome]:
     """Return the outcomes of always preferring candidates in this order.
 
-    To make the comparison fair, the order skips the candidates that `model` knows cannot serve a
+    To make the comparison fair, the order skips the candidates that `ranker` knows cannot serve a
     problem. The model's scores play no part.
     """
     places = {candidate_key(candidate): place for place, candidate in enumerate(order)}
@@ -134,7 +126,7 @@ def judge_order(
     # Many problems are offered the same candidates, so each such set is sorted only once.
     ranked_by_set: dict[tuple[int, ...], list[Candidate]] = {(): []}
     outcomes = []
-    for index, ranking in enumerate(_open_rankings(_ranker(model, device), usable)):
+    for index, ranking in enumerate(_open_rankings(ranker, usable)):
         offered = tuple(sorted(ranking.order)) if ranking else ()
         if ranking and offered not in ranked_by_set:
             names = dict(zip(ranking.order, ranking.names, strict=True))
@@ -165,12 +157,6 @@ def _first_place_of(winners: Iterable[Candidate], ranked: Sequence[Candidate]) -
         if candidate_key(candidate) in keys:
             return place
     return math.inf
-
-
-def _ranker(model: Model, device: Arch | None) -> Ranker:
-    if device is None:
-        return Ranker(model)
-    return Ranker(model, Device(device, tuple(device_caveats(metadata_of(model), device))))
 
 
 def _open_rankings(ranker: Ranker, records: Sequence[Record]) -> list[Ranking | None]:

@@ -11,7 +11,7 @@ from heurcache.evaluation.fixed_order import FIXED_ORDER, best_fixed_order
 from heurcache.evaluation.judging import Outcome, judge, judge_order
 from heurcache.evaluation.nearest import NEAREST
 from heurcache.families.base import Record
-from heurcache.model.model import Model
+from heurcache.ranking.ranker import Ranker
 
 STARTING_MODEL = "starting model"
 
@@ -91,13 +91,13 @@ def summarise(outcomes: Sequence[Outcome]) -> Figures:
 
 
 def judge_held_out(
-    model: Model, trained_on: Iterable[Record], held_out: Sequence[Record]
+    ranker: Ranker, trained_on: Iterable[Record], held_out: Sequence[Record]
 ) -> tuple[list[Outcome], list[Outcome]]:
     """Return the outcomes on `held_out` of the model, and those of the best fixed order.
 
     The fixed order is fitted to `trained_on`, so that it has seen what the model has seen.
     """
-    return judge(model, held_out), judge_order(best_fixed_order(trained_on), model, held_out)
+    return judge(ranker, held_out), judge_order(best_fixed_order(trained_on), ranker, held_out)
 
 
 def held_out_entry(

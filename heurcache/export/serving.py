@@ -31,7 +31,6 @@ from heurcache.families.serving.launch import KEYS, with_split_k
 from heurcache.families.serving.layer import VLLM, Layer, read_layer
 from heurcache.formats.serving.files import FileName, Rows, nearest_count
 from heurcache.formats.serving.kept import KeptFiles, TunedFile
-from heurcache.model.model import network_of
 
 # The batch sizes that the engines' own tuners search.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
@@ -131,7 +130,7 @@ class _Draft:
         self._name, self._shipped = name, shipped
         arch = str(arch_of(gpu))
         self._ranker = CacheView(cache, arch).ranker(name.solver)
-        network = network_of(self._ranker.model)
+        network = self._ranker.network
         if network.family is not SERVING:
             raise InvalidInput(f"{network.path} was not learnt from vLLM's or SGLang's files")
         # The file's name may spell a GPU that only --arch describes.

@@ -17,7 +17,6 @@ from heurcache.formats.tables.measurements import TABLES, has_named_columns, has
 from heurcache.formats.timings import TIMINGS
 from heurcache.formats.tuners.datasets import TUNERS_FILES
 from heurcache.formats.tuners.detection import detect_tuner
-from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.model.recipes.base import ConfigRecipe
 
@@ -169,36 +168,41 @@ def _files_under(folder: str) -> list[str]:
     return paths
 
 
-def read_for(model: Model, paths: Sequence[StrPath], options: ReadOptions) -> list[Dataset]:
-    """Read files to evaluate `model` on.
+def read_for(network: Network, paths: Sequence[StrPath], options: ReadOptions) -> list[Dataset]:
+    """Read files to evaluate a model on.
 
     A table is read by the columns that the model knows. Unless `options` has filters of its own,
     the rows are also filtered as those of the training data were.
     """
-    network = network_of(model)
-    options = options._replace(solver=model.solver)
+    options = options._replace(solver=network.metadata.solver)
     if network.family is TABLE:
-        options = _with_columns_of(network, str(model.path), options)
-        datasets = _read_with_filters_of(network, model.path.name, paths, options)
+        options = _with_columns_of(network, options)
+        datasets = _read_with_filters_of(network, paths, options)
     else:
         datasets = read_datasets(paths, options)
-    return _match_to_network(datasets, network, model.path.name)
+    return fitted_to(network, datasets)
 
 
-def fitted_to(model: Model, datasets: Sequence[Dataset]) -> list[Dataset]:
-    """Return the datasets with their candidates spelt as `model` spells them.
+def fitted_to(network: Network, datasets: Sequence[Dataset]) -> list[Dataset]:
+    """Return the datasets with their candidates spelt as the model spells them.
 
     Raises `InvalidInput` if a dataset's problems are of another family than the model's.
     """
-    return _match_to_network(datasets, network_of(model), model.path.name)
+    for dataset in datasets:
+        if dataset.family is not network.family:
+            raise InvalidInput(
+                f"{dataset.name} holds problems of the family {brief(dataset.family.name)}, and "
+                f"{network.file_name} ranks those of {brief(network.family.name)}"
+            )
+    return [_respell_candidates(dataset, network.config) for dataset in datasets]
 
 
-def _with_columns_of(network: Network, model_path: str, options: ReadOptions) -> ReadOptions:
+def _with_columns_of(network: Network, options: ReadOptions) -> ReadOptions:
     """Return options that read a table as the table model's training data was read."""
     provenance = network.metadata.provenance
     time, time_unit = provenance.get("time"), provenance.get("time_unit")
     if not (isinstance(time, str | None) and isinstance(time_unit, str | None)):
-        raise InvalidInput(f"{model_path}: its provenance does not name a column of times")
+        raise InvalidInput(f"{network.path}: its provenance does not name a column of times")
     kernels = None
     if "kernels" in provenance:
         kernels = provenance["kernels"] if isinstance(provenance["kernels"], list) else []
@@ -213,14 +217,14 @@ def _with_columns_of(network: Network, model_path: str, options: ReadOptions) ->
 
 
 def _read_with_filters_of(
-    network: Network, model_name: str, paths: Sequence[StrPath], options: ReadOptions
+    network: Network, paths: Sequence[StrPath], options: ReadOptions
 ) -> list[Dataset]:
     """Read files with the model's `--where`, or without it if it does not fit these files."""
     stored = network.metadata.provenance.get("where")
     if options.where or not stored or not isinstance(stored, list):
         return read_datasets(paths, options)
     tests = [str(test) for test in stored]
-    trained_with = f"{model_name} was trained with --where {' and '.join(tests)}"
+    trained_with = f"{network.file_name} was trained with --where {' and '.join(tests)}"
     try:
         datasets = read_datasets(paths, options._replace(where=tests))
     except InvalidInput as error:
@@ -231,18 +235,6 @@ def _read_with_filters_of(
     else:
         _log.warning("%s, which is applied here too. Your own --where replaces it.", trained_with)
     return datasets
-
-
-def _match_to_network(
-    datasets: Sequence[Dataset], network: Network, model_name: str
-) -> list[Dataset]:
-    for dataset in datasets:
-        if dataset.family is not network.family:
-            raise InvalidInput(
-                f"{dataset.name} holds problems of the family {brief(dataset.family.name)}, and "
-                f"{model_name} ranks those of {brief(network.family.name)}"
-            )
-    return [_respell_candidates(dataset, network.config) for dataset in datasets]
 
 
 def _respell_candidates(dataset: Dataset, recipe: ConfigRecipe) -> Dataset:

@@ -20,7 +20,6 @@ from heurcache.miopen.adaptation import FOLDER, INDEX, read_adaptation
 from heurcache.miopen.folders import default_user_folder, names_in
 from heurcache.miopen.installation import Installation, is_device, user_folder_and_name
 from heurcache.miopen.measurements import Measurements
-from heurcache.model.model import network_of
 from heurcache.ranking.ranker import Ranker
 
 _FIND_DB_SUFFIX = ".ufdb.txt"
@@ -66,7 +65,7 @@ def ranker_for(
 ) -> Ranker:
     """Return a ranker that knows the build's version, and what `adapt` learnt of its solvers."""
     shared = CacheView(cache, str(installation.device)).ranker(solver, borrow)
-    if network_of(shared.model).family is not CONV:
+    if shared.network.family is not CONV:
         return shared
     # The system databases take seconds to read, and the adaptation holds what they teach.
     without_system_db = replace(installation, system_databases=())

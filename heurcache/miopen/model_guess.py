@@ -17,10 +17,10 @@ from heurcache.miopen.measurements import CLEAR_LOSS, Measurements
 from heurcache.miopen.neighbours import Neighbour
 from heurcache.miopen.records import Guess, NoSafeGuess, Policy, RecordBuilder
 from heurcache.miopen.rivals import Rival, RivalFinder
-from heurcache.model.model import network_of
 from heurcache.model.recipes.instance import demands
 from heurcache.model.versions import learnt_versions
-from heurcache.ranking.ranking import Row, rows_of
+from heurcache.ranking.explanation import Row
+from heurcache.ranking.ranking import rows_of
 from heurcache.ranking.reasons import ReasonKind
 
 # Even where doubtful picks are wanted, none is written that is expected to take this many times as
@@ -53,17 +53,16 @@ class ModelGuesser:
         rules = ConvFamily(self.build)  # The cache's own ranker knows no version.
         view = CacheView(cache, str(installation.device))
         self._ranker = view.ranker_with_rules(rules, policy.borrow)
-        self._network = network_of(self._ranker.model)
-        learnt_rules = self._network.metadata.rules
+        metadata = self._ranker.network.metadata
         self._rival_finder = RivalFinder(
             self._arch,
             self._ranker.model,
             measurements,
             cache,
             out_of_domain=policy.out_of_domain,
-            absent_solvers=learnt_rules.absent if learnt_rules else (),
+            absent_solvers=metadata.rules.absent if metadata.rules else (),
         )
-        self.has_learnt_this_build = installation.version in learnt_versions(self._network.metadata)
+        self.has_learnt_this_build = installation.version in learnt_versions(metadata)
         self.predicted_ms = lru_cache(_REMEMBERED_PREDICTIONS)(self._predicted_ms)
 
     def guess(self, builder: RecordBuilder, max_expected_loss: float | None = None) -> Guess:
@@ -105,8 +104,8 @@ class ModelGuesser:
         if not ranking.in_domain:
             return None
         facts = problem.facts()
-        model = self._cache.get_model(device, solver, borrow=self._policy.borrow)
-        is_spelt_right = OWN_NAMES_KEY in network_of(model).metadata.provenance
+        network = CacheView(self._cache, device).ranker(solver, self._policy.borrow).network
+        is_spelt_right = OWN_NAMES_KEY in network.metadata.provenance
         for name, reason in zip(ranking.names, ranking.reasons, strict=True):
             # The model's file may be older than our latest rule for what a configuration can run.
             is_usable = isinstance(name, str) and reason is None and all_hold(_demands(name), facts)
@@ -162,7 +161,7 @@ class ModelGuesser:
     def _check_domain(self, problem: ConvProblem) -> None:
         """Refuse a device, or a problem, that is unlike those that the model learnt from."""
         causes = list(self._ranker.device.caveats)
-        for fact, miss in self._network.misses(problem).items():
+        for fact, miss in self._ranker.network.misses(problem).items():
             if fact in SIZE_FIELDS:  # Without the size itself, so that problems share the reason.
                 causes.append(f"{fact} is unlike the training data")
             elif fact == "grouped" and problem.groups > 1:

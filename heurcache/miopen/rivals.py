@@ -14,7 +14,8 @@ from heurcache.families.conv.problem import ConvProblem
 from heurcache.families.conv.solvers.table import PORTED_FROM, TRANSPOSED
 from heurcache.miopen.measurements import Measurements
 from heurcache.model.model import Model
-from heurcache.ranking.ranking import Row, rows_of
+from heurcache.ranking.explanation import Row
+from heurcache.ranking.ranking import rows_of
 from heurcache.workload.calls import with_changes
 
 # Only gfx942's model has learnt Composable Kernel (CK) in every direction. These archs are related

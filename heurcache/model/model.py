@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from heurcache._runtime.arrays import Floats
 from heurcache.errors import InvalidProblem, ModelCorrupt
 from heurcache.families.base import Candidate
-from heurcache.model.metadata import Metadata
 from heurcache.model.network import Network
 from heurcache.model.package import Package, digest_of, read_file, unpack
 from heurcache.model.recipes.plain import read_numbers
@@ -102,13 +101,8 @@ class Model:
 
 
 def network_of(model: Model) -> Network:
-    """Unwrap a model. A public entry point calls this once, and passes the `Network` on."""
+    """Unwrap a model. Code that has a `Ranker` reads `ranker.network` instead."""
     return model._network  # noqa: SLF001
-
-
-def metadata_of(model: Model) -> Metadata:
-    """Return all that a model's file says about it, for the package's own tools to read."""
-    return model._network.metadata  # noqa: SLF001
 
 
 def load_model(path: str | Path, data: bytes | None = None) -> Model:

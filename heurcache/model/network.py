@@ -8,6 +8,7 @@ The *values* of n candidates for one problem are a row of their n scores. If the
 times, the natural logs of their n times in milliseconds follow in the same row.
 """
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,6 +73,7 @@ class Network:
     def __init__(self, package: Package, path: str, digest: str) -> None:
         self.metadata, members = package
         self.path = path
+        self.file_name = os.path.basename(path)
         self.digest = digest
         self.size_bytes = sum(map(len, members.values()))
         try:

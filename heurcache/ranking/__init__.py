@@ -10,5 +10,6 @@ scoring.py            running the model for a list of candidates
 order.py              the one definition of the final order
 first_pick.py         shortcuts to the first place of that order
 ranking.py            the result, whose details come from times.py and slowdown.py
+explanation.py        the result as text
 verification.py       the test vectors that a model's file carries
 """

@@ -34,6 +34,8 @@ _NO_ROW = None  # A single ranking's values are not a row of a batch's matrix.
 class Ranker:
     """Ranks with one model for one device, under that device's errata.
 
+    `model` is what users are given, and `network` is the package's own view of it.
+
     Threads share a ranker without a lock. The state of a call is all in local variables, and
     threads that race to fill a cache only repeat some work.
     """
@@ -44,7 +46,7 @@ class Ranker:
         self.model = model
         self.device = device or Device(Arch(model.arch))
         self.errata = errata
-        self._network = network = network_of(model)
+        self.network = network = network_of(model)
         packing = network.input.family.packing
         self._packed_type = packing.type if packing else None
         self._own = EligibilityCache(own_candidates(network, self.device), errata)
@@ -75,7 +77,7 @@ class Ranker:
         eligibility, picker = eligibility_cache.find(problem)
 
         # Score them.
-        features = self._network.input.row(problem)
+        features = self.network.input.row(problem)
         values = eligibility.candidates.scorer.score_one(features, eligibility.to_score)
 
         # Pick the first. If a shortcut finds it, the ranking orders the rest when they are read.
@@ -130,7 +132,7 @@ class Ranker:
 
     def raw_values(self, problem: Any, candidates: Sequence[Candidate]) -> list[float]:
         """Return the model's values for the candidates, before any rule has changed them."""
-        features = self._network.features([self._network.accept(problem)])
+        features = self.network.features([self.network.accept(problem)])
         scorer = self._encoded(candidates).candidates.scorer
         values: list[float] = scorer.score_batch(features)[0].tolist()
         return values
@@ -147,7 +149,7 @@ class Ranker:
 
         needed = (eligibility.to_score for eligibility in eligibilities)
         scorer = eligibility_cache.candidates.scorer
-        values = scorer.score_batch(self._network.features(problems), needed)
+        values = scorer.score_batch(self.network.features(problems), needed)
         if not np.isfinite(values).all():
             first_bad_row = int(np.isfinite(values).all(axis=1).argmin())
             raise self._not_finite_error(problems[first_bad_row])
@@ -195,7 +197,7 @@ class Ranker:
         ]
 
     def _accept(self, problem: object) -> Any:
-        return self._network.accept(self._network.family.on(self.device.arch, problem))
+        return self.network.accept(self.network.family.on(self.device.arch, problem))
 
     def _accepted_batches(self, problems: Iterable[Any]) -> Iterator[list[Any]]:
         remaining = iter(problems)
@@ -217,7 +219,7 @@ class Ranker:
         key = tuple(map(_key_of_candidate, names))
         encoded = self._encoded_lists.get(key)
         if encoded is None:
-            candidates = encode_candidates(self._network, self.device, names)
+            candidates = encode_candidates(self.network, self.device, names)
             encoded = EligibilityCache(candidates, self.errata, self._own)
             max_lists = min(_MAX_ENCODED_LISTS, _MAX_ENCODED_CANDIDATES // len(names))
             remember(self._encoded_lists, key, encoded, max_lists)

@@ -6,12 +6,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from heurcache._runtime.text import brief, printable
-from heurcache.families.base import Candidate, candidate_text
+from heurcache._runtime.text import brief
+from heurcache.families.base import Candidate
 from heurcache.ranking.eligibility import Eligibility
 from heurcache.ranking.exclusions import Exclusions
+from heurcache.ranking.explanation import Row, confidence_text, explanation_text, may_be_faster
 from heurcache.ranking.order import FinalOrder, order_candidates
 from heurcache.ranking.reasons import Reason, ReasonKind
 from heurcache.ranking.slowdown import (
@@ -23,18 +24,6 @@ from heurcache.ranking.slowdown import (
 from heurcache.ranking.times import predict_times_ms
 
 _NOT_COMPUTED: Any = object()
-_MAX_NAMES_IN_MESSAGE = 3
-
-
-class Row(NamedTuple):
-    """All that a ranking says about one candidate."""
-
-    name: Any
-    score: float
-    time_ms: float | None
-    workspace_bytes: int | None
-    reason: str | None
-    reason_kind: ReasonKind | None = None
 
 
 class Ranking:
@@ -198,26 +187,16 @@ class Ranking:
 
     def explain(self) -> str:
         """Describe which model answered, how it ranked, and what it left out and why."""
-        network = self._eligibility.candidates.network
-        lines = [
-            f"problem    {self._problem}",
-            f"model      {network.path}",
-            f"digest     {network.digest}",
-        ]
-        if isinstance(data := network.metadata.provenance.get("data"), list):
-            lines.append(f"trained on {', '.join(map(str, data))}")
-        lines.append(f"in domain  {'yes' if self.in_domain else 'no'}")
-        lines += [f"           {caveat}" for caveat in self.caveats]
-        if confidence := describe_confidence(self):
-            lines.append(f"first pick {confidence}")
-        lines.append("ranked")
-        for place, row in enumerate(rows_of(self), 1):
-            lines.append(f"  {place}. {candidate_text(row.name)}: {row.reason or _figures(row)}")
-        if len(self.order) < len(self._names):
-            lines.append("dropped")
-            for index, why in sorted(self._why_dropped().items()):
-                lines.append(f"  {candidate_text(self._names[index])}: {why}")
-        return printable("\n".join(lines))
+        dropped = self._why_dropped() if len(self.order) < len(self._names) else {}
+        return explanation_text(
+            self._eligibility.candidates.network,
+            self._problem,
+            in_domain=self.in_domain,
+            caveats=self.caveats,
+            confidence=describe_confidence(self),
+            rows=rows_of(self),
+            dropped=[(self._names[index], why) for index, why in sorted(dropped.items())],
+        )
 
     def _ordered(self) -> FinalOrder:
         if self._final_order is None:
@@ -250,7 +229,7 @@ class Ranking:
             eligibility.unknown and self._ordered().order[0] in eligibility.unknown
         )
         if unknown_counts and (unknown := self._unknown_rivals()):
-            caveats.append(_may_be_faster(unknown))
+            caveats.append(may_be_faster(unknown))
         if passed and passed.outside and (how := passed.outside.get(self._ordered().order[0])):
             caveats.append(f"the first pick is {how}")
         return caveats
@@ -332,33 +311,11 @@ def margin_of(ranking: Ranking) -> float:
 
 def describe_confidence(ranking: Ranking) -> str | None:
     """Say in words how sure the first pick is, if the model can tell."""
-    unknown = ranking._unknown_rivals()
-    slowdown = ranking.expected_slowdown
-    if ranking.measured and unknown:
-        return f"the measured winner, but {_may_be_faster(unknown)}"
-    if ranking.measured and slowdown:
-        return f"the measured winner elsewhere, expected to be {slowdown:.1%} slower than the best"
-    if ranking.measured:
-        return "the measured winner"
-    if slowdown is not None:
-        return f"expected to be {slowdown:.1%} slower than the best"
-    return f"uncertain, since {_may_be_faster(unknown)}" if unknown else None
+    return confidence_text(
+        ranking.expected_slowdown, ranking._unknown_rivals(), measured=ranking.measured
+    )
 
 
 def path_of(ranking: Ranking) -> str:
     """Return the path of the model that answered."""
     return ranking._eligibility.candidates.network.path
-
-
-def _may_be_faster(unknown: Sequence[str]) -> str:
-    names = ", ".join(unknown[:_MAX_NAMES_IN_MESSAGE])
-    return f"the model does not know {names}, which may be faster"
-
-
-def _figures(row: Row) -> str:
-    figures = [f"score {row.score:.2f}"]
-    if row.time_ms is not None:
-        figures.append(f"{row.time_ms:.3g} ms")
-    if row.workspace_bytes:
-        figures.append(f"{row.workspace_bytes:,} bytes of workspace")
-    return ", ".join(figures)

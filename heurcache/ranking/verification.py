@@ -12,7 +12,7 @@ from heurcache.errors import InvalidInput, ModelCorrupt
 from heurcache.families.base import Candidate
 from heurcache.model import package as hcm
 from heurcache.model.build import candidate_features, file_name_of, open_package
-from heurcache.model.model import Model, load_model, network_of
+from heurcache.model.model import Model, load_model
 from heurcache.model.network import Network
 from heurcache.ranking.ranker import Ranker
 
@@ -26,18 +26,17 @@ def with_checks(
     package: hcm.Package, problems: Iterable[Any], candidates: Sequence[Candidate] | None = None
 ) -> hcm.Package:
     """Store the model's present answers for a few problems, for `verify` to compare with."""
-    model = open_package(package)
-    network, ranker = network_of(model), Ranker(model)
+    ranker = Ranker(open_package(package))
     checks = []
     for problem in problems:
         names = candidates
-        if names is None and model.candidates:
+        if names is None and ranker.model.candidates:
             names = ranker.rank(problem).names[:_CHECKED_VALUES]
         check: dict[str, Any] = {
-            "problem": network.family.to_json(problem),
+            "problem": ranker.network.family.to_json(problem),
             "candidates": list(names or ()),
         }
-        for name, values in _answers(network, ranker, problem, names).items():
+        for name, values in _answers(ranker, problem, names).items():
             check[name] = [float(f"{value:.6g}") for value in values]
         checks.append(check)
     return package._replace(metadata=package.metadata._replace(checks=checks))
@@ -48,12 +47,12 @@ def verify(model: Model) -> int:
 
     Returns the number of test vectors. Raises `ModelCorrupt` at the first difference.
     """
-    network = network_of(model)
-    _verify_encodings(network)
     ranker = Ranker(model)
+    network = ranker.network
+    _verify_encodings(network)
     for number, check in enumerate(network.metadata.checks, 1):
         try:
-            answers = _answers(network, ranker, check.get("problem"), check.get("candidates"))
+            answers = _answers(ranker, check.get("problem"), check.get("candidates"))
         except InvalidInput as error:
             raise ModelCorrupt(f"{model.path}: test vector {number}: {error}") from error
         for name, values in answers.items():
@@ -87,10 +86,9 @@ def _verify_encodings(network: Network) -> None:
             raise ModelCorrupt(f"{network.path}: its stored encodings are not its encoder's")
 
 
-def _answers(
-    network: Network, ranker: Ranker, problem: Any, candidates: Any
-) -> Mapping[str, list[float]]:
+def _answers(ranker: Ranker, problem: Any, candidates: Any) -> Mapping[str, list[float]]:
     """Return the numbers of one test vector, under the keys that the file stores them by."""
+    network = ranker.network
     features = network.features([network.accept(problem)])
     score_encodings = network.encode_inputs(features)[0]
     answers = {"encoding": score_encodings[0, :_CHECKED_VALUES].tolist()}

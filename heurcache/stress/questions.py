@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.errors import HeurcacheError
 from heurcache.families.conv.form import DIRECTIONS
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.model import Model, metadata_of
+from heurcache.model.model import Model
 from heurcache.ranking.ranking import Ranking
 from heurcache.stress.targets import Target
 
@@ -66,8 +67,8 @@ def answer_of(result: Any) -> tuple[str, object]:
 def questions_for(target: Target, reference_cache: ModelCache, random: Random) -> list[Question]:
     """Return questions that suit the target. Each has been tried on `reference_cache`."""
     arch, solver = target.arch, target.solver
-    model = reference_cache.get_model(arch, solver)
-    stored_checks = metadata_of(model).checks
+    ranker = CacheView(reference_cache, arch).ranker(solver)
+    model, stored_checks = ranker.model, ranker.network.metadata.checks
     questions: list[Question] = []
 
     def ask_encode(size: int, cache: ModelCache) -> Encoded:

@@ -15,7 +15,6 @@ from heurcache.families.serving.layer import gpu_for
 from heurcache.formats.base import Dataset
 from heurcache.formats.serving.kept import KeptFiles, kept_files, merged
 from heurcache.formats.serving.tuned import by_precedence, records_of
-from heurcache.model.model import metadata_of
 from heurcache.training.learners.base import TrainingJob
 
 _log = logging.getLogger(__name__)
@@ -72,7 +71,8 @@ def with_earlier_rows(
 def _earlier_files(job: TrainingJob, solver: str, folders: Iterable[Path]) -> KeptFiles:
     collections = []
     if job.start is not None:
-        collections.append(kept_files(metadata_of(job.start).provenance, str(job.start.path)))
+        start = job.start.network
+        collections.append(kept_files(start.metadata.provenance, start.path))
     for folder in folders:
         try:
             collections.append(tuned_files_in([folder], solver, job.arch))

@@ -30,14 +30,14 @@ def extend(package: Package, fitted: Sequence[Dataset], extra: Sequence[Dataset]
     dataset, and `InvalidInput` is raised unless it beats the best fixed order there.
     """
     metadata = package.metadata
-    model = without_stored_winners(package)
+    ranker = without_stored_winners(package)
     seen = {record.problem for dataset in fitted for record in dataset.records}
     scores = []
     for dataset in extra:
         if dataset.family is not CONV or dataset.solver is not None or metadata.solver is not None:
             raise InvalidInput(f"{dataset.name}: only a find-db can extend a model of solvers")
         unseen = [record for record in dataset.records if record.problem not in seen]
-        score = held_out_entry(dataset.name, *judge_held_out(model, unseen, unseen), _METHOD)
+        score = held_out_entry(dataset.name, *judge_held_out(ranker, unseen, unseen), _METHOD)
         if not score["beats_fixed_order"]:
             raise InvalidInput(
                 f"{dataset.name}: the network must be fitted to it, since it has {score['summary']}"

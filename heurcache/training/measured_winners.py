@@ -8,7 +8,6 @@ from heurcache.formats.base import Dataset
 from heurcache.formats.records import is_usable, winner_of
 from heurcache.model.build import open_package
 from heurcache.model.measured import Address, mark_of, on_device, pack_winners
-from heurcache.model.model import network_of
 from heurcache.model.network import Network
 from heurcache.model.package import MEASURED, Package
 from heurcache.ranking.ranker import Ranker
@@ -26,10 +25,10 @@ def with_winners(package: Package, own: Sequence[Dataset]) -> Package:
     units also keeps its own winner. A winner that the model does not offer for its problem is
     left out.
     """
-    model = open_package(package)
-    if not model.candidates:
+    ranker = Ranker(open_package(package))
+    network = ranker.network
+    if not network.catalog.names:
         return package
-    network, ranker = network_of(model), Ranker(model)
     winners: dict[Address, int] = {}
     first_units: dict[Address, int | None] = {}  # Of the first device that measured the problem.
     marks: list[int] = []

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from heurcache.devices.names import Arch
@@ -20,7 +21,6 @@ from heurcache.formats.reading import fitted_to
 from heurcache.formats.tables.shortlists import shortlisted
 from heurcache.model.build import open_package
 from heurcache.model.metadata import Metadata
-from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.model.package import FORMAT_VERSION, Package, check_solver_name
 from heurcache.model.versions import learnt_versions, with_versions
@@ -37,7 +37,7 @@ from heurcache.training.target import measuring_device
 # It is called with the number of steps done and the total number of steps.
 Progress = Callable[[int, int], None]
 # It is called with each model that is fitted without a fold, its training data, and that fold.
-OnFold = Callable[[Model, Sequence[Dataset], Sequence[Dataset]], None]
+OnFold = Callable[[Ranker, Sequence[Dataset], Sequence[Dataset]], None]
 
 _TEST_VECTORS = 3  # How many problems a model's file holds, with their scores, to verify it by.
 
@@ -71,7 +71,7 @@ def train(
     starting model is scored on the same held-out records, which needs its file.
     """
     check_solver_name(job.solver)
-    start = None if job.start is None else network_of(job.start)
+    start = None if job.start is None else job.start.network
     datasets = [
         shortlisted(dataset)._replace(device=measuring_device(dataset, job.arch))
         for dataset in datasets
@@ -93,8 +93,8 @@ def train(
     on_step = _step_counter(progress, total=(len(folds) + 1) * learner.steps)
 
     rival = None
-    if score_start and job.start is not None:
-        rival = without_stored_winners(package_at(job.start.path)[0])
+    if score_start and start is not None:
+        rival = without_stored_winners(package_at(Path(start.path))[0])
     held_out = _cross_validate(learner, own, others, folds, on_step, on_fold, rival)
     noun = own[0].group_noun
     if not held_out:
@@ -138,7 +138,7 @@ def _cross_validate(
     folds: Sequence[int],
     on_step: Callable[[], None],
     on_fold: OnFold | None,
-    start: Model | None,
+    start: Ranker | None,
 ) -> dict[str, _HeldOutOutcomes]:
     """Fit a model without each fold, and judge it, the baselines and `start` on that fold.
 
@@ -152,22 +152,22 @@ def _cross_validate(
             package = learner.fit(training, other_training, on_step, final=False)
         except TooFewRecords:
             continue
-        model = open_package(_in_current_format(package))
+        ranker = Ranker(open_package(_in_current_format(package)))
         if on_fold is not None:
-            on_fold(model, training, held_out)
+            on_fold(ranker, training, held_out)
         for trained, tested in zip(training, held_out, strict=True):
             # The baselines learn from the same dataset, or from all if the fold took all of it.
             seen = trained.records or [record for part in training for record in part.records]
-            seen_sample = learner.sample_to_score(seen, model)
-            scored = learner.sample_to_score(tested.records, model)
-            of_model, of_fixed_order = judge_held_out(model, seen_sample, scored)
+            seen_sample = learner.sample_to_score(seen, ranker.model)
+            scored = learner.sample_to_score(tested.records, ranker.model)
+            of_model, of_fixed_order = judge_held_out(ranker, seen_sample, scored)
             outcomes = by_dataset[tested.name]
             outcomes.model += of_model
             outcomes.fixed_order += of_fixed_order
             if trained.family.is_tabular:
                 outcomes.nearest += judge_nearest(trained.family, seen, scored)
             if start is not None:
-                (respelt,) = fitted_to(start, [tested._replace(records=scored)])
+                (respelt,) = fitted_to(start.network, [tested._replace(records=scored)])
                 outcomes.start += judge(start, respelt.records)
     return {name: outcomes for name, outcomes in by_dataset.items() if outcomes.model}
 
@@ -179,7 +179,7 @@ def _describe_method(job: TrainingJob, noun: str, folds: Sequence[int]) -> str:
     else:
         method = f"a fifth of the {noun}s held out"
     if job.start is not None:
-        method += f"; {job.start.path.name}, the starting point, may have seen them"
+        method += f"; {job.start.network.file_name}, the starting point, may have seen them"
     return method
 
 
@@ -192,11 +192,11 @@ def _common_family(job: TrainingJob, own: Sequence[Dataset], start: Network | No
     if not own:
         raise TooFewRecords(f"too few records: the files hold none of {job.solver or 'solvers'}")
     source_by_family = {dataset.family.name: dataset.name for dataset in own}
-    if job.start is not None and start is not None:
-        if job.start.solver != job.solver:
+    if start is not None:
+        if start.metadata.solver != job.solver:
             ranks = f"{job.solver}'s configurations" if job.solver else "solvers"
-            raise InvalidInput(f"cannot start from {job.start.path}: it is not a model of {ranks}")
-        source_by_family.setdefault(start.family.name, job.start.path.name)
+            raise InvalidInput(f"cannot start from {start.path}: it is not a model of {ranks}")
+        source_by_family.setdefault(start.family.name, start.file_name)
     if len(source_by_family) > 1:
         listed = " and ".join(f"{source} is of {name}" for name, source in source_by_family.items())
         raise InvalidInput(f"a model learns one family of problems, but {listed}")
@@ -239,8 +239,8 @@ def _provenance(
     if related:
         provenance["related_data"] = _file_names(related)
     credits = [job.credit]
-    if job.start is not None and start is not None:
-        provenance["started_from"] = {"file": job.start.path.name, "sha256": job.start.digest}
+    if start is not None:
+        provenance["started_from"] = {"file": start.file_name, "sha256": start.digest}
         # Whoever measured the starting model's data is owed credit for this model too.
         credits.append(start.metadata.provenance.get("credit"))
     if any(credits):

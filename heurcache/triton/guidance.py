@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from heurcache.cache.model_cache import ModelCache, default_cache
-from heurcache.cache.view import solver_errata
+from heurcache.cache.view import CacheView, solver_errata
 from heurcache.devices.names import Arch, parse_arch
 from heurcache.errors import ModelNotFound, NothingToRank
 from heurcache.families.table import TABLE
 from heurcache.model.errata import Erratum, forbidden
-from heurcache.model.model import network_of
 from heurcache.model.package import check_solver_name
 from heurcache.ranking.ranking import Ranking
 from heurcache.triton.launch import (
@@ -55,7 +54,7 @@ class Guidance:
     def model_parameters(self) -> Sequence[str]:
         """Return the names of the configuration parameters that the model reads."""
         cache, arch = self._cache or default_cache(), self._arch or current_arch()
-        return network_of(cache.get_model(arch, self.solver)).config.columns
+        return CacheView(cache, arch).ranker(self.solver).network.config.columns
 
     def all_errata(self) -> list[Erratum]:
         """Return the errata about this kernel on this device, whatever the problem."""

@@ -11,6 +11,7 @@ from heurcache.families.conv import CONV
 from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
 from heurcache.model.build import open_package
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.folds import fold, split
 from tests import toy
 from tests.toy import PROBLEM
@@ -65,19 +66,19 @@ def test_time_error_is_symmetric():
 
 
 def test_a_failed_pick_is_the_worst():
-    (result,) = judge(MODEL, [record(FwdB=math.inf, FwdA=1.0, Wino=3.0)])
+    (result,) = judge(Ranker(MODEL), [record(FwdB=math.inf, FwdA=1.0, Wino=3.0)])
     assert (result.speed, result.slowdown, result.speed_of_three) == (0, 2, 1)
 
 
 def test_ties_are_not_broken_by_the_order_in_the_file():
-    outcomes = judge(MODEL, [record(z=1.0, y=2.0), record(y=1.0, z=2.0)])
+    outcomes = judge(Ranker(MODEL), [record(z=1.0, y=2.0), record(y=1.0, z=2.0)])
     assert [result.pick for result in outcomes] == ["y", "y"]
 
 
 def test_a_winner_is_placed_among_the_models_own_candidates():
     unserved = ConvProblem((1, 1, 1, 1), (1, 1, 1, 1), direction="backward_weights")
     records = [Record(PROBLEM, (name,), None) for name in ("FwdB", "Wino", "new")]
-    outcomes = judge(MODEL, [*records, Record(unserved, ("FwdB",), None)])
+    outcomes = judge(Ranker(MODEL), [*records, Record(unserved, ("FwdB",), None)])
     assert [result.winner_place for result in outcomes] == [1, 3, math.inf, math.inf]
     assert summarise(outcomes).slowdown is None
 
@@ -91,7 +92,7 @@ def test_the_fixed_order_goes_by_time_lost_and_not_by_wins():
 @pytest.mark.parametrize(("tested", "beats"), [("FwdB", True), ("FwdA", False)])
 def test_a_held_out_entry_says_whether_the_model_is_better(tested, beats):
     test = [record(**{"FwdA": 2.0, "FwdB": 2.0, tested: 1.0})]
-    entry = held_out_entry("db", *judge_held_out(MODEL, [record(FwdA=1.0, FwdB=2.0)], test))
+    entry = held_out_entry("db", *judge_held_out(Ranker(MODEL), [record(FwdA=1.0, FwdB=2.0)], test))
     assert entry["beats_fixed_order"] is beats
     assert (entry["model"]["slowdown"], entry["fixed_order"]["slowdown"]) == (1 - beats, beats)
 

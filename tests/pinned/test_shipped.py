@@ -8,7 +8,7 @@ import heurcache as hc
 from heurcache.cache.locate import available
 from heurcache.cache.settings import SHIPPED
 from heurcache.miopen import Advisor
-from heurcache.model.model import metadata_of
+from heurcache.model.model import network_of
 from heurcache.model.versions import learnt_versions
 from heurcache.ranking.verification import verify
 from tests.toy import PROBLEM
@@ -24,7 +24,7 @@ FEW_RECORDS = {"gfx950.ConvAsmImplicitGemmGTCDynamicBwdXdlopsNHWC": 10}
 def test_a_shipped_model_is_small_sound_credited_and_scored(key):
     """The model's answers are checked in test_shipped_rankings.py."""
     model = hc.ModelCache([SHIPPED]).get_model(str(key.arch), key.solver)
-    metadata = metadata_of(model)
+    metadata = network_of(model).metadata
     assert model.path.stat().st_size <= 1_000_000
     assert verify(model) > 0
     assert metadata.provenance["credit"]

@@ -11,7 +11,7 @@ from heurcache.evaluation.judging import rank_each
 from heurcache.families.base import Record
 from heurcache.families.conv.solvers import directions_of
 from heurcache.formats.miopen.databases import read_database
-from heurcache.model.model import metadata_of
+from heurcache.model.model import network_of
 from heurcache.ranking.ranker import Ranker
 from tests.training.winners import SOLVER, TWIN, ck, conv
 from tools.bench import configs as bench_configs
@@ -31,7 +31,7 @@ def test_extreme_values_encode_finitely(path):
     for value in (0.0, 1.0, 2.0**31):
         assert np.isfinite(model.encode_input(dict.fromkeys(model.input_params, value))).all()
         assert np.isfinite(model.encode_configs(np.full((16, model.config_width), value))).all()
-    assert metadata_of(model).trained_compute_units
+    assert network_of(model).metadata.trained_compute_units
 
 
 @pytest.mark.parametrize(("arch", "solver", "dims"), CK)
@@ -66,7 +66,7 @@ def test_the_largest_problem_has_finite_scores():
 def test_in_domain_the_first_pick_is_built_for_the_type(path):
     """CK's names leave the type out, and where no kernel of a type fits, others are offered."""
     arch, solver = path.stem.split(".")
-    candidates = metadata_of(hc.get_model(arch, solver)).candidates
+    candidates = network_of(hc.get_model(arch, solver)).metadata.candidates
     seen = {candidate.name: candidate.seen["dtype"] for candidate in candidates}
     depth = [1] if "3D" in solver else []
     direction = directions_of(solver)[0]

@@ -9,7 +9,7 @@ from heurcache import ModelCache
 from heurcache.dispatch.kernels import builtin_kernels
 from heurcache.families.conv import CONV
 from heurcache.formats.timings import read_timings
-from heurcache.model.model import metadata_of
+from heurcache.model.model import network_of
 from tools import cpu_workload
 from tools.resnet50_layers import layers
 
@@ -28,7 +28,7 @@ def cache():
 
 
 def test_it_learnt_from_these_timings_and_no_layer_of_resnet50(records, cache):
-    assert metadata_of(cache.get_model("cpu")).provenance["records"] == len(records)
+    assert network_of(cache.get_model("cpu")).metadata.provenance["records"] == len(records)
     assert {CONV.group(record.problem) for record in records}.isdisjoint(map(CONV.group, RESNET))
     assert all(cache.rank("cpu", problem).in_domain for problem in RESNET)
 

@@ -4,7 +4,7 @@ import pytest
 
 import heurcache as hc
 from heurcache.families.base import Record
-from heurcache.model.model import metadata_of
+from heurcache.model.model import network_of
 from tests.training.world import conv, records, write_find_db
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -62,7 +62,7 @@ def test_from_says_whether_it_helped_and_keeps_the_versions(cli, db, tmp_path):
     out = cli("train", update, "--from", first, "-o", tmp_path)[1]
     assert "; starting model " in out
     assert "Training helped" in out
-    provenance = metadata_of(hc.ModelCache([tmp_path]).get_model("gfx90a")).provenance
+    provenance = network_of(hc.ModelCache([tmp_path]).get_model("gfx90a")).metadata.provenance
     assert provenance["miopen_versions"] == ["3.5.2", "3.10.0"]
 
     # The starting model already picks the winner of each of these.

@@ -9,6 +9,7 @@ from heurcache.evaluation.scoring import summarise
 from heurcache.families.base import Record
 from heurcache.families.conv import CONV
 from heurcache.formats.base import Dataset
+from heurcache.ranking.ranker import Ranker
 
 # Settings that train a tiny network in a moment.
 QUICK = {"hidden": (24, 15), "steps": 120, "batch": 64, "rate": 0.02}
@@ -37,7 +38,7 @@ def dataset(found, name="db", solver=None):
 
 
 def score_model(model, found):
-    return summarise(judge(model, found))
+    return summarise(judge(Ranker(model), found))
 
 
 def write_find_db(path, found):

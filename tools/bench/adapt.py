@@ -36,6 +36,7 @@ from heurcache.formats.miopen.databases import parse_timing, records_in
 from heurcache.miopen import Advisor
 from heurcache.miopen.adaptation import adapted_folders
 from heurcache.miopen.installation import Installation
+from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import save
 from heurcache.training.manifest import Entry
 from heurcache.training.pipeline import train
@@ -120,7 +121,7 @@ def _disguised(data: Path, scratch: Path, seed: int, with_configs: bool) -> None
     ours, fixed = (math.expm1(fmean(values)) for values in (losses, fixed_losses))
     print(f"slowdown of the first item that can run: {ours:.2%} (a fixed order: {fixed:.2%})")
     model = ModelCache(adapted_folders(advisor.installation)).get_model(_DISGUISE[:-2])
-    told = summarise(judge(model, [measured.record for measured in held_back])).slowdown
+    told = summarise(judge(Ranker(model), [measured.record for measured in held_back])).slowdown
     print(f"the model on all of them, when it is told which solvers can run: {told:.2%}")
     print(f"wrong algorithms: {wrong}; workspaces too large: {too_large}, too small: {too_small}")
     print(f"{configured / len(losses):.1%} of the records come with a configuration", flush=True)
@@ -135,7 +136,7 @@ def _versions(data: Path, scratch: Path, seed: int) -> None:
 
     def slowdown(folders: Sequence[Path]) -> str:
         model = ModelCache([*folders, october]).get_model("gfx942")
-        return f"slowdown {summarise(judge(model, tested)).slowdown:.1%}"
+        return f"slowdown {summarise(judge(Ranker(model), tested)).slowdown:.1%}"
 
     print(f"October's model: {slowdown([])}", flush=True)
     for count in (100, 1000, len(kept) // 4, len(kept)):

@@ -24,7 +24,8 @@ from heurcache.families.conv.convolution import conv_rows
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.formats.miopen.models import load_any
 from heurcache.formats.records import is_usable
-from heurcache.model.model import load_model, metadata_of
+from heurcache.model.model import load_model, network_of
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.folds import folds_for, split
 from heurcache.training.learners.conv_features import GEMM_TERMS, ConvFeatures
 from heurcache.training.learners.solver import SolverLearner
@@ -125,7 +126,7 @@ def _solver_models(entries: Sequence[Entry], archs: Sequence[str]) -> list[Entry
 def _compare(entry: Entry, models: Path) -> Iterator[Comparison]:
     """Yield the figures for each database that the entry's model learnt from."""
     path = models / entry.name
-    stored = {score["data"]: score for score in metadata_of(load_model(path)).held_out}
+    stored = {score["data"]: score for score in network_of(load_model(path)).metadata.held_out}
     for database, outcomes in _lightgbm_outcomes(entry).items():
         score = stored.get(database)
         if score is None or score["model"]["records"] != len(outcomes):
@@ -158,7 +159,7 @@ def _tunanet_figures(entry: Entry, records: list[Record]) -> Figures | None:
     path = entry.folder / "miopen-models" / f"{entry.arch.name}.tn.model"
     if not path.exists():
         return None
-    in_domain = [judged for judged in judge(load_any(path), records) if judged.in_domain]
+    in_domain = [judged for judged in judge(Ranker(load_any(path)), records) if judged.in_domain]
     return summarise(in_domain) if in_domain else None
 
 

@@ -20,7 +20,8 @@ from heurcache.evaluation.judging import Outcome, judge
 from heurcache.evaluation.scoring import summarise
 from heurcache.formats.base import Dataset
 from heurcache.model.build import open_package
-from heurcache.model.model import Model, load_model
+from heurcache.model.model import load_model
+from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.verification import save
 from heurcache.training.folds import split
 from heurcache.training.learners.solver.sources import compare_devices
@@ -78,11 +79,11 @@ def _run_tests(entry: Entry, keep: Path | None) -> dict[str, list[Outcome]]:
     """Return the outcomes of each test, by its name."""
     user, october, november = entry.read([_USER, _OCTOBER, _NOVEMBER])
     training, (_, held_out) = split([user, november], _TESTED_FOLD)
-    tests = {"Same version": judge(_model(entry, training, keep, "november"), held_out.records)}
+    tests = {"Same version": judge(_ranker(entry, training, keep, "november"), held_out.records)}
 
     known, in_domain, out_of_domain = [], [], []
     october_problems = {record.problem for record in october.records}
-    for outcome in judge(_model(entry, [user, october], keep, "october"), november.records):
+    for outcome in judge(_ranker(entry, [user, october], keep, "october"), november.records):
         if outcome.record.problem in october_problems:
             known.append(outcome)
         elif outcome.in_domain:
@@ -96,14 +97,14 @@ def _run_tests(entry: Entry, keep: Path | None) -> dict[str, list[Outcome]]:
     }
 
 
-def _model(entry: Entry, datasets: Sequence[Dataset], keep: Path | None, name: str) -> Model:
+def _ranker(entry: Entry, datasets: Sequence[Dataset], keep: Path | None, name: str) -> Ranker:
     """Train a model, unless the folder `keep` has it from an earlier run."""
     if keep is None:
-        return open_package(train(entry.job, datasets))
+        return Ranker(open_package(train(entry.job, datasets)))
     path = keep / name / entry.name
     if not path.exists():
         save(train(entry.job, datasets), path.parent)
-    return load_model(path)
+    return Ranker(load_model(path))
 
 
 def _overall_row(test: str, outcomes: Sequence[Outcome]) -> dict[str, str]:

@@ -27,7 +27,7 @@ from heurcache.families.base import Candidate, Record
 from heurcache.families.conditions import all_hold
 from heurcache.families.conv.convolution import conv_rows, form_of
 from heurcache.formats.base import Dataset
-from heurcache.model.model import load_model, metadata_of
+from heurcache.model.model import load_model
 from heurcache.model.package import unpack
 from heurcache.model.recipes.instance import demands
 from heurcache.ranking.ranker import Ranker
@@ -106,11 +106,10 @@ def report(entries: Sequence[Entry], retrain: bool) -> int:
     rows = []
     winners = broken = forgotten = 0
     for entry in entries:
-        model = load_model(ROOT / "models" / entry.name)
-        ranker = Ranker(model)
+        ranker = Ranker(load_model(ROOT / "models" / entry.name))
         datasets = [dataset for dataset in entry.read(entry.data) if dataset.solver == entry.solver]
         places = _held_out_nearest_places(entry, ranker, datasets)
-        metadata = unpack(build(entry)).metadata if retrain else metadata_of(model)
+        metadata = unpack(build(entry)).metadata if retrain else ranker.network.metadata
         rows += [_row(entry, score, places[score["data"]]) for score in metadata.held_out]
 
         records = [record for dataset in datasets for record in dataset.records]

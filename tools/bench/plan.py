@@ -28,6 +28,7 @@ from heurcache.miopen import Advisor
 from heurcache.miopen.export import export
 from heurcache.miopen.measurements import CLEAR_LOSS
 from heurcache.miopen.rivals import RivalFinder
+from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import rows_of
 from heurcache.ranking.verification import save
 from heurcache.training.folds import split
@@ -109,7 +110,7 @@ def _report_budget(data: Path, folder: Path) -> None:
     if not (folder / entry.name).exists():
         save(train(entry.job, training_data), folder)
     cache = ModelCache([folder])
-    outcomes = judge(cache.get_model(_ARCH), list(filter(is_usable, tested.records)))
+    outcomes = judge(Ranker(cache.get_model(_ARCH)), list(filter(is_usable, tested.records)))
     lost_ms = {
         outcome.record.problem: outcome.measured_ms - min(outcome.record.times_ms)
         for outcome in outcomes

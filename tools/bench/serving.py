@@ -26,6 +26,7 @@ from heurcache.families.serving.layer import SGLANG, VLLM
 from heurcache.formats.base import Dataset
 from heurcache.formats.reading import read_datasets
 from heurcache.model.build import open_package
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.folds import FOLDS, split
 from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.table import TableLearner
@@ -46,7 +47,7 @@ def train_and_judge(training: Sequence[Dataset], test: Dataset, seed: int) -> Ju
     learner = TableLearner(TrainingJob(ANY, test.solver, seed), training, ())
     model = open_package(learner.fit(training, (), lambda: None, final=True))
     nearest = judge_nearest(SERVING, training[0].records, test.records)
-    return Judged(judge(model, test.records), nearest)
+    return Judged(judge(Ranker(model), test.records), nearest)
 
 
 def judge_folds(datasets: Sequence[Dataset], seed: int, first_fold: int) -> Iterator[Judged]:

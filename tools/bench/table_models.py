@@ -23,6 +23,7 @@ from heurcache.families.table import TABLE
 from heurcache.formats.base import Dataset
 from heurcache.formats.tables.measurements import read_records
 from heurcache.model.build import open_package
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.folds import FOLDS, split
 from heurcache.training.learners.base import TrainingJob
 from heurcache.training.learners.table import TableLearner
@@ -74,7 +75,7 @@ def judge_fold(
     learner = TableLearner(TrainingJob(Arch("gfx950"), "bench", seed), training, ())
     model = open_package(learner.fit(training, (), lambda: None, final=True))
     nearest = judge_nearest(TABLE, training[0].records, test.records)
-    return Judged(*judge_held_out(model, training[0].records, test.records), nearest)
+    return Judged(*judge_held_out(Ranker(model), training[0].records, test.records), nearest)
 
 
 def show(title: str, results: Sequence[Judged]) -> None:

@@ -139,12 +139,12 @@ def _parse_errata(path: Path) -> None:
 
 
 def _parse_models(path: Path) -> None:
-    from heurcache.model.model import load_model, metadata_of
+    from heurcache.model.model import load_model, network_of
     from heurcache.ranking.ranker import Ranker
     from heurcache.ranking.verification import verify
 
     model = load_model(path, _as_model_file(path.read_bytes()))
-    own_problems = [check.get("problem") for check in metadata_of(model).checks[:1]]
+    own_problems = [check.get("problem") for check in network_of(model).metadata.checks[:1]]
     with allowing_our_errors():
         verify(model)
     for problem in (_FIND_KEY, *own_problems):

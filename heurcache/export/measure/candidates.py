@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
 
 from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.devices.gpus import Gpu
 from heurcache.devices.names import arch_of
 from heurcache.errors import InvalidInput
@@ -14,7 +15,6 @@ from heurcache.export.tuned_rows import why_forbidden
 from heurcache.families.serving import FUSED_MOE, SERVING
 from heurcache.families.serving.launch import with_defaults, with_split_k
 from heurcache.families.serving.layer import VLLM, Layer
-from heurcache.model.model import network_of
 from heurcache.ranking.ranking import Ranking, exclusions_of
 
 # This is the grid that both engines' own tuners search on NVIDIA's GPUs.
@@ -53,10 +53,10 @@ class Candidates:
         self._device = gpu.name if gpu == known_gpu(gpu.name) else self._arch
         self._rankings: dict[int, Ranking] = {}
 
-        model = cache.get_model(self._arch, FUSED_MOE)
-        if network_of(model).family is not SERVING:
-            raise InvalidInput(f"{model.path} was not learnt from vLLM's or SGLang's files")
-        known = [config for config in model.candidates if not isinstance(config, str)]
+        network = CacheView(cache, self._arch).ranker(FUSED_MOE).network
+        if network.family is not SERVING:
+            raise InvalidInput(f"{network.path} was not learnt from vLLM's or SGLang's files")
+        known = [config for config in network.catalog.names if not isinstance(config, str)]
         distinct = {self.key(config): config for config in (*self._grid(), *known)}
         self.configs: list[Config] = list(distinct.values())
         launch_rules = exclusions_of(self._rank(1))._replace(errata=())

@@ -11,9 +11,10 @@ from heurcache.families.conv import CONV
 from heurcache.formats.base import Dataset
 from heurcache.miopen.adaptation import OWN_NAMES_KEY
 from heurcache.miopen.installation import Installation
-from heurcache.model.model import load_model, metadata_of
+from heurcache.model.model import load_model
 from heurcache.model.package import Package, pack, read_file, unpack
 from heurcache.model.versions import with_versions
+from heurcache.ranking.ranker import Ranker
 from heurcache.training.learners.base import TooFewRecords, TrainingJob
 from heurcache.training.pipeline import Progress, train
 
@@ -71,7 +72,7 @@ def learn(task: ModelTask, progress: Progress | None = None) -> Learnt:
     solver, records = task.solver, task.record_count
     incumbent = unpack(read_file(task.incumbent)) if task.incumbent else None
     is_self_sufficient = solver is not None and records >= _ENOUGH_TUNED_RECORDS
-    start = None if is_self_sufficient or not task.incumbent else load_model(task.incumbent)
+    start = None if is_self_sufficient or not task.incumbent else Ranker(load_model(task.incumbent))
     arch = Arch(task.installation.device.name)
     job = TrainingJob(arch, solver, start=start, absent_solvers=task.absent_solvers)
     datasets = [Dataset(CONV, *part) for part in task.parts]
@@ -89,7 +90,9 @@ def learn(task: ModelTask, progress: Progress | None = None) -> Learnt:
         return Learnt(report, None)
     if verdict == "incumbent" and incumbent is not None:
         package = incumbent
-    elif solver is not None and (start is None or OWN_NAMES_KEY in metadata_of(start).provenance):
+    elif solver is not None and (
+        start is None or OWN_NAMES_KEY in start.network.metadata.provenance
+    ):
         # Versions of MIOpen write some configurations differently, so the advisor converts a
         # model's names to the version in use. It must not do so if they all came from this build.
         provenance = {**package.metadata.provenance, OWN_NAMES_KEY: True}

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from heurcache._runtime.files import make_folders
 from heurcache.cache.model_cache import ModelCache
+from heurcache.cache.view import CacheView
 from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, ModelCorrupt, ModelNotFound
 from heurcache.formats.base import Dataset
@@ -24,7 +25,7 @@ from heurcache.miopen.adaptation import Adaptation, DamagedIndex
 from heurcache.miopen.installation import Installation
 from heurcache.miopen.solver_traits import SolverTraits
 from heurcache.miopen.user_db import UserFolder
-from heurcache.model.model import Model
+from heurcache.model.network import Network
 from heurcache.model.package import SUFFIX, check_solver_name, file_name, read_file, unpack
 from heurcache.ranking.verification import save
 from heurcache.training.learners.config import ConfigLearner
@@ -168,16 +169,19 @@ def _task(
         for dataset in datasets
         if dataset.solver == solver or ConfigLearner.is_related(solver, dataset.solver)
     ]
-    return ModelTask(installation, solver, parts, incumbent.path if incumbent else None, absent)
+    return ModelTask(
+        installation, solver, parts, Path(incumbent.path) if incumbent else None, absent
+    )
 
 
-def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Model | None:
+def _incumbent(cache: ModelCache, device: Arch, solver: str | None) -> Network | None:
     """Return the model that now answers for the device, if heurcache trained it."""
     try:
-        model = cache.get_model(str(device), solver)
+        network = CacheView(cache, str(device)).ranker(solver).network
     except ModelNotFound:
         return None
-    return model if model.path.suffix == SUFFIX and model.arch == device.name else None
+    is_ours = network.path.endswith(SUFFIX)
+    return network if is_ours and network.metadata.arch == device.name else None
 
 
 def _digest_of_records(datasets: Sequence[Dataset], solver: str | None) -> str:

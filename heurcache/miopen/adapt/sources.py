@@ -29,7 +29,7 @@ from heurcache.miopen.measurements import Measurements
 from heurcache.miopen.rivals import may_be_newer_than_databases
 from heurcache.miopen.solver_traits import SolverTraits, Witness
 from heurcache.miopen.user_db import UserFolder
-from heurcache.model.model import Model, metadata_of
+from heurcache.model.network import Network
 
 _log = logging.getLogger(__name__)
 
@@ -169,13 +169,13 @@ def _find_dbs(datasets: Sequence[Dataset]) -> Iterator[Path]:
 
 
 def absent_solvers(
-    datasets: Sequence[Dataset], traits: SolverTraits, arch: str, incumbent: Model | None
+    datasets: Sequence[Dataset], traits: SolverTraits, arch: str, incumbent: Network | None
 ) -> list[str]:
     """Name the solvers of our table or of the `incumbent` model that the build never lists."""
     problems = [
         r.problem for dataset in datasets if dataset.solver is None for r in dataset.records
     ]
-    known = set(map(str, incumbent.candidates)) if incumbent else set()
+    known = set(map(str, incumbent.catalog.names)) if incumbent else set()
     unlisted = [
         solver
         for solver in sorted(SOLVERS.keys() | known)
@@ -184,7 +184,7 @@ def absent_solvers(
         and not may_be_newer_than_databases(arch, solver)
     ]
     lists_all = len(problems) >= _MIN_RECORDS_TO_LIST_ALL
-    rules = metadata_of(incumbent).rules if incumbent else None
+    rules = incumbent.metadata.rules if incumbent else None
     absent = [
         solver
         for solver in unlisted

@@ -13,6 +13,7 @@ from heurcache.formats.base import Dataset
 from heurcache.model.metadata import LossCurve
 from heurcache.model.model import Model
 from heurcache.model.package import Package
+from heurcache.ranking.ranker import Ranker
 
 _Settings = TypeVar("_Settings", bound=NamedTuple)
 
@@ -25,15 +26,15 @@ class TrainingJob(NamedTuple):
     """A request for one model.
 
     The model ranks the configurations of `solver`, or ranks solvers if `solver` is `None`. `start`
-    is an existing model to start from. `credit` says who measured the data, and is kept in the
-    model's file. `settings` overrides some of the learner's default settings, by name.
+    ranks with an existing model to start from. `credit` says who measured the data, and is kept in
+    the model's file. `settings` overrides some of the learner's default settings, by name.
     `absent_solvers` are solvers that `start` may know, and that the new model is not to learn.
     """
 
     arch: Arch
     solver: str | None = None
     seed: int = 0
-    start: Model | None = None
+    start: Ranker | None = None
     credit: str | None = None
     settings: Mapping[str, Any] = FrozenDict()
     absent_solvers: Sequence[str] = ()

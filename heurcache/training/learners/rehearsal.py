@@ -12,7 +12,6 @@ from heurcache.errors import InvalidProblem
 from heurcache.families.conditions import Conditions
 from heurcache.families.conv.problem import ConvProblem
 from heurcache.model.metadata import Metadata
-from heurcache.model.model import metadata_of
 from heurcache.training.learners.base import TrainingJob
 
 # The rehearsed problems are drawn from these values. A value that is repeated is drawn more often.
@@ -37,9 +36,9 @@ def rehearsed_problems(start: Metadata, count: int) -> list[ConvProblem]:
 
 def kept_domain(job: TrainingJob) -> list[Conditions]:
     """Return the regions that a new model inherits. Another arch's say nothing about this one."""
-    if job.start is None or job.start.arch != job.arch.name:
+    if job.start is None or job.start.model.arch != job.arch.name:
         return []
-    return list(metadata_of(job.start).domain)
+    return list(job.start.network.metadata.domain)
 
 
 def _common_problem(rng: random.Random, region: Conditions) -> ConvProblem:

@@ -9,7 +9,7 @@ from heurcache.formats.tables.measurements import read_records
 from heurcache.formats.tables.table import read_mappings
 from heurcache.model.build import assemble
 from heurcache.model.metadata import Metadata, RecipeSpec
-from heurcache.model.model import load_model
+from heurcache.model.model import load_model, network_of
 from heurcache.ranking.verification import save
 from tests import toy
 
@@ -198,7 +198,7 @@ def test_a_model_is_scored_on_rows_that_are_filtered_as_its_own_were(saved, tmp_
     model = load_model(save(assemble(metadata, toy.linear([[1]]), toy.linear([[1]])), tmp_path))
 
     def tiles(text, where=()):
-        (dataset,) = read_for(model, [saved(text)], ReadOptions(where=where))
+        (dataset,) = read_for(network_of(model), [saved(text)], ReadOptions(where=where))
         return [config["tile"] for config in dataset.records[0].candidates]
 
     checked = "m,tile,us,err\n8,64,500,0\n8,128,250,0.9\n"

@@ -12,7 +12,7 @@ import heurcache
 from heurcache import InvalidInput
 from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets, read_for
-from heurcache.model.model import load_model
+from heurcache.model.model import load_model, network_of
 from heurcache.training.learners.base import TrainingJob
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tuners"
@@ -244,7 +244,7 @@ def test_a_cache_folder_trains_and_is_judged_with_no_column_flags(
     assert models.rank("sm90", {"key_0": 4000, "dtype": "fp16"}, "mine").best["BLOCK"] == 4096
     cli("convert", cache, "-o", table)
     for given in (cache, table):
-        (dataset,) = read_for(load_model(model), [given], ReadOptions())
+        (dataset,) = read_for(network_of(load_model(model)), [given], ReadOptions())
         assert len(dataset.records) == 30  # Only the kernel that it was trained on.
         assert cli("eval", model, given, "--max-slowdown", "1%")[0] == 0
         assert cli("diff", model, model, given)[1] == "0 of 30 picks change.\n"

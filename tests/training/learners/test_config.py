@@ -147,11 +147,11 @@ def test_one_winner_everywhere_is_no_better_than_the_fixed_order():
 
 def test_a_starting_model_teaches_what_few_records_lack(package):
     wide = [record for record in winners() if record.problem.weight_shape[0] > 64]
-    started = train(wide, start=open_package(package))
+    started = train(wide, start=Ranker(open_package(package)))
     assert Ranker(open_package(started)).rank(conv(64, 16)).best == ck(32)
     assert started.metadata.provenance["records"] == len(wide)
     with pytest.raises(HeurcacheError, match="not a model of Mine"):
-        train(winners(), "Mine", start=open_package(package))
+        train(winners(), "Mine", start=Ranker(open_package(package)))
 
 
 def test_too_few_winners():

@@ -141,7 +141,7 @@ def test_a_kernel_that_fails_goes_last(quick):
 
 def test_starting_from_a_model_takes_over_its_weights(quick, trained, tmp_path):
     start = load_model(save(trained[0], tmp_path))
-    same = open_package(train(records(), start=start, settings={"rate": 0.0, "steps": 1}))
+    same = open_package(train(records(), start=Ranker(start), settings={"rate": 0.0, "steps": 1}))
     before, after = (Ranker(model).rank(conv(side=1)) for model in (start, same))
     np.testing.assert_allclose(after.scores, before.scores, atol=0.01)
     np.testing.assert_allclose(after.times_ms, before.times_ms, rtol=0.01)
@@ -150,7 +150,7 @@ def test_starting_from_a_model_takes_over_its_weights(quick, trained, tmp_path):
 def test_starting_from_a_model_learns_the_new_and_keeps_the_old(quick, trained, tmp_path):
     start = load_model(save(trained[0], tmp_path))
     own = records("backward_data", channels=range(16, 200, 16), slow=5)
-    package = train(own, start=start)
+    package = train(own, start=Ranker(start))
     model = open_package(package)
     assert score_model(model, own).slowdown < 0.02
     assert score_model(model, records("backward_weights")).slowdown < 0.1
@@ -160,7 +160,7 @@ def test_starting_from_a_model_learns_the_new_and_keeps_the_old(quick, trained, 
 
 def test_a_model_with_another_architecture_is_refused_as_a_start(quick, tmp_path):
     with pytest.raises(InvalidInput, match="cannot start from"):
-        train(records(), start=load_model(toy.write(tmp_path)))
+        train(records(), start=Ranker(load_model(toy.write(tmp_path))))
 
 
 @pytest.mark.parametrize(

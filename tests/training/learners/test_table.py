@@ -13,6 +13,7 @@ from heurcache.formats.base import ReadOptions
 from heurcache.formats.reading import read_datasets, read_for
 from heurcache.formats.tables.measurements import read_records
 from heurcache.model.build import open_package
+from heurcache.model.model import network_of
 from heurcache.model.package import pack
 from heurcache.onnx_graph.reading import adds_its_inputs
 from heurcache.ranking.ranker import Ranker
@@ -189,14 +190,14 @@ def test_a_starting_model_teaches_what_a_small_table_lacks(folder, tmp_path):
         times = [simulated.times_ms(problem, rows) for problem in problems]
         return np.mean([t.min() / t[r.order[0]] for t, r in zip(times, rankings, strict=True)])
 
-    started = trained(path, steps=150, start=start)
+    started = trained(path, steps=150, start=Ranker(start))
     assert speed(started) > 0.9 > speed(trained(path, steps=150))
     assert len(started.metadata.candidates) == len(SEEN)
     assert (
         sum(ranking.in_domain for ranking in Ranker(open_package(started)).rank_many(problems)) < 30
     )
     with pytest.raises(hc.InvalidInput, match=r"cannot start from .* it reads m, k, n, dtype"):
-        trained(path, start=start, problem=["m", "k", "n"])
+        trained(path, start=Ranker(start), problem=["m", "k", "n"])
 
 
 def test_a_table_of_winners_alone_is_learnt(tmp_path):
@@ -208,7 +209,11 @@ def test_a_table_of_winners_alone_is_learnt(tmp_path):
     assert small.best == {"kernel": "narrow", "split": False}
     assert (large.best["kernel"], large.times_ms) == ("wide_v2", None)
     path.write_text(path.read_text().upper())
-    assert read_for(model, [path], ReadOptions())[0].records[0] == ({"n": 8}, (small.best,), None)
+    assert read_for(network_of(model), [path], ReadOptions())[0].records[0] == (
+        {"n": 8},
+        (small.best,),
+        None,
+    )
 
 
 def test_runs_that_are_all_close_to_the_best_are_winners(tmp_path, caplog):
@@ -250,9 +255,9 @@ def test_a_kernel_is_offered_only_where_the_tuner_offered_it(tmp_path):
     up, new = Ranker(model).rank_many([{"stage": "up", "n": 3}, {"stage": "new", "n": 3}])
     assert sorted(config["kernel"] for config in up.names) == ["up_t16", "up_t32"]
     assert (len(new.names), new.in_domain) == (4, False)
-    assert read_for(model, [path], ReadOptions())[0].records[0].times_ms == pytest.approx(
-        (0.017, 0.033)
-    )
+    assert read_for(network_of(model), [path], ReadOptions())[0].records[
+        0
+    ].times_ms == pytest.approx((0.017, 0.033))
 
 
 def test_a_kind_of_value_may_occur_in_held_out_problems_alone(tmp_path):

@@ -8,7 +8,6 @@ from heurcache.devices.names import Arch
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.evaluation.judging import rank_each
 from heurcache.families.conv.problem import ConvProblem
-from heurcache.model.model import Model, metadata_of
 from heurcache.ranking.ranker import Ranker
 from heurcache.training.learners.config.winner_table import Win
 from heurcache.training.learners.rehearsal import rehearsed_problems
@@ -20,27 +19,28 @@ _SIZE_FACTORS = (0.25, 0.5, 1, 1, 1, 2, 4)
 
 
 def guessed_wins(
-    start: Model, problems: Sequence[ConvProblem], seed: int, weight: float
+    start: Ranker, problems: Sequence[ConvProblem], seed: int, weight: float
 ) -> list[Win]:
     """Return winners for random variations of the problems, and for common layers.
 
     Each is drawn by the model's probabilities. This needs nothing of the model but its answers,
     so its arch, recipe and sizes do not matter.
     """
-    if not start.candidates:
-        raise InvalidInput(f"{start.path.name} holds no configurations to start from")
+    metadata = start.network.metadata
+    if not metadata.candidates:
+        raise InvalidInput(f"{start.network.file_name} holds no configurations to start from")
     random = np.random.default_rng(seed % 2**63)
     chosen = random.integers(len(problems), size=GUESSES)
     varied = [_vary(problems[index], random) for index in chosen]
-    varied += rehearsed_problems(metadata_of(start), GUESSES)
-    device = Arch(start.arch, next(iter(metadata_of(start).trained_compute_units), None))
+    varied += rehearsed_problems(metadata, GUESSES)
+    device = Arch(metadata.arch, next(iter(metadata.trained_compute_units), None))
     wins = []
-    for problem, ranking in zip(varied, rank_each(Ranker(start), varied), strict=True):
+    for problem, ranking in zip(varied, rank_each(start, varied), strict=True):
         if ranking is not None:
             # The Gumbel-max trick: this samples from the softmax of the scores.
             drawn = np.argmax(ranking.scores + random.gumbel(size=len(ranking.scores)))
             name = str(ranking.names[drawn])
-            wins.append(Win(problem, name, str(start.solver), device, weight, is_guess=True))
+            wins.append(Win(problem, name, str(metadata.solver), device, weight, is_guess=True))
     return wins
 
 

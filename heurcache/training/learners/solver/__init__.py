@@ -72,7 +72,7 @@ class SolverLearner(Learner):
         self._rehearsal: Sequence[Record] = []
         if job.start is not None:
             # This raises if the model is unfit to start from, before it is asked anything.
-            starting_network(job.start, np.ones((1, len(CONV_SIDE.params)), np.float32))
+            starting_network(job.start.network, np.ones((1, len(CONV_SIDE.params)), np.float32))
             self._rehearsal = rehearsal(job.start, job.absent_solvers)
 
         self._overruled = overruled(job.arch.name, own_records)
@@ -127,7 +127,7 @@ class SolverLearner(Learner):
             # Only one fold was held out, and the final fit continues from that fit's weights.
             start = self._earlier_fits[0]
         elif self._job.start is not None:
-            start = starting_network(self._job.start, examples.rows)
+            start = starting_network(self._job.start.network, examples.rows)
         terms = STEPPED_TERMS if settings.gemm_features else MIRRORED_TERMS
         with seeded(self._job.seed):
             network = fit(

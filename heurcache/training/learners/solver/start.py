@@ -13,7 +13,7 @@ from heurcache.errors import InvalidInput
 from heurcache.evaluation.judging import rank_each
 from heurcache.families.base import Record
 from heurcache.families.conv.convolution import ROW_FIELDS
-from heurcache.model.model import Model, network_of
+from heurcache.model.network import Network
 from heurcache.model.package import INPUT_ENCODER, digest_of, read_file, unpack
 from heurcache.onnx_graph.builder import constants_of
 from heurcache.ranking.ranker import Ranker
@@ -31,11 +31,15 @@ _REHEARSED_PROBLEMS = 8000
 _REHEARSED_SOLVERS = 4  # This is as many as a find-db lists for a problem.
 
 
-def starting_network(start: Model, rows: Floats) -> SolverWeights:
+def starting_network(start: Network, rows: Floats) -> SolverWeights:
     """Read the model's weights back from its file, with features standardised on `rows`."""
     unfit = f"cannot start from {start.path}: it is not a solver model that this release trained"
-    score_encodings, time_encodings = network_of(start).known
-    if start.input_params != ROW_FIELDS or start.solver is not None or time_encodings is None:
+    score_encodings, time_encodings = start.known
+    if (
+        start.input.params != ROW_FIELDS
+        or start.metadata.solver is not None
+        or time_encodings is None
+    ):
         raise InvalidInput(unfit)
     data = read_file(start.path)
     if digest_of(data) != start.digest:
@@ -49,7 +53,7 @@ def starting_network(start: Model, rows: Floats) -> SolverWeights:
     hidden[-1] = Layer(hidden[-1].weight[:, :-1], hidden[-1].bias[:-1])
     score = Layer(score_encodings[:, :-1].T, score_encodings[:, -1])
     time = Layer(time_encodings[:, :-1].T, time_encodings[:, -1])
-    return SolverWeights(features, hidden, score, time, [str(name) for name in start.candidates])
+    return SolverWeights(features, hidden, score, time, [str(name) for name in start.catalog.names])
 
 
 def _hidden_layers(constants: dict[str, Floats], rows: Floats) -> tuple[ConvFeatures, list[Layer]]:
@@ -67,11 +71,11 @@ def _hidden_layers(constants: dict[str, Floats], rows: Floats) -> tuple[ConvFeat
     return features, layers
 
 
-def rehearsal(start: Model, absent_solvers: Collection[str]) -> list[Record]:
+def rehearsal(start: Ranker, absent_solvers: Collection[str]) -> list[Record]:
     """Return the model's own rankings of common layers, as records that keep it from forgetting."""
-    problems = rehearsed_problems(network_of(start).metadata, _REHEARSED_PROBLEMS)
+    problems = rehearsed_problems(start.network.metadata, _REHEARSED_PROBLEMS)
     records = []
-    for problem, ranking in zip(problems, rank_each(Ranker(start), problems), strict=True):
+    for problem, ranking in zip(problems, rank_each(start, problems), strict=True):
         rows = rows_of(ranking) if ranking else []
         rows = [row for row in rows if row.time_ms and row.name not in absent_solvers]
         if rows := rows[:_REHEARSED_SOLVERS]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from heurcache.errors import InvalidInput, InvalidProblem
 from heurcache.families.base import Family, Problem, Record
-from heurcache.model.model import Model, network_of
 from heurcache.model.network import Network
 from heurcache.ranking.ranker import Ranker
 from heurcache.ranking.ranking import Ranking
@@ -28,21 +27,21 @@ _SIGNIFICANT_BITS = (1, 2, 3, 64)
 
 
 def records_from_model(
-    start: Model, family: Family, own: Sequence[Record], seed: int
+    start: Ranker, family: Family, own: Sequence[Record], seed: int
 ) -> list[Record]:
     """Return the model's rankings of some of the new problems, and of others in its domain."""
-    network = network_of(start)
-    if not start.candidates:
-        raise InvalidInput(f"{start.path.name} holds no configurations to start from")
+    network = start.network
+    if not network.catalog.names:
+        raise InvalidInput(f"{network.file_name} holds no configurations to start from")
     own_columns = set(family.features(own[0].problem))
     if own_columns != set(network.input.columns):
         raise InvalidInput(
-            f"cannot start from {start.path}: it reads {', '.join(network.input.columns)}, "
+            f"cannot start from {network.path}: it reads {', '.join(network.input.columns)}, "
             f"not {', '.join(sorted(own_columns))}"
         )
-    count = min(_MAX_PROBLEMS, _MAX_PAIRS // len(start.candidates))
+    count = min(_MAX_PROBLEMS, _MAX_PAIRS // len(network.catalog.names))
     problems = _draw_problems(network, family, own, count, random.Random(seed))
-    rankings = zip(problems, Ranker(start).rank_each(problems), strict=True)
+    rankings = zip(problems, start.rank_each(problems), strict=True)
     return [
         _as_record(problem, ranking)
         for problem, ranking in rankings
