@@ -1,6 +1,6 @@
 """The rows of an engine's file. A row is predicted only where no measured one is known.
 
-For each token count, the first of these counts:
+For each token count, the first of these sources that has a row is used:
 
 1. A row of the user's own file for this engine, which a model was trained on.
 2. The row that the engine ships, unchanged.
@@ -242,7 +242,11 @@ def _is_users_own(file: TunedFile, name: FileName) -> bool:
 
 
 def _is_far_from_own_files(kept: KeptFiles, nearest: TunedFile | None, m: int) -> bool:
-    """Say whether an engine's file is nearer than the user's, or none of theirs comes near `m`."""
+    """Say whether the shipped model should predict the row for `m` tokens, and not the user's.
+
+    That is so if the nearest tuned file is an engine's, or if `m` is far from all the token counts
+    in the user's own files.
+    """
     counts = [count for rows in kept.own.values() for count in rows]
     if not counts or nearest is None:
         return False

@@ -99,6 +99,6 @@ def _autocast_notes() -> list[str]:
     if depth == 0 or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return []
     return [
-        'autocast is off, as it always is for "cuda" without a GPU. To have its types, trace '
-        'under torch.autocast("cpu", dtype).'
+        'autocast is off, as it always is for "cuda" without a GPU. To record FP16 or BF16 '
+        'convolutions, trace under torch.autocast("cpu", dtype).'
     ]

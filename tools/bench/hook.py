@@ -2,8 +2,9 @@
 
     python tools/bench/hook.py --data DIR
 
-The convolutions are tiny and run on the CPU, in a rehearsal. Each figure is the difference between
-medians with and without the hook. "Bare" is as in picks.py. Needs PyTorch.
+The convolutions are tiny and run on the CPU, in a rehearsal. For a shape seen before, the figure is
+the difference between medians with and without the hook. "Bare" is as in picks.py.
+Needs PyTorch.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from statistics import fmean, median, quantiles
 import torch
 
 from heurcache import ConvProblem
-from heurcache.miopen import Advisor, enable
+from heurcache.miopen import Advisor, enable, torch_kernels
 from tools.bench.timing import Bare, time_per_item
 
 _NAME = "gfx942130.HIP.3_5_2_bench.ufdb.txt"
@@ -47,13 +48,13 @@ def main() -> None:
         sizes = [(8 + number // 40, 8 + number % 40) for number in range(_NEW_SHAPES)]
         spent_s: list[float] = []
         with enable(scratch, rehearse=True) as hook:
-            watch = hook._watch  # noqa: SLF001
-            assert watch is not None
+            # Only the hook's own part is timed, since these convolutions take long on a CPU.
+            notice = torch_kernels._KERNELS["CPU"]._notice  # noqa: SLF001
             settings = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1)
             for size in sizes:
                 image = torch.empty(1, 64, *size, dtype=torch.bfloat16)
                 start = time.perf_counter()
-                watch._notice(image, weight, settings, True, False, False)  # noqa: SLF001
+                notice(image, weight, settings, True, False, False)
                 spent_s.append(time.perf_counter() - start)
         _say(f"a new shape, by the model ({hook.stats().guessed:,} guessed)", spent_s[1:])
 
