@@ -95,7 +95,7 @@ def _disguised(data: Path, scratch: Path, seed: int, with_configs: bool) -> None
     print(f"{len(kept):,} records: {_adapt(user, system)}")
     print(f"a second run: {_adapt(user, system)}")
     advisor, order = Advisor(user, system), best_fixed_order(r.record for r in kept[::5])
-    losses, fixed_losses, wrong, too_large, too_small, configured = [], [], 0, 0, 0, 0
+    losses, fixed_losses, wrong, too_large, too_small = [], [], 0, 0, 0
     for measured in held_back:
         advice = advisor.advise(measured.problem)
         items = advice.guess.record.partition("=")[2].split(";") if advice.guess else []
@@ -110,7 +110,6 @@ def _disguised(data: Path, scratch: Path, seed: int, with_configs: bool) -> None
         losses.append(math.log(times_ms[runnable[0]] / best_ms))
         first_in_order = next((s for s in order if s in times_ms), runnable[0])
         fixed_losses.append(math.log(times_ms[first_in_order] / best_ms))
-        configured += advice.configuration is not None
         for solver in runnable:
             _, real_bytes, real_algorithm, *_ = measured.items[solver].split(",")
             _, written_bytes, written_algorithm = written[solver]
@@ -124,7 +123,6 @@ def _disguised(data: Path, scratch: Path, seed: int, with_configs: bool) -> None
     told = summarise(judge(Ranker(model), [measured.record for measured in held_back])).slowdown
     print(f"the model on all of them, when it is told which solvers can run: {told:.2%}")
     print(f"wrong algorithms: {wrong}; workspaces too large: {too_large}, too small: {too_small}")
-    print(f"{configured / len(losses):.1%} of the records come with a configuration", flush=True)
 
 
 def _versions(data: Path, scratch: Path, seed: int) -> None:
