@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 
 from heurcache.families.conv import CONV
 from heurcache.miopen import neighbours as regression
@@ -32,7 +33,7 @@ def guess_from_neighbours(
     `forbidden_among` gives those of some solvers that the user's errata forbid for the problem.
     """
     problem, can_run = builder.problem, measurements.can_run
-    timed = dict.fromkeys(solver for neighbour in neighbours for solver in neighbour.times_ms)
+    timed = dict.fromkeys(chain.from_iterable(neighbour.times_ms for neighbour in neighbours))
     untimed = [solver for solver in measurements.possible_solvers(problem) if solver not in timed]
     forbidden = forbidden_among([*timed, *untimed])
 
@@ -45,12 +46,12 @@ def guess_from_neighbours(
         if not has_had_a_chance and competes(solver):
             raise NoSafeGuess(f"{solver} may win, and no problem that it can run has been measured")
     competitors = list(filter(competes, timed))
-    comparable = [
-        neighbour
-        for neighbour in neighbours
-        if any(solver in neighbour.times_ms for solver in competitors)
-        and all(neighbour.could_run(solver, can_run) for solver in competitors)
-    ]
+    comparable, competitor_set = [], set(competitors)
+    for neighbour in neighbours:
+        unlisted = competitor_set - neighbour.times_ms.keys()
+        lists_any = len(unlisted) < len(competitors)
+        if lists_any and all(neighbour.could_run(solver, can_run) for solver in unlisted):
+            comparable.append(neighbour)
     if not comparable:
         raise NoSafeGuess("no measured problem is run by the same solvers")
     predicted_ms = []
