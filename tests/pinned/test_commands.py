@@ -192,7 +192,9 @@ def test_a_serving_export_has_the_pinned_file_name_and_keys(cli, here, engine):
     # SGLang's folder also holds copies of its packaged files, none of which is for this layer.
     (path,) = (here / "tuned").rglob("E=48,N=2560,*.json")
     rows = json.loads(path.read_text())
-    found = {"path": path.relative_to(here).as_posix(), "rows": list(rows), "keys": list(rows["1"])}
+    # The folder is named after whichever Triton is installed, if any.
+    place = re.sub(r"/triton_\d+_\d+_\d+/", "/triton_X_Y_Z/", path.relative_to(here).as_posix())
+    found = {"path": place, "rows": list(rows), "keys": list(rows["1"])}
     assert_holds(found, golden(f"export-{engine}.json", found))
 
 
