@@ -138,7 +138,11 @@ def resnet_records(folder):
     return [advisor.advise(layer).action for layer in layers]
 
 
-def test_a_small_database_does_not_shrink_the_domain_and_vouches_for_its_device(cli, tmp_path):
+@pytest.mark.parametrize("winner", ["new", "incumbent"])
+def test_a_small_database_does_not_shrink_the_domain_and_vouches_for_its_device(
+    cli, tmp_path, monkeypatch, winner
+):
+    monkeypatch.setattr("heurcache.miopen.adapt.one_model._verdict", lambda *_, **__: winner)
     find_db = tmp_path / "gfx942e4.HIP.3_5_2_abc.ufdb.txt"  # An MI300A, which no model has seen.
     find_db.touch()
     assert set(resnet_records(tmp_path)) == {"find"}
